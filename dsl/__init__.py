@@ -1,0 +1,4 @@
+"""Spec text to checked model to program.
+
+`formats`, `levels` and `records` are plain data that the runtime shares, so this file imports nothing.
+"""

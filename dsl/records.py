@@ -1,0 +1,29 @@
+"""Records: codes and fields that share one run of bytes, repeated along each row."""
+
+from dataclasses import dataclass
+
+CODES = "codes"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Bits `low..low + width` of each of the record's codes, or of each of its values of one field."""
+
+    source: str
+    """CODES or a field's name."""
+    low: int
+    width: int
+    positions: tuple[int, ...]
+    """Where each value's bits start, counted from the lowest bit of the record's first byte."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """`span` elements in `size` bytes. Pieces never overlap, and bits that none covers are zero."""
+
+    span: int
+    size: int
+    pieces: tuple[Piece, ...]
+
+    def pieces_of(self, source: str) -> tuple[Piece, ...]:
+        return tuple(piece for piece in self.pieces if piece.source == source)
