@@ -1,0 +1,234 @@
+"""Spec text to syntax."""
+
+import json
+import math
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from importlib import resources
+from typing import Any, NamedTuple
+
+from lark import Lark, Token, Transformer_NonRecursive, Tree, v_args
+from lark.exceptions import UnexpectedCharacters, UnexpectedToken, VisitError
+from lark.lark import PostLex
+
+from qgen.dsl import limits, syntax, vocabulary
+from qgen.dsl.errors import Location, Source, SpecError, beyond_limit, listing
+from qgen.dsl.expressions import Call, Expr, Items, Keyword, Name, Number, Operation
+from qgen.dsl.formats import f32
+
+Typed = tuple[Expr, Expr | None, Expr | None]
+"""`FORMAT per LEVEL = VALUE`, or `CANDIDATES per LEVEL by VALUE`."""
+
+_PARTS = ("expr", "typed", "trial", "items", "archs", "heading")
+_OPERATORS = {"DOTS", "OR", "AND", "COMPARE", "SIGN", "TIMES", "POWER"}
+_DESCRIBED = {"_NL": "the end of the line", "$END": "the end", "NAME": "a name", "STRING": "a description"}
+
+
+def parse(source: Source) -> tuple[syntax.Declaration, ...]:
+    return tuple(_parse(source.text, "file", _Builder(source, range(len(source.text) + 1))))
+
+
+def parse_part(part: str, text: str, source: Source, offsets: Sequence[int]) -> Any:
+    """One rule of the grammar. `offsets` has the place in `source` of each character, and of the end."""
+    return _parse(text.replace("\n", " "), f"{part}_alone", _Builder(source, offsets))
+
+
+class _LineJoiner(PostLex):
+    # NAME is always on offer so that `order` is never read as `or` and `der`.
+    always_accept = ("_NL", "NAME")
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        depth, previous = 0, ""
+        for token in stream:
+            depth += (token.type == "OPEN") - (token.type == "CLOSE")
+            if token.type != "_NL" or not (depth or previous == "COMMA"):
+                previous = token.type
+                yield token
+
+
+@cache
+def _lark() -> Lark:
+    grammar = resources.files("qgen.dsl").joinpath("grammar.lark").read_text("utf-8")
+    starts = ["file", *(f"{part}_alone" for part in _PARTS)]
+    return Lark(grammar, parser="lalr", start=starts, postlex=_LineJoiner())
+
+
+def _parse(text: str, start: str, builder: "_Builder") -> Any:
+    try:
+        tree = _lark().parse(text, start)
+    except UnexpectedCharacters as error:
+        raise _stray(text[error.pos_in_stream or 0], builder.span(error.pos_in_stream or 0, 1)) from None
+    except UnexpectedToken as error:
+        raise _unexpected(error, text, builder) from None
+    _check_nesting(tree, builder)
+    try:
+        return builder.transform(tree)
+    except VisitError as error:
+        raise error.orig_exc from None
+
+
+def _stray(char: str, at: Location) -> SpecError:
+    hints = {
+        '"': "close the description on the same line",
+        "'": "a description goes in double quotes",
+        "^": "write a power as 2 ** 3",
+        "[": "lists go in parentheses",
+    }
+    name = "" if char.isascii() else f" ({unicodedata.name(char, 'unnamed').lower()})"
+    hint = hints.get(char, "remove it" if char.isascii() else "outside comments and descriptions, use ASCII")
+    return SpecError(f"unexpected character {char!r}{name}", at, hint)
+
+
+def _unexpected(error: UnexpectedToken, text: str, builder: "_Builder") -> SpecError:
+    token, expected = error.token, set(error.accepts or error.expected)
+    at = builder.span(len(text.rstrip()), 0) if token.type == "$END" else builder.at(token)
+    if "NUMBER" in expected:
+        hint = "expected a value"
+    else:
+        if expected & _OPERATORS:
+            expected -= {*_OPERATORS, "OPEN", "SEMICOLON"}
+        words = {_DESCRIBED.get(name) or repr(_lark().get_terminal(name).pattern.value) for name in expected}
+        hint = f"expected {listing(sorted(words))}"
+    found = {"_NL": "end of line", "$END": "end of text"}.get(token.type, repr(token.value[:40]))
+    return SpecError(f"unexpected {found}", at, hint)
+
+
+def _check_nesting(tree: Tree[Token], builder: "_Builder") -> None:
+    layer = [tree]
+    # A statement is itself a few rules deep. Resolving holds expressions to the exact limit.
+    for _ in range(limits.NESTING + 10):
+        layer = [child for parent in layer for child in parent.children if isinstance(child, Tree)]
+        if not layer:
+            return
+    tokens = (child for part in layer[0].iter_subtrees_topdown() for child in part.children)
+    at = next((builder.at(token) for token in tokens if isinstance(token, Token)), builder.span(0, 0))
+    raise beyond_limit("this nests too deeply", limits.NESTING, at, "name its parts with let")
+
+
+class _Block(NamedTuple):
+    description: Token | None
+    body: tuple[syntax.Statement, ...]
+
+
+@v_args(inline=True)
+class _Builder(Transformer_NonRecursive[Token, Any]):
+    """One method for each rule of the grammar."""
+
+    def __init__(self, source: Source, offsets: Sequence[int]) -> None:
+        super().__init__(visit_tokens=False)
+        self._source, self._offsets = source, offsets
+
+    def span(self, start: int, length: int) -> Location:
+        return Location(self._source, self._offsets[start], self._offsets[start + length])
+
+    def at(self, token: Token) -> Location:
+        return self.span(token.start_pos or 0, len(token))
+
+    def _all(self, *children: Any) -> tuple[Any, ...]:
+        return children
+
+    def _only(self, child: Any) -> Any:
+        return child
+
+    file = parameters = typed = trial = items = _all
+    description = per = expr_alone = typed_alone = trial_alone = items_alone = archs_alone = _only
+
+    def heading_alone(self, name: Token, parameters: Any) -> tuple[Name, tuple[syntax.Parameter, ...]]:
+        return self.name(name), parameters or ()
+
+    def format(self, name: Token, value: Expr) -> syntax.FormatDeclaration:
+        return syntax.FormatDeclaration(str(name), value, at=self.at(name))
+
+    def rule(self, name: Token, parameters: Any, body: Expr | _Block) -> syntax.RuleDeclaration:
+        content = self._statements(body) if isinstance(body, _Block) else body
+        return syntax.RuleDeclaration(str(name), parameters or (), content, at=self.at(name))
+
+    def scheme(self, name: Token, parameters: Any, parent: Expr | None, block: _Block) -> syntax.Declaration:
+        text = "" if block.description is None else self._string(block.description)
+        return syntax.SchemeDeclaration(
+            str(name), parameters or (), parent, text, block.body, at=self.at(name)
+        )
+
+    def _string(self, token: Token) -> str:
+        try:
+            return vocabulary.check_description(json.loads(token, strict=False), self.at(token))
+        except json.JSONDecodeError:
+            hint = r"write \\ for a backslash and \" for a quote"
+            raise SpecError("this description has an unknown escape", self.at(token), hint) from None
+
+    def parameter(self, name: Token, default: Expr | None) -> syntax.Parameter:
+        return syntax.Parameter(str(name), default, at=self.at(name))
+
+    def block(self, description: Token | None, *body: syntax.Statement) -> _Block:
+        return _Block(description, body)
+
+    def _statements(self, block: _Block) -> tuple[syntax.Statement, ...]:
+        if block.description is not None:
+            raise SpecError("only a scheme has a description", self.at(block.description), "use a # comment")
+        return block.body
+
+    def setting(self, name: Token, value: Expr) -> syntax.Setting:
+        return syntax.Setting(vocabulary.setting(str(name), self.at(name)), value, at=self.at(name))
+
+    def inline_rule(self, name: Token, block: _Block) -> syntax.InlineRule:
+        if name != "scale_rule":
+            raise SpecError(f"{name} cannot hold statements", self.at(name), "only scale_rule and on can")
+        return syntax.InlineRule(self._statements(block), at=self.at(name))
+
+    def let(self, name: Token, level: Expr | None, value: Expr) -> syntax.Definition:
+        return syntax.Definition("let", str(name), None, level, value, at=self.at(name))
+
+    def store(self, name: Token, typed: Typed) -> syntax.Definition:
+        return syntax.Definition("store", str(name), *typed, at=self.at(name))
+
+    def input(self, name: Token, typed: Typed) -> syntax.Definition:
+        return syntax.Definition("input", str(name), *typed, at=self.at(name))
+
+    def choose(self, name: Token, trial: Typed) -> syntax.Definition:
+        candidates, level, criterion = trial
+        return syntax.Definition("choose", str(name), None, level, criterion, candidates, at=self.at(name))
+
+    def record(self, word: Token, level: Expr | None, items: tuple[Expr, ...]) -> syntax.RecordStatement:
+        return syntax.RecordStatement(level, items, at=self.at(word))
+
+    def on(self, archs: tuple[Name, ...], condition: Expr | None, block: _Block) -> syntax.On:
+        return syntax.On(archs, condition, self._statements(block), at=archs[0].at)
+
+    def archs(self, *names: Token) -> tuple[Name, ...]:
+        return tuple(self.name(name) for name in names)
+
+    def binary(self, left: Expr, operator: Token, right: Expr) -> Expr:
+        return Operation(str(operator), (left, right), at=left.at.to(right.at))
+
+    def unary(self, operator: Token, operand: Expr) -> Expr:
+        if operator == "+":
+            return operand
+        return Operation(str(operator), (operand,), at=self.at(operator).to(operand.at))
+
+    def number(self, token: Token) -> Number:
+        if math.isinf(f32(float(token))):
+            raise SpecError("this number is beyond fp32", self.at(token), "write inf if you mean infinity")
+        return Number(float(token), at=self.at(token))
+
+    def name(self, token: Token) -> Name:
+        return Name(str(token), at=self.at(token))
+
+    def keyword(self, name: Token, value: Expr) -> Keyword:
+        return Keyword(str(name), value, at=self.at(name))
+
+    def call(self, function: Expr, *rest: Any) -> Call:
+        *given, close = rest
+        args = tuple(arg for arg in given if not isinstance(arg, Keyword))
+        keywords = tuple(given[len(args) :])
+        for keyword in keywords:
+            if not isinstance(keyword, Keyword):
+                raise SpecError("an argument without a name follows a named one", keyword.at, "name it too")
+        return Call(function, args, keywords, at=function.at.to(self.at(close)))
+
+    def parenthesized(self, opening: Token, inner: Expr, close: Token) -> Expr:
+        return replace(inner, at=self.at(opening).to(self.at(close)))
+
+    def list(self, opening: Token, *rest: Any) -> Items:
+        return Items(rest[:-1], at=self.at(opening).to(self.at(rest[-1])))

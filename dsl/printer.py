@@ -1,0 +1,129 @@
+"""A model as spec text that stands alone."""
+
+import json
+from collections.abc import Callable
+
+from qgen.dsl import model, terms
+from qgen.dsl.expressions import Call, Expr, FormatValue, Items, Name, Number, Operation
+from qgen.dsl.formats import F32, Format, IntFormat, TableFormat, f32
+from qgen.dsl.levels import Level
+
+_BINARY = {
+    "..": 0, "or": 1, "and": 2, "<": 4, "<=": 4, ">": 4, ">=": 4, "==": 4, "!=": 4,
+    "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6, "**": 8,
+}  # fmt: skip
+_UNARY = {"not": 3, "-": 7}
+_ATOM = 9
+
+
+def to_text(scheme: model.Scheme) -> str:
+    printer = _Printer(scheme)
+    default, *others = (printer.statements(variant) for variant in scheme.variants)
+    lines = [json.dumps(scheme.description)] if scheme.description else []
+    lines += default
+    for variant, statements in zip(scheme.variants[1:], others, strict=True):
+        changed = [f"    {statement}" for statement in statements if statement not in default]
+        lines += [f"on {', '.join(variant.archs)} {{", *changed, "}"]
+    body = "".join(f"    {line}\n" for line in lines)
+    formats = "".join(f"format {name} = {format_text(format)}\n" for format, name in printer.declared.items())
+    return f"{formats}\nscheme {scheme.name} {{\n{body}}}\n".lstrip()
+
+
+def number_text(value: float) -> str:
+    return repr(value).removesuffix(".0")
+
+
+def f32_text(value: float) -> str:
+    """The fewest digits that round to this fp32 value."""
+    shortened = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return number_text(next((short for short in shortened if f32(short) == value), value))
+
+
+def format_text(format: Format) -> str:
+    if isinstance(format, TableFormat):
+        return f"table({', '.join(map(f32_text, format.values))})"
+    unsigned = "" if format.signed else ", signed=false"
+    if isinstance(format, IntFormat):
+        return f"int(bits={format.bits}{unsigned})"
+    sizes = f"exponent={format.exponent}, mantissa={format.mantissa}"
+    rest = f"specials={format.specials}, bias={format.bias}{unsigned}{'' if format.zero else ', zero=false'}"
+    return f"float({sizes}, {rest})"
+
+
+def expression_text(expr: Expr, spell: Callable[[Format], str] = format_text, binding: int = 0) -> str:
+    """In parentheses if it binds more loosely than `binding`."""
+    own = _ATOM
+    match expr:
+        case Number(value):
+            text = number_text(value)
+        case Name(name):
+            text = name
+        case FormatValue(format):
+            text = spell(format)
+        case Items(items):
+            text = f"({', '.join([expression_text(item, spell) for item in items])}{',' * (len(items) == 1)})"
+        case Call(function, args, keywords):
+            parts = [expression_text(arg, spell) for arg in args]
+            parts += [f"{keyword.name}={expression_text(keyword.value, spell)}" for keyword in keywords]
+            text = f"{expression_text(function, spell, _ATOM)}({', '.join(parts)})"
+        case Operation(operator, (operand,)):
+            own = _UNARY[operator]
+            text = f"{operator}{' ' * operator.isalpha()}{expression_text(operand, spell, own)}"
+        case Operation(operator, operands):
+            own = _BINARY[operator]
+            chains = operator in ("or", "and", "+", "-", "*", "/", "//", "%")
+            left = expression_text(operands[0], spell, own if chains else own + 1)
+            right = expression_text(operands[1], spell, _UNARY["-"] if operator == "**" else own + 1)
+            text = f"{left}..{right}" if operator == ".." else f"{left} {operator} {right}"
+    return f"({text})" if own < binding else text
+
+
+class _Printer:
+    def __init__(self, scheme: model.Scheme) -> None:
+        self.declared: dict[Format, str] = {}
+        self._values = {definition.name for variant in scheme.variants for definition in variant.definitions}
+
+    def format(self, format: Format) -> str:
+        """Declares the format, so that the text depends on no library, under a name that nothing hides."""
+        plain = "f32" if format == F32 else format.name
+        if plain not in self._values and format in (F32, terms.named_integer(plain)):
+            return plain
+        if format not in self.declared:
+            name, count = format.name, 1
+            while name in (*self._values, *self.declared.values(), "f32") or terms.named_integer(name):
+                count += 1
+                name = f"{format.name[:56]}_{count}"
+            self.declared[format] = name
+        return self.declared[format]
+
+    def expr(self, expr: Expr) -> str:
+        return expression_text(expr, self.format)
+
+    def statements(self, variant: model.Variant) -> list[str]:
+        def settings(**values: Expr | None) -> list[str]:
+            return [f"{name} = {self.expr(value)}" for name, value in values.items() if value is not None]
+
+        lines = [*settings(dtype=variant.dtype), f"granularity = {variant.block}"]
+        lines += settings(qmin=variant.qmin, qmax=variant.qmax)
+        lines += [self.definition(definition, variant.block) for definition in variant.definitions]
+        lines += settings(encode=variant.encode, decode=variant.decode)
+        if record := variant.record:
+            lines.append(f"record{_per(record.span)} = {', '.join(map(self.expr, record.items))}")
+        return lines
+
+    def definition(self, definition: model.Definition, block: Level) -> str:
+        name, per = definition.name, _per(None if definition.level == block else definition.level)
+        match definition:
+            case model.Let(_, level, value):
+                return f"let {name}{_per(level)} = {self.expr(value)}"
+            case model.Choice(_, _, candidates, criterion):
+                return f"choose {name} in ({', '.join(map(self.expr, candidates))}){per} by {self.expr(criterion)}"
+            case model.Store(_, _, format, optional):
+                start = f"store {name}: {self.format(format)}{per}"
+            case model.Input(_, _, optional):
+                start = f"input {name}: {self.format(F32)}{per}"
+        return start if optional is None else f"{start} = {self.expr(optional)}"
+
+
+def _per(level: Level | None) -> str:
+    return "" if level is None else f" per {level}"

@@ -1,0 +1,269 @@
+"""YAML to syntax. Nodes are composed, never constructed, so each scalar stays the text that was typed."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from qgen.dsl import limits, syntax, vocabulary
+from qgen.dsl.errors import Location, Source, SpecError, beyond_limit, repeated, unknown
+from qgen.dsl.expressions import Call, Expr, Items, Name
+from qgen.dsl.parser import parse_part
+
+_Kind = Literal["let", "store", "input", "choose"]
+_Entries = dict[str, tuple[ScalarNode, Node]]
+
+_SECTIONS: dict[str, _Kind] = {
+    "let": "let", "store": "store", "input": "input", "choose": "choose",
+    "lets": "let", "stores": "store", "inputs": "input",
+}  # fmt: skip
+# The keys of a definition written as a mapping: those it must have, then those it may have.
+_KEYS = {
+    "let": (("value",), ("per",)),
+    "store": (("format",), ("per", "value")),
+    "input": ((), ("format", "per", "default")),
+    "choose": (("in", "by"), ("per",)),
+}
+_OTHER_KEYS = ("description", "extends", "parameters", "let", "store", "input", "choose", "record", "on")
+
+
+def parse_yaml(source: Source) -> tuple[syntax.Declaration, ...]:
+    reader = _Reader(source)
+    return tuple(found for document in _compose(source) for found in reader.declarations(document))
+
+
+class _Composer(yaml.BaseLoader):
+    """Measures each node as if its aliases were written out."""
+
+    def __init__(self, source: Source) -> None:
+        # YAML forbids tabs where people type them. One space for each keeps every column true.
+        super().__init__(re.sub("[\t\xa0]", " ", source.text))
+        self._source, self._depth = source, 0
+        self._measures: dict[Node, tuple[int, int]] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        at = Location(self._source, event.start_mark.index, event.end_mark.index)
+        self._depth += 1
+        self._check_depth(self._depth, at)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not isinstance(event, yaml.AliasEvent):
+            self._measures[node] = self._measure(node)
+        elif node not in self._measures:
+            raise SpecError("this alias is inside its own anchor", at, "use extends to build on a scheme")
+        size, height = self._measures[node]
+        self._check_depth(height, at)
+        if size > limits.CHARACTERS:
+            raise beyond_limit("aliases expand to too many characters", limits.CHARACTERS, at, "use extends")
+        return node
+
+    def _measure(self, node: Node) -> tuple[int, int]:
+        if isinstance(node, ScalarNode):
+            return len(node.value) + 1, 1
+        children = node.value if isinstance(node, SequenceNode) else [n for pair in node.value for n in pair]
+        measures = [self._measures[child] for child in children]
+        return 1 + sum(size for size, _ in measures), 1 + max((height for _, height in measures), default=0)
+
+    def _check_depth(self, depth: int, at: Location) -> None:
+        if depth > limits.ANCESTRY:
+            raise beyond_limit("this nests too deeply", limits.ANCESTRY, at, "flatten it")
+
+
+def _compose(source: Source) -> list[Node]:
+    try:
+        composer = _Composer(source)
+        documents: list[Any] = []
+        while composer.check_node():
+            documents.append(composer.get_node())
+        return documents
+    except yaml.MarkedYAMLError as error:
+        start = error.problem_mark.index if error.problem_mark else 0
+        hint = "check the indentation, and quote a value that holds ': ' or starts with a symbol"
+        raise SpecError(
+            f"not valid YAML: {error.problem}", Location(source, start, start + 1), hint
+        ) from None
+    except yaml.reader.ReaderError as error:
+        at = Location(source, error.position, error.position + 1)
+        raise SpecError(f"unexpected character {source.text[error.position]!r}", at, "remove it") from None
+    except SpecError:
+        raise
+    except (ValueError, OverflowError):  # PyYAML lets these out for an escape such as \UFFFFFFFF.
+        at = Location(source, composer.index, composer.index + 1)
+        raise SpecError("not valid YAML: a number here is out of range", at, "remove it") from None
+
+
+def _is_null(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not node.style and node.value in ("", "~", "null")
+
+
+class _Reader:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def declarations(self, document: Node) -> Iterator[syntax.Declaration]:
+        for name, (key, node) in self.entries(document, "a spec").items():
+            if name == "formats":
+                yield from (self.format(*entry) for entry in self.entries(node, name).values())
+            elif name == "rules":
+                yield from (self.rule(*entry) for entry in self.entries(node, name).values())
+            elif name == "schemes":
+                yield from (self.scheme(*entry) for entry in self.entries(node, name).values())
+            elif isinstance(node, MappingNode):
+                yield self.scheme(key, node)
+            else:
+                hint = "write the scheme's name, and indent its keys under it"
+                raise SpecError(f"{name!r} is not a scheme: it holds no keys", self.at(key), hint)
+
+    def format(self, key: ScalarNode, node: Node) -> syntax.FormatDeclaration:
+        value = self.expr(node)
+        if isinstance(value, Items):
+            value = Call(Name("table", at=value.at), value.items, at=value.at)
+        return syntax.FormatDeclaration(key.value, value, at=self.at(key))
+
+    def rule(self, key: ScalarNode, node: Node) -> syntax.RuleDeclaration:
+        name, parameters = self.heading(key)
+        if not isinstance(node, MappingNode):
+            return syntax.RuleDeclaration(name.text, parameters, self.expr(node), at=name.at)
+        entries = self.entries(node, name.text)
+        parameters += self.parameters(entries)
+        return syntax.RuleDeclaration(name.text, parameters, self.statements(entries), at=name.at)
+
+    def scheme(self, key: ScalarNode, node: Node) -> syntax.SchemeDeclaration:
+        name, parameters = self.heading(key)
+        entries = self.entries(node, name.text)
+        parameters += self.parameters(entries)
+        parent = self.expr(entries.pop("extends")[1]) if "extends" in entries else None
+        description = ""
+        if "description" in entries:
+            text = self.scalar(entries.pop("description")[1])
+            description = vocabulary.check_description(text.value, self.at(text))
+        body = self.statements(entries)
+        return syntax.SchemeDeclaration(name.text, parameters, parent, description, body, at=name.at)
+
+    def heading(self, key: ScalarNode) -> tuple[Name, tuple[syntax.Parameter, ...]]:
+        return self.parse("heading", key) if "(" in key.value else (Name(key.value, at=self.at(key)), ())
+
+    def parameters(self, entries: _Entries) -> tuple[syntax.Parameter, ...]:
+        listed = self.entries(entries.pop("parameters")[1], "parameters") if "parameters" in entries else {}
+        return tuple(
+            syntax.Parameter(name, None if _is_null(node) else self.expr(node), at=self.at(key))
+            for name, (key, node) in listed.items()
+        )
+
+    def statements(self, entries: _Entries) -> tuple[syntax.Statement, ...]:
+        found: list[syntax.Statement] = []
+        for name, (key, node) in entries.items():
+            at = self.at(key)
+            if name in _SECTIONS:
+                found += [
+                    self.definition(_SECTIONS[name], *entry) for entry in self.entries(node, name).values()
+                ]
+            elif name == "on":
+                found += [self.on(*entry) for entry in self.entries(node, name).values()]
+            elif name == "record":
+                found.append(self.record(key, node))
+            elif name == "scale_rule" and isinstance(node, MappingNode):
+                found.append(syntax.InlineRule(self.statements(self.entries(node, name)), at=at))
+            elif name in _OTHER_KEYS:
+                raise SpecError(f"{name} does not belong here", at, "put it directly under the scheme's name")
+            else:
+                found.append(
+                    syntax.Setting(vocabulary.setting(name, at, _OTHER_KEYS), self.expr(node), at=at)
+                )
+        return tuple(found)
+
+    def definition(self, kind: _Kind, key: ScalarNode, node: Node) -> syntax.Definition:
+        name, at = key.value, self.at(key)
+        if isinstance(node, MappingNode):
+            parts = {part: self.expr(value) for part, value in self.keyed(key, node, *_KEYS[kind]).items()}
+            value = parts.get("value") or parts.get("default") or parts.get("by")
+            return syntax.Definition(
+                kind, name, parts.get("format"), parts.get("per"), value, parts.get("in"), at=at
+            )
+        if kind == "let":
+            return syntax.Definition(kind, name, value=self.expr(node), at=at)
+        if kind == "choose":
+            candidates, level, criterion = self.parse("trial", node)
+            return syntax.Definition(kind, name, None, level, criterion, candidates, at=at)
+        return syntax.Definition(kind, name, *self.parse("typed", node), at=at)
+
+    def on(self, key: ScalarNode, node: Node) -> syntax.On:
+        entries = self.entries(node, key.value)
+        condition = self.expr(entries.pop("if")[1]) if "if" in entries else None
+        return syntax.On(self.parse("archs", key), condition, self.statements(entries), at=self.at(key))
+
+    def record(self, key: ScalarNode, node: Node) -> syntax.RecordStatement:
+        parts = (
+            self.keyed(key, node, ("items",), ("per",)) if isinstance(node, MappingNode) else {"items": node}
+        )
+        listed = parts["items"].value if isinstance(parts["items"], SequenceNode) else [parts["items"]]
+        items = tuple(item for entry in listed for item in self.parse("items", entry))
+        return syntax.RecordStatement(
+            self.expr(parts["per"]) if "per" in parts else None, items, at=self.at(key)
+        )
+
+    def keyed(
+        self, key: ScalarNode, node: Node, needed: tuple[str, ...], more: tuple[str, ...]
+    ) -> dict[str, Node]:
+        entries = self.entries(node, key.value)
+        for name, (inner, _) in entries.items():
+            if name not in needed + more:
+                raise unknown("key", name, self.at(inner), needed + more)
+        for name in needed:
+            if name not in entries:
+                raise SpecError(f"{key.value!r} lacks the key {name!r}", self.at(key), f"add `{name}: ...`")
+        return {name: value for name, (_, value) in entries.items()}
+
+    def entries(self, node: Node, what: str) -> _Entries:
+        if _is_null(node):
+            return {}
+        if not isinstance(node, MappingNode):
+            raise SpecError(f"{what} must be a mapping", self.at(node), "write `key: value`, one to a line")
+        found: _Entries = {}
+        for key, value in node.value:
+            name = self.scalar(key).value
+            if name in found:
+                raise repeated(f"the key {name!r}", self.at(key), self.at(found[name][0]))
+            found[name] = key, value
+        if "<<" not in found:
+            return found
+        merged = found.pop("<<")[1]
+        inherited: _Entries = {}
+        for part in reversed(merged.value if isinstance(merged, SequenceNode) else [merged]):
+            inherited |= self.entries(part, "a merge")
+        return inherited | found
+
+    def expr(self, node: Node) -> Expr:
+        if isinstance(node, SequenceNode):
+            return Items(tuple(self.parse("expr", item) for item in node.value), at=self.at(node))
+        return self.parse("expr", node)
+
+    def scalar(self, node: Node) -> ScalarNode:
+        if not isinstance(node, ScalarNode):
+            raise SpecError("expected a single value", self.at(node), "write it as text, after the key")
+        return node
+
+    def parse(self, part: str, node: Node) -> Any:
+        scalar = self.scalar(node)
+        if _is_null(scalar):
+            raise SpecError("a value is missing", self.at(node), "give one, or remove the key")
+        # Comments in a block scalar end with their line, which the parser will not see.
+        text = re.sub("#.*", lambda comment: " " * len(comment[0]), scalar.value)
+        return parse_part(part, text, self.source, self.offsets(scalar))
+
+    def offsets(self, node: ScalarNode) -> list[int]:
+        """Where each character of a scalar was typed, through quotes, indentation and folded lines."""
+        text, at = self.source.text, self.at(node)
+        place = max(at.start, text.find("\n", at.start, at.end)) if node.style in ("|", ">") else at.start
+        found = []
+        for char in node.value:
+            typed = -1 if char.isspace() else text.find(char, place, at.end)
+            found.append(max(typed, place))
+            place = max(typed + 1, place)
+        return [*found, place]
+
+    def at(self, node: Node) -> Location:
+        return Location(self.source, node.start_mark.index, node.end_mark.index)
