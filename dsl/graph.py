@@ -21,6 +21,10 @@ def finest(levels: Iterable[Level]) -> Level:
     return found
 
 
+def _has_exact_reciprocal(value: float) -> bool:
+    return abs(math.frexp(value)[0]) == 0.5 and abs(value) >= 2.0**-127
+
+
 class Graph:
     """Nodes are known by position. No rewrite here changes a bit of any result."""
 
@@ -71,9 +75,8 @@ class Graph:
             return other if bool(known[0]) == (op == "and") else self.const(known[0])
         if known == [1] and op == "mul":
             return args[values.index(None)]
-        if op == "div" and values[1] is not None and -127 <= fold.exponent(values[1]) <= 127:
-            if abs(values[1]) == fold.apply("pow2_floor", values[1]):
-                return self.apply("mul", args[0], self.const(1 / values[1]))
+        if op == "div" and values[1] is not None and _has_exact_reciprocal(values[1]):
+            return self.apply("mul", args[0], self.const(1 / values[1]))
         return self.add(op, *args)
 
     def where(self, condition: int, a: int, b: int) -> int:

@@ -1,4 +1,4 @@
-"""Gathers a scheme's statements from its parents and its scale rule, each with the scope it was written in."""
+"""Gathers a scheme's statements from its parents and its scale rule, each with its own scope."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -24,8 +24,8 @@ MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down")
 
 # Schemes, fields and inputs become keyword arguments and attributes, beside these.
 OPTIONS = (
-    "x", "q", "scheme", "scale_layout", "backend", "arch", "out", "dtype", "codes", "shape",
-    "device", "fields", "given", "self", "to",
+    "x", "scheme", "scale_layout", "backend", "arch", "out", "dtype", "codes", "shape",
+    "device", "nbytes", "parts", "self", "to", "variant", "with_layout",
 )  # fmt: skip
 
 
