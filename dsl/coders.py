@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -21,13 +22,8 @@ from qgen.dsl.rounding import round_to
 T = TypeVar("T")
 
 _STATISTICS: dict[str, Statistic] = {
-    "amax": "amax",
-    "lo": "min",
-    "hi": "max",
-    "peak": "peak",
-    "min": "min",
-    "max": "max",
-}
+    "amax": "amax", "peak": "peak", "lo": "min", "min": "min", "hi": "max", "max": "max",
+}  # fmt: skip
 
 
 class _Coder(Evaluator):
@@ -65,9 +61,7 @@ class _Coder(Evaluator):
             raise SpecError("this is not a function", call.function.at, "write * to multiply")
         value, mode = self.rounding_arguments(call)
         name = Name(choice.name, at=call.function.at)
-        picked = self.pick(
-            name, choice.formats, lambda format: round_to(self.graph, value.node, format, mode)
-        )
+        picked = self.pick(name, choice.formats, partial(round_to, self.graph, value.node, mode=mode))
         return Value(picked.node, finest((picked.level, value.level)))
 
     def let(self, let: Let) -> Value:
@@ -161,9 +155,7 @@ class Quantizer(_Coder):
         for position, choice in enumerate(self.choices):
             trials *= len(choice.candidates)
             if trials > limits.TRIALS:
-                raise beyond_limit(
-                    "too many combinations of candidates", limits.TRIALS, choice.at, "try fewer"
-                )
+                raise beyond_limit("too many combinations to try", limits.TRIALS, choice.at, "list fewer")
             needed = self.dependencies.closure([choice.name])
             for later in self.choices[position + 1 :]:
                 if later.name in needed:
@@ -174,9 +166,8 @@ class Quantizer(_Coder):
         graph = self.graph
         self.compute([*self.definitions, "code"])
         graph.at = (self.variant.encode or self.variant).at
-        results = [
-            self.for_dtype(lambda cast: graph.add("encode", self.values["code"].node, detail=cast)).node
-        ]
+        encoded = self.values["code"].node
+        results = [self.for_dtype(lambda cast: graph.add("encode", encoded, detail=cast)).node]
         for store in self.variant.stores:
             graph.at = store.at
             results.append(graph.add("encode", self.values[store.name].node, detail=Cast.to(store.format)))
@@ -186,9 +177,8 @@ class Quantizer(_Coder):
         needed = self.dependencies.closure(wanted)
         # Deciding one choice takes the others that its criterion sees.
         for _ in self.choices:
-            seen = (
-                read for name in needed for read in self.criteria.get(name, ()) if name not in self.values
-            )
+            undecided = [name for name in needed if name in self.criteria and name not in self.values]
+            seen = [read for name in undecided for read in self.criteria[name]]
             involved = self.dependencies.closure([*needed, *seen])
             if involved == needed:
                 break
@@ -217,11 +207,9 @@ class Quantizer(_Coder):
         if isinstance(definition, Store) and definition.value is not None:
             self.level, graph.at = definition.level, definition.at
             value = self.fitted(self.number(definition.value), definition.value, name)
-            if name in self.givable:
-                return value._replace(
-                    node=graph.add("given", value.node, detail=name, level=definition.level)
-                )
-            return value
+            if name not in self.givable:
+                return value
+            return Value(graph.add("given", value.node, detail=name, level=value.level), value.level)
         self.level = self.variant.block
         encode = self.variant.encode
         return self.number(encode if encode and name == "code" else self.variant.decode)
@@ -250,9 +238,7 @@ class Quantizer(_Coder):
 
     def _check_follows(self, name: str, level: Level, choice: Choice) -> None:
         if not level.within(choice.level):
-            message = (
-                f"{name} is per {level}, so it cannot both follow and judge a choice made per {choice.level}"
-            )
+            message = f"{name} is per {level}, but judges a choice that it follows, made per {choice.level}"
             raise SpecError(message, choice.at, f"choose per {level}, or keep {name} out of the criterion")
 
     def read(self, name: Name) -> Value:
@@ -264,21 +250,17 @@ class Quantizer(_Coder):
         if text == "count":
             return self._sum(Value(graph.const(1), ELEMENT))
         if text in vocabulary.STATISTICS:
-            return Value(
-                graph.name(graph.reduce(_STATISTICS[text], self.x.node, ELEMENT, self.level), text),
-                self.level,
-            )
-        value = self.values[text]
-        if text == "code":
-            return Value(
-                graph.name(self.for_dtype(lambda cast: graph.round(value.node, cast)).node, text), ELEMENT
-            )
-        if text == "error":
-            return Value(graph.name(self.apply("sub", value, self.x).node, text), ELEMENT)
-        if isinstance(store := self.definitions[text], Store):
+            node, level = graph.reduce(_STATISTICS[text], self.x.node, ELEMENT, self.level), self.level
+        elif text == "code":
+            node, level = self.for_dtype(partial(graph.round, self.values[text].node)).node, ELEMENT
+        elif text == "error":
+            node, level = graph.apply("sub", self.values[text].node, self.x.node), ELEMENT
+        elif isinstance(store := self.definitions[text], Store):
             graph.at = store.at
-            return value._replace(node=graph.name(graph.stored(value.node, store.format), text))
-        return value
+            node, level = graph.stored(self.values[text].node, store.format), store.level
+        else:
+            return self.values[text]
+        return Value(graph.name(node, text), level)
 
     def call(self, call: Call) -> Value:
         name = head(call)
@@ -298,9 +280,7 @@ class Quantizer(_Coder):
         return Value(self.graph.reduce(_STATISTICS[name], value.node, value.level, self.level), self.level)
 
     def _sum(self, value: Value) -> Value:
-        node = value.node
-        for over, level in pairwise(
-            self.levels[self.levels.index(value.level) : self.levels.index(self.level) + 1]
-        ):
+        node, first, last = value.node, self.levels.index(value.level), self.levels.index(self.level)
+        for over, level in pairwise(self.levels[first : last + 1]):
             node = self.graph.reduce("sum", node, over, level)
         return Value(node, self.level)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from qgen.dsl import vocabulary
 from qgen.dsl.errors import SpecError
-from qgen.dsl.expressions import Call, Expr, Name, walk
+from qgen.dsl.expressions import Expr, Name, names_in
 from qgen.dsl.model import Choice, Definition, Input, Let, Store, Variant
 
 _SPOKEN = {"code": "encode", "error": "decode"}
@@ -23,22 +23,13 @@ class Dependencies:
 
     def of(self, *exprs: Expr) -> list[str]:
         found = []
-        for expr in exprs:
-            parts = list(walk(expr))
-            # Functions and modes are not values, even where a value has the same name.
-            calls = [part for part in parts if isinstance(part, Call)]
-            words = {id(keyword.value) for call in calls for keyword in call.keywords}
-            words |= {id(call.function) for call in calls if not self._is_choice(call.function)}
-            for part in parts:
-                if isinstance(part, Name) and id(part) not in words:
-                    if part.text in vocabulary.FACTS:
-                        found += self._dtype
-                    elif part.text in self._places:
-                        found.append(part.text)
+        for name, called in (use for expr in exprs for use in names_in(expr)):
+            if name.text in vocabulary.FACTS:
+                found += self._dtype
+            # A field may be called `min`, and `min(a, b)` is still the function.
+            elif name.text in self._places and not (called and name.text in vocabulary.FUNCTIONS):
+                found.append(name.text)
         return list(dict.fromkeys(found))
-
-    def _is_choice(self, expr: Expr) -> bool:
-        return isinstance(expr, Name) and isinstance(self.definitions.get(expr.text), Choice)
 
     def closure(self, roots: Iterable[str], reads: Mapping[str, list[str]] | None = None) -> list[str]:
         """`roots` and all that they read, each after what it reads."""

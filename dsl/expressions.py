@@ -71,6 +71,19 @@ def walk(expr: Expr) -> Iterator[Expr]:
                 stack += reversed([function, *args, *(keyword.value for keyword in keywords)])
 
 
+def names_in(expr: Expr) -> Iterator[tuple[Name, bool]]:
+    """Each name in a value, and whether it is called. A keyword there is only ever a rounding mode."""
+    stack = [(expr, False)]
+    while stack:
+        match stack.pop():
+            case Name() as name, called:
+                yield name, called
+            case Operation(_, parts) | Items(parts), _:
+                stack += [(part, False) for part in reversed(parts)]
+            case Call(function, args), _:
+                stack += [*((arg, False) for arg in reversed(args)), (function, True)]
+
+
 def head(expr: Expr) -> str:
     """The `name` of `name` or `name(...)`, and "" for anything else."""
     named = expr.function if isinstance(expr, Call) else expr

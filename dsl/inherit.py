@@ -1,6 +1,6 @@
 """Gathers a scheme's statements from its parents and its scale rule, each with its own scope."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -85,11 +85,8 @@ def parameter_scopes(ancestors: list[Ancestor], given: dict[str, Bound], use: Ex
         if declaration.parent is not None:
             written = arguments(declaration.parent, parameter_names(ancestors[position + 1 :]))
             inherited = {name: value for name, value in passed.items() if name not in scope.parameters}
-            passed = {
-                **scope.parameters,
-                **{name: Bound(arg, scope) for name, arg in written.items()},
-                **inherited,
-            }
+            passed = {name: Bound(arg, scope) for name, arg in written.items()}
+            passed = {**scope.parameters, **passed, **inherited}
     return scopes
 
 
@@ -100,13 +97,9 @@ def gather(ancestors: list[Ancestor], scopes: list[Scope]) -> Gathered:
         scope = Scope(namespace, found.parameters)
         layer = entries(declaration.body, scope)
         # A new scale rule takes away all that the old one brought.
-        if any(
-            isinstance(s, syntax.Setting | syntax.InlineRule) and s.name == "scale_rule"
-            for s in declaration.body
-        ):
-            found.entries = {
-                name: old for name, old in found.entries.items() if name in layer or not old.from_rule
-            }
+        if any(_is_scale_rule(statement) for statement in declaration.body):
+            kept = [name for name, old in found.entries.items() if name in layer or not old.from_rule]
+            found.entries = {name: found.entries[name] for name in kept}
         found.entries = overlay(found.entries, layer)
         for statement in declaration.body:
             if isinstance(statement, syntax.On):
@@ -128,35 +121,34 @@ def entries(body: Iterable[syntax.Statement], scope: Scope, depth: int = 0) -> d
     own = {statement.name: statement for statement in body if not isinstance(statement, syntax.On)}
     found: dict[str, Entry] = {}
     for name, statement in own.items():
-        if isinstance(statement, syntax.InlineRule) or (
-            name == "scale_rule" and isinstance(statement, syntax.Setting)
-        ):
+        if isinstance(statement, syntax.InlineRule):
+            brought = entries(statement.body, scope, depth + 1)
+        elif isinstance(statement, syntax.Setting) and name == "scale_rule":
             brought = _brought(statement, scope, own, depth)
-            if "scale" in own and list(brought) == ["scale"]:
-                hint = "keep one; scale_format sets the format of a rule's scale"
-                raise SpecError("scale_rule and this statement both define scale", own["scale"].at, hint)
-            found |= {key: entry._replace(from_rule=True) for key, entry in brought.items() if key not in own}
         else:
             found[name] = Entry(statement, scope)
+            continue
+        if "scale" in own and list(brought) == ["scale"]:
+            hint = "keep one; scale_format sets the format of a rule's scale"
+            raise SpecError("scale_rule and this statement both define scale", own["scale"].at, hint)
+        found |= {key: entry._replace(from_rule=True) for key, entry in brought.items() if key not in own}
     return found
 
 
-def _brought(
-    statement: syntax.Setting | syntax.InlineRule, scope: Scope, own: dict[str, syntax.Named], depth: int
-) -> dict[str, Entry]:
-    if isinstance(statement, syntax.InlineRule):
-        return entries(statement.body, scope, depth + 1)
-    expr, inner = Bound(statement.value, scope).followed()
+def _is_scale_rule(statement: syntax.Statement) -> bool:
+    return not isinstance(statement, syntax.On) and statement.name == "scale_rule"
+
+
+def _brought(setting: syntax.Setting, scope: Scope, own: Collection[str], depth: int) -> dict[str, Entry]:
+    """The statements of the rule that `scale_rule` names, or else a `store scale` of its value."""
+    expr, inner = Bound(setting.value, scope).followed()
     while not (isinstance(expr, Name) and expr.text in own) and (used := used_rule(expr, inner)):
         depth += 1
         if depth > limits.ANCESTRY:
-            raise beyond_limit(
-                "too many rules within rules", limits.ANCESTRY, expr.at, "does one use itself?"
-            )
+            hint = "check that no rule uses itself"
+            raise beyond_limit("too many rules within rules", limits.ANCESTRY, expr.at, hint)
         rule, inner = used
         if isinstance(rule.body, tuple):
             return entries(rule.body, inner, depth)
         expr, inner = Bound(rule.body, inner).followed()
-    return {
-        "scale": Entry(syntax.Definition("store", "scale", value=statement.value, at=statement.at), scope)
-    }
+    return {"scale": Entry(syntax.Definition("store", "scale", value=setting.value, at=setting.at), scope)}

@@ -20,8 +20,9 @@ from qgen.dsl.formats import f32
 
 Typed = tuple[Expr, Expr | None, Expr | None]
 """`FORMAT per LEVEL = VALUE`, or `CANDIDATES per LEVEL by VALUE`."""
+Heading = tuple[Name, tuple[syntax.Parameter, ...]]
 
-_PARTS = ("expr", "typed", "trial", "items", "archs", "heading")
+_STARTS = ("file", "expr", "typed", "trial", "items", "archs", "heading")
 _OPERATORS = {"DOTS", "OR", "AND", "COMPARE", "SIGN", "TIMES", "POWER"}
 _DESCRIBED = {"_NL": "the end of the line", "$END": "the end", "NAME": "a name", "STRING": "a description"}
 
@@ -32,7 +33,7 @@ def parse(source: Source) -> tuple[syntax.Declaration, ...]:
 
 def parse_part(part: str, text: str, source: Source, offsets: Sequence[int]) -> Any:
     """One rule of the grammar. `offsets` has the place in `source` of each character, and of the end."""
-    return _parse(text.replace("\n", " "), f"{part}_alone", _Builder(source, offsets))
+    return _parse(text.replace("\n", " "), part, _Builder(source, offsets))
 
 
 class _LineJoiner(PostLex):
@@ -51,8 +52,7 @@ class _LineJoiner(PostLex):
 @cache
 def _lark() -> Lark:
     grammar = resources.files("qgen.dsl").joinpath("grammar.lark").read_text("utf-8")
-    starts = ["file", *(f"{part}_alone" for part in _PARTS)]
-    return Lark(grammar, parser="lalr", start=starts, postlex=_LineJoiner())
+    return Lark(grammar, parser="lalr", start=list(_STARTS), postlex=_LineJoiner())
 
 
 def _parse(text: str, start: str, builder: "_Builder") -> Any:
@@ -132,24 +132,24 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
     def _only(self, child: Any) -> Any:
         return child
 
-    file = parameters = typed = trial = items = _all
-    description = per = expr_alone = typed_alone = trial_alone = items_alone = archs_alone = _only
+    file = typed = trial = items = _all
+    description = per = _only
 
-    def heading_alone(self, name: Token, parameters: Any) -> tuple[Name, tuple[syntax.Parameter, ...]]:
-        return self.name(name), parameters or ()
+    def heading(self, name: Token, *parameters: syntax.Parameter) -> Heading:
+        return self.name(name), parameters
 
     def format(self, name: Token, value: Expr) -> syntax.FormatDeclaration:
         return syntax.FormatDeclaration(str(name), value, at=self.at(name))
 
-    def rule(self, name: Token, parameters: Any, body: Expr | _Block) -> syntax.RuleDeclaration:
+    def rule(self, heading: Heading, body: Expr | _Block) -> syntax.RuleDeclaration:
+        name, parameters = heading
         content = self._statements(body) if isinstance(body, _Block) else body
-        return syntax.RuleDeclaration(str(name), parameters or (), content, at=self.at(name))
+        return syntax.RuleDeclaration(name.text, parameters, content, at=name.at)
 
-    def scheme(self, name: Token, parameters: Any, parent: Expr | None, block: _Block) -> syntax.Declaration:
-        text = "" if block.description is None else self._string(block.description)
-        return syntax.SchemeDeclaration(
-            str(name), parameters or (), parent, text, block.body, at=self.at(name)
-        )
+    def scheme(self, heading: Heading, parent: Expr | None, block: _Block) -> syntax.SchemeDeclaration:
+        name, parameters = heading
+        description = "" if block.description is None else self._string(block.description)
+        return syntax.SchemeDeclaration(name.text, parameters, parent, description, block.body, at=name.at)
 
     def _string(self, token: Token) -> str:
         try:

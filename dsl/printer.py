@@ -61,7 +61,7 @@ def expression_text(expr: Expr, spell: Callable[[Format], str] = format_text, bi
         case FormatValue(format):
             text = spell(format)
         case Items(items):
-            text = f"({', '.join([expression_text(item, spell) for item in items])}{',' * (len(items) == 1)})"
+            text = f"({', '.join([expression_text(item, spell) for item in items])})"
         case Call(function, args, keywords):
             parts = [expression_text(arg, spell) for arg in args]
             parts += [f"{keyword.name}={expression_text(keyword.value, spell)}" for keyword in keywords]
@@ -117,7 +117,8 @@ class _Printer:
             case model.Let(_, level, value):
                 return f"let {name}{_per(level)} = {self.expr(value)}"
             case model.Choice(_, _, candidates, criterion):
-                return f"choose {name} in ({', '.join(map(self.expr, candidates))}){per} by {self.expr(criterion)}"
+                listed = ", ".join(map(self.expr, candidates))
+                return f"choose {name} in ({listed}){per} by {self.expr(criterion)}"
             case model.Store(_, _, format, optional):
                 start = f"store {name}: {self.format(format)}{per}"
             case model.Input(_, _, optional):

@@ -6,7 +6,7 @@ from qgen.dsl import inherit, limits, model, syntax, terms, vocabulary
 from qgen.dsl.dependencies import Dependencies
 from qgen.dsl.errors import Location, SpecError, beyond_limit, unknown
 from qgen.dsl.expand import Bound, Expander, Scope
-from qgen.dsl.expressions import Call, Expr, FormatValue, Items, Name, Operation, arguments, head, walk
+from qgen.dsl.expressions import Call, Expr, FormatValue, Items, Name, Operation, arguments, names_in
 from qgen.dsl.formats import F32
 from qgen.dsl.inherit import Entry
 from qgen.dsl.levels import ELEMENT, Level
@@ -26,14 +26,9 @@ def resolve(use: Expr, namespace: Namespace) -> model.Scheme:
             raise SpecError(f"{name} is already a parameter", entry.statement.at, "pick another name")
     default = _Resolver(gathered.entries, declaration.at).variant()
     variants = (default, *_branches(gathered, default))
-    changed = [
-        f"{name}={_spelling(given[name])}"
-        for name in names
-        if name in given and not _is_default(name, given, ancestors, use)
-    ]
-    return model.Scheme(
-        declaration.name, declaration.description, variants, tuple(changed), at=declaration.at
-    )
+    changed = [name for name in names if name in given and not _is_default(name, given, ancestors, use)]
+    spelled = tuple(f"{name}={_spelling(given[name])}" for name in changed)
+    return model.Scheme(declaration.name, declaration.description, variants, spelled, at=declaration.at)
 
 
 def _is_default(name: str, given: dict[str, Bound], ancestors: list[inherit.Ancestor], use: Expr) -> bool:
@@ -66,7 +61,7 @@ def _branches(gathered: inherit.Gathered, default: model.Variant) -> list[model.
             entries = inherit.overlay(in_order | gathered.entries, inherit.entries(on.body, scope))
             variant = _Resolver(entries, on.at).variant()
             if _interface(variant) != _interface(default):
-                hint = "on may change a field's format, level or value, but not which fields and inputs there are"
+                hint = "on may change a field or an input, but cannot add one"
                 raise SpecError(f"the fields or inputs on {arch} differ from the default's", on.at, hint)
             archs.setdefault(variant, []).append(arch)
     return [replace(variant, archs=tuple(names)) for variant, names in archs.items() if variant != default]
@@ -98,28 +93,23 @@ class _Resolver:
         block = self.expander.level(*granularity)
         if block == ELEMENT:
             raise SpecError("a block cannot be a single element", granularity.expr.at, "use a larger group")
-        definitions = tuple(
-            self.definition(s, self.entries[name].scope, block) for name, s in self.written.items()
-        )
-        if "scale_format" in self.entries and not any(
-            isinstance(d, model.Store) and d.name == "scale" for d in definitions
-        ):
-            at = self.entries["scale_format"].statement.at
-            raise SpecError("there is no scale for scale_format to apply to", at, "add a scale_rule")
+        definitions = tuple(self.definition(statement, block) for statement in self.written.values())
+        scale_format, scale = self.setting("scale_format"), self.written.get("scale")
+        if scale_format and not (scale and scale.kind == "store"):
+            raise SpecError(
+                "there is no stored scale to give a format", scale_format.expr.at, "add a scale_rule"
+            )
+        dtype, qmin, qmax = self.dtype(), self.optional("qmin"), self.optional("qmax")
         encode, decode = self.coding(definitions)
-        bounds = self.optional("qmin"), self.optional("qmax")
-        variant = model.Variant(
-            (), self.dtype(), block, *bounds, definitions, encode, decode, self.record(), at=self.at
-        )
+        record = self.record()
+        variant = model.Variant((), dtype, block, qmin, qmax, definitions, encode, decode, record, at=self.at)
         return replace(variant, definitions=Dependencies(variant).ordered())
 
     def setting(self, name: str) -> Bound | None:
         entry = self.entries.get(name)
-        return (
-            Bound(entry.statement.value, entry.scope)
-            if entry and isinstance(entry.statement, syntax.Setting)
-            else None
-        )
+        if entry is None or not isinstance(entry.statement, syntax.Setting):
+            return None
+        return Bound(entry.statement.value, entry.scope)
 
     def required(self, name: str, example: str) -> Bound:
         setting = self.setting(name)
@@ -134,19 +124,15 @@ class _Resolver:
     def value(self, expr: Expr, scope: Scope) -> Expr:
         """Expanded, with every name known. Only here can a misspelt rule or parameter be suggested."""
         expanded = self.expander.expr(expr, scope)
-        words: set[int] = set()
-        for part in walk(expanded):
-            if isinstance(part, Call):
-                words |= {id(part.function), *(id(keyword.value) for keyword in part.keywords)}
-                if head(part) and head(part) not in vocabulary.FUNCTIONS and head(part) not in self.choices:
-                    known = [*vocabulary.FUNCTIONS, *scope.namespace.term_names(object)]
-                    hint = f"use a format, a rule or one of {', '.join(vocabulary.FUNCTIONS)}"
-                    raise unknown("function", head(part), part.function.at, known, hint)
-            elif isinstance(part, Name) and id(part) not in words:
-                if part.text not in self.written and part.text not in vocabulary.VALUES:
-                    rules = scope.namespace.term_names(syntax.RuleDeclaration)
-                    known = [*self.written, *scope.parameters, *vocabulary.VALUES, *rules]
-                    raise unknown("name", part.text, part.at, known, "define it with let, store or input")
+        for name, called in names_in(expanded):
+            if called and name.text not in vocabulary.FUNCTIONS and name.text not in self.choices:
+                known = [*vocabulary.FUNCTIONS, *scope.namespace.term_names(object)]
+                hint = f"use a format, a rule or one of {', '.join(vocabulary.FUNCTIONS)}"
+                raise unknown("function", name.text, name.at, known, hint)
+            if not called and name.text not in vocabulary.VALUES and name.text not in self.written:
+                rules = scope.namespace.term_names(syntax.RuleDeclaration)
+                known = [*self.written, *scope.parameters, *vocabulary.VALUES, *rules]
+                raise unknown("name", name.text, name.at, known, "define it with let, store or input")
         return expanded
 
     def dtype(self) -> FormatValue | Name:
@@ -155,8 +141,8 @@ class _Resolver:
             return expr
         return FormatValue(self.expander.format(expr, scope), at=expr.at)
 
-    def definition(self, statement: syntax.Definition, scope: Scope, block: Level) -> model.Definition:
-        name, at = statement.name, statement.at
+    def definition(self, statement: syntax.Definition, block: Level) -> model.Definition:
+        name, at, scope = statement.name, statement.at, self.entries[statement.name].scope
         level = None if statement.level is None else self.expander.level(statement.level, scope)
         format = F32 if statement.format is None else self.expander.format(statement.format, scope)
         value = None if statement.value is None else self.value(statement.value, scope)
@@ -192,12 +178,10 @@ class _Resolver:
         encode, decode = self.optional("encode"), self.optional("decode")
         stores = {d.name: d for d in definitions if isinstance(d, model.Store)}
         bare = next((store for store in stores.values() if store.value is None), None)
-        computed = (
-            d
-            for d in definitions
-            if not isinstance(d, model.Let) and (d.name not in stores or stores[d.name].value)
-        )
-        if bare and (encode or any(computed)):
+        computes = any(store.value for store in stores.values())
+        if bare and (
+            encode or computes or any(isinstance(d, model.Input | model.Choice) for d in definitions)
+        ):
             hint = "give it one; a decode-only scheme has no encode, input, choice or computed field"
             raise SpecError(f"{bare.name} has no value", bare.at, hint)
         if decode and (encode or bare):

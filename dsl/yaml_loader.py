@@ -10,7 +10,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from qgen.dsl import limits, syntax, vocabulary
 from qgen.dsl.errors import Location, Source, SpecError, beyond_limit, repeated, unknown
 from qgen.dsl.expressions import Call, Expr, Items, Name
-from qgen.dsl.parser import parse_part
+from qgen.dsl.parser import Heading, parse_part
 
 _Kind = Literal["let", "store", "input", "choose"]
 _Entries = dict[str, tuple[ScalarNode, Node]]
@@ -82,9 +82,8 @@ def _compose(source: Source) -> list[Node]:
     except yaml.MarkedYAMLError as error:
         start = error.problem_mark.index if error.problem_mark else 0
         hint = "check the indentation, and quote a value that holds ': ' or starts with a symbol"
-        raise SpecError(
-            f"not valid YAML: {error.problem}", Location(source, start, start + 1), hint
-        ) from None
+        at = Location(source, start, start + 1)
+        raise SpecError(f"not valid YAML: {error.problem}", at, hint) from None
     except yaml.reader.ReaderError as error:
         at = Location(source, error.position, error.position + 1)
         raise SpecError(f"unexpected character {source.text[error.position]!r}", at, "remove it") from None
@@ -143,7 +142,7 @@ class _Reader:
         body = self.statements(entries)
         return syntax.SchemeDeclaration(name.text, parameters, parent, description, body, at=name.at)
 
-    def heading(self, key: ScalarNode) -> tuple[Name, tuple[syntax.Parameter, ...]]:
+    def heading(self, key: ScalarNode) -> Heading:
         return self.parse("heading", key) if "(" in key.value else (Name(key.value, at=self.at(key)), ())
 
     def parameters(self, entries: _Entries) -> tuple[syntax.Parameter, ...]:
@@ -158,9 +157,8 @@ class _Reader:
         for name, (key, node) in entries.items():
             at = self.at(key)
             if name in _SECTIONS:
-                found += [
-                    self.definition(_SECTIONS[name], *entry) for entry in self.entries(node, name).values()
-                ]
+                listed = self.entries(node, name).values()
+                found += [self.definition(_SECTIONS[name], *entry) for entry in listed]
             elif name == "on":
                 found += [self.on(*entry) for entry in self.entries(node, name).values()]
             elif name == "record":
@@ -170,9 +168,8 @@ class _Reader:
             elif name in _OTHER_KEYS:
                 raise SpecError(f"{name} does not belong here", at, "put it directly under the scheme's name")
             else:
-                found.append(
-                    syntax.Setting(vocabulary.setting(name, at, _OTHER_KEYS), self.expr(node), at=at)
-                )
+                setting = vocabulary.setting(name, at, _OTHER_KEYS)
+                found.append(syntax.Setting(setting, self.expr(node), at=at))
         return tuple(found)
 
     def definition(self, kind: _Kind, key: ScalarNode, node: Node) -> syntax.Definition:
@@ -180,9 +177,8 @@ class _Reader:
         if isinstance(node, MappingNode):
             parts = {part: self.expr(value) for part, value in self.keyed(key, node, *_KEYS[kind]).items()}
             value = parts.get("value") or parts.get("default") or parts.get("by")
-            return syntax.Definition(
-                kind, name, parts.get("format"), parts.get("per"), value, parts.get("in"), at=at
-            )
+            format, level, candidates = parts.get("format"), parts.get("per"), parts.get("in")
+            return syntax.Definition(kind, name, format, level, value, candidates, at=at)
         if kind == "let":
             return syntax.Definition(kind, name, value=self.expr(node), at=at)
         if kind == "choose":
@@ -196,14 +192,13 @@ class _Reader:
         return syntax.On(self.parse("archs", key), condition, self.statements(entries), at=self.at(key))
 
     def record(self, key: ScalarNode, node: Node) -> syntax.RecordStatement:
-        parts = (
-            self.keyed(key, node, ("items",), ("per",)) if isinstance(node, MappingNode) else {"items": node}
-        )
+        parts = {"items": node}
+        if isinstance(node, MappingNode):
+            parts = self.keyed(key, node, ("items",), ("per",))
         listed = parts["items"].value if isinstance(parts["items"], SequenceNode) else [parts["items"]]
         items = tuple(item for entry in listed for item in self.parse("items", entry))
-        return syntax.RecordStatement(
-            self.expr(parts["per"]) if "per" in parts else None, items, at=self.at(key)
-        )
+        level = self.expr(parts["per"]) if "per" in parts else None
+        return syntax.RecordStatement(level, items, at=self.at(key))
 
     def keyed(
         self, key: ScalarNode, node: Node, needed: tuple[str, ...], more: tuple[str, ...]
@@ -238,6 +233,8 @@ class _Reader:
 
     def expr(self, node: Node) -> Expr:
         if isinstance(node, SequenceNode):
+            if len(node.value) < 2:
+                raise SpecError("a list needs at least two values", self.at(node), "drop the brackets")
             return Items(tuple(self.parse("expr", item) for item in node.value), at=self.at(node))
         return self.parse("expr", node)
 
