@@ -1,0 +1,133 @@
+"""Writing generated packages: the built-ins', a user's into a folder, and a user's into the cache."""
+
+import atexit
+import functools
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from qgen.dsl import library
+from qgen.dsl.lower import lower
+from qgen.dsl.program import Lowered
+from qgen.runtime import cache
+from qgen.runtime.scheme import Scheme
+from qgen.templates.render import STAMP, render, render_index
+
+BUILT_INS = (Path(__file__).parent / "generated").resolve()
+
+Files = dict[Path, str]
+"""Text by path within an output folder."""
+
+_importing = threading.Lock()
+
+
+class BuildError(ValueError):
+    pass
+
+
+def built_in_files() -> Files:
+    found = library.builtins()
+    return _files([lower(found.scheme(name)) for name in found.names]) | {Path("__init__.py"): render_index(found.names)}
+
+
+def spec_files(specs: Iterable[str | os.PathLike[str]]) -> Files:
+    schemes: dict[str, tuple[str, Lowered]] = {}
+    for spec in specs:
+        found = library.load(spec)
+        for name in found.names:
+            lowered = lower(found.scheme(name))
+            earlier, other = schemes.setdefault(name, (str(spec), lowered))
+            if other != lowered:
+                raise BuildError(f"{earlier} and {spec} both declare a scheme named {name}")
+    return _files(lowered for _, lowered in schemes.values())
+
+
+def _files(schemes: Iterable[Lowered]) -> Files:
+    return {Path(lowered.name, name): text for lowered in schemes for name, text in render(lowered).items()}
+
+
+def stale(files: Files, folder: Path) -> list[Path]:
+    """The files that a build would write or remove."""
+    differing = [path for path, text in files.items() if _read(folder / path) != text.encode()]
+    return differing + _left_over(files, folder)
+
+
+def write(files: Files, folder: Path) -> list[Path]:
+    """Bring `folder` up to date, and return what changed. If a file cannot be written, none is replaced."""
+    changed = stale(files, folder)
+    for path in changed:
+        if (folder / path).exists() and not _is_generated(folder / path):
+            raise BuildError(f"{folder / path} was not made by qgen build: move it, or choose another --out")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".build") as scratch:
+        drafts = {path: Path(scratch, str(n)) for n, path in enumerate(changed) if path in files}
+        for path, draft in drafts.items():
+            draft.write_bytes(files[path].encode())
+            (folder / path).parent.mkdir(exist_ok=True)
+        for path, draft in drafts.items():
+            draft.replace(folder / path)
+    for path in set(changed) - set(files):
+        (folder / path).unlink()
+        shutil.rmtree(folder / path.parent / "__pycache__", ignore_errors=True)
+        if not any((folder / path.parent).iterdir()):
+            (folder / path.parent).rmdir()
+    return changed
+
+
+def _left_over(files: Files, folder: Path) -> list[Path]:
+    """Only a folder with an index belongs to one build; several specs may share any other."""
+    if Path("__init__.py") not in files:
+        return []
+    present = (path.relative_to(folder) for path in sorted(folder.glob("*/*")) if path.is_file())
+    return [path for path in present if path not in files and _is_generated(folder / path)]
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
+def _is_generated(path: Path) -> bool:
+    text = _read(path)
+    return text is not None and (not text or STAMP.encode() in text[:80])
+
+
+def build_and_import(lowered: Lowered) -> Scheme:
+    """The package is named by its contents, so that an edited spec or a newer qgen never meets an old one."""
+    files = render(lowered)
+    name = f"qgen_scheme_{cache.digest(*files.values())[:24]}"
+    with _importing:
+        if name not in sys.modules:
+            try:
+                folder = _fill(cache.folder() / "schemes" / name, files)
+            except OSError:
+                folder = _fill(_scratch() / name, files)
+            spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+            assert spec is not None and spec.loader is not None
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            sys.modules[name] = module
+    scheme: Scheme = sys.modules[name].SCHEME
+    return scheme
+
+
+def _fill(folder: Path, files: Mapping[str, str]) -> Path:
+    for name, text in files.items():
+        if _read(folder / name) != text.encode():
+            cache.write_atomically(folder / name, text.encode())
+    return folder.resolve()
+
+
+@functools.cache
+def _scratch() -> Path:
+    """Triton reads its functions from files, so they need a home even where the cache is read-only."""
+    folder = tempfile.mkdtemp(prefix="qgen-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -1,0 +1,80 @@
+"""Finding schemes: built-in ones by name, and users' by their spec. Only the second needs the compiler."""
+
+import functools
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from qgen.generated import NAMES
+from qgen.runtime.scheme import Scheme, find_names_with
+
+if TYPE_CHECKING:
+    from qgen.dsl.library import Library
+
+
+class Spec(Mapping[str, Scheme]):
+    """A spec's schemes by name. Each is built when it is first asked for, with arguments if it takes any."""
+
+    def __init__(self, library: "Library") -> None:
+        self._library = library
+        self._built: dict[str, Scheme] = {}
+
+    def __getitem__(self, reference: str) -> Scheme:
+        if reference not in self._built:
+            if "(" not in reference and reference not in self:
+                raise KeyError(f"the spec has no scheme {reference!r}; it has {', '.join(self) or 'none'}")
+            self._built[reference] = _build(self._library, reference)
+        return self._built[reference]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._library.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._library.names)
+
+    def __len__(self) -> int:
+        return len(self._library.names)
+
+    def __repr__(self) -> str:
+        return f"<spec of {', '.join(self)}>"
+
+
+def schemes() -> list[str]:
+    """The names of the built-in schemes."""
+    return list(NAMES)
+
+
+@functools.cache
+def scheme(reference: str) -> Scheme:
+    """A built-in scheme: "fp8_group128", or with arguments, "fp8_group(size=64)"."""
+    if reference in NAMES:
+        found: Scheme = importlib.import_module(f"qgen.generated.{reference}").SCHEME
+        return found
+    from qgen.dsl import library
+
+    return _build(library.builtins(), reference)
+
+
+def load_spec(path: str | os.PathLike[str]) -> Spec:
+    """The schemes of a .qg, .yaml or .yml file. A bad spec raises `SpecError`."""
+    from qgen.dsl import library
+
+    return Spec(library.load(path))
+
+
+def parse_spec(text: str, *, yaml: bool = False) -> Spec:
+    """As `load_spec`, from the spec's text."""
+    from qgen.dsl import library
+
+    return Spec(library.loads(text, yaml=yaml))
+
+
+def _build(library: "Library", reference: str) -> Scheme:
+    from qgen.build import build_and_import
+    from qgen.dsl.lower import lower
+
+    return build_and_import(lower(library.scheme(reference)))
+
+
+find_names_with(scheme)

@@ -1,0 +1,1 @@
+"""Running built schemes: quantized tensors, the ops, and the backends that launch kernels."""

@@ -1,0 +1,61 @@
+"""The backends, and the choice among them."""
+
+import functools
+import importlib
+import logging
+import warnings
+from typing import Protocol, cast
+
+import torch
+
+from qgen.runtime.devices import arch_of, capability
+from qgen.runtime.job import Job, Run
+
+log = logging.getLogger("qgen")
+
+MODULES = {
+    "cuda": "qgen.runtime.cuda.backend",
+    "triton": "qgen.runtime.triton.backend",
+    "torch": "qgen.runtime.reference.backend",
+}
+
+
+class Backend(Protocol):
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why this backend cannot run on `device`, if it cannot."""
+
+    def prepare(self, job: Job) -> Run:
+        """Compile what the job needs."""
+
+
+def load(name: str) -> Backend:
+    if not isinstance(name, str) or name not in MODULES:
+        raise ValueError(f"backend must be one of {', '.join(MODULES)}, not {name!r}")
+    return cast(Backend, importlib.import_module(MODULES[name]))
+
+
+def preference(arch: str | None) -> tuple[str, ...]:
+    """The backends for an architecture, fastest first."""
+    if capability(arch) >= 80:
+        return ("cuda", "triton", "torch")
+    return ("triton", "torch") if arch and arch.startswith("gfx") else ("torch",)
+
+
+@functools.cache
+def default(device: torch.device) -> str:
+    passed_over = []
+    for name in preference(arch_of(device)):
+        if (obstacle := load(name).obstacle(device)) is None:
+            break
+        passed_over.append(f"{name}: {obstacle}")
+    if passed_over:
+        warnings.warn(f"qgen uses its slower {name} backend on {device} ({'; '.join(passed_over)})", stacklevel=2)
+    log.info("backend for %s: %s", device, name)
+    return name
+
+
+def choose(name: str | None, device: torch.device) -> Backend:
+    backend = load(default(device) if name is None else name)
+    if obstacle := backend.obstacle(device):
+        raise ValueError(f"backend {name!r} cannot run on {device}: {obstacle}")
+    return backend

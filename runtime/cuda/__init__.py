@@ -1,0 +1,1 @@
+"""The CUDA backend: C++ skeletons in include/, compiled by NVRTC and launched through the driver."""

@@ -1,0 +1,107 @@
+"""Loading and launching kernels through the CUDA driver.
+
+This calls the driver through ctypes, with structures that are filled once: a launch then costs little more
+than the driver's own work, which is most of an eager call's time.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any
+
+import torch
+
+from qgen.runtime.cuda import nvrtc
+from qgen.runtime.devices import arch_of, capability, dependent_launch
+
+Launch = Callable[..., None]
+"""Takes the values that change from call to call."""
+
+PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+def obstacle(device: torch.device) -> str | None:
+    if capability(arch_of(device)) < 80:
+        return "it needs an NVIDIA GPU of sm80 or later"
+    return nvrtc.obstacle()
+
+
+def load(preamble: str, body: str, name: str, device: torch.device) -> c_void_p:
+    binary, module, function = nvrtc.cubin(preamble + body, str(arch_of(device)), name), c_void_p(), c_void_p()
+    with _context(device.index):
+        _call("cuModuleLoadData", byref(module), binary)
+        _call("cuModuleGetFunction", byref(function), module, name.encode())
+    return function
+
+
+def launcher(
+    function: c_void_p, blocks: int, threads: int, changing: struct.Struct, fixed: bytes, device: torch.device
+) -> Launch:
+    """The kernel's one argument is a struct of the `changing` values followed by the `fixed` bytes."""
+    argument = ctypes.create_string_buffer(bytes(changing.size) + fixed)
+    arguments = (c_void_p * 1)(ctypes.addressof(argument))
+    attribute = _Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
+    config = _Config((blocks, 1, 1), (threads, 1, 1), 0, None, ctypes.pointer(attribute), dependent_launch(device))
+    index, config_pointer, lock = device.index, byref(config), threading.Lock()
+    fill, start = changing.pack_into, _library().cuLaunchKernelEx
+    current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
+
+    def launch(*values: Any) -> None:
+        with lock:
+            fill(argument, 0, *values)
+            config.stream = current_stream(index)
+            # A new thread has no context yet, and another device's will not do.
+            if current_device() != index or start(config_pointer, function, arguments, None):
+                with _context(index):
+                    _call("cuLaunchKernelEx", config_pointer, function, arguments, None)
+
+    return launch
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        reason = c_char_p()
+        _library().cuGetErrorString(status, byref(reason))
+        raise RuntimeError(f"{name} failed: {(reason.value or b'error %d' % status).decode()}")
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    device, context = c_int(), c_void_p()
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def _context(index: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))

@@ -1,0 +1,85 @@
+// Arrays with one value for each cell of a level, in any layout.
+
+namespace qg {
+
+// A layout splits a row or column number into digits, lowest first. What remains takes the launch's stride.
+template <int Size, int Stride> struct Digit {};
+
+template <class Index, int... Size, int... Stride>
+QG_FN u32 take_digits(List<Digit<Size, Stride>...>, Index& i) {
+  u32 offset = 0;
+  ((offset += u32(i % Size) * Stride, i /= Size), ...);
+  return offset;
+}
+
+template <int... Size, int... Stride>
+QG_CONST int multiple(List<Digit<Size, Stride>...>) { return (1 * ... * Size); }
+
+// `Packed` promises that the values of one chunk are neighbours, and aligned.
+template <int I, class L, int Bytes, bool Packed = false, class RowDigits = List<>, class ColumnDigits = List<>>
+struct Cells {
+  using Level = L;
+
+  template <class Tile>
+  static QG_FN u8* address(const Tile& tile, typename Tile::Cell c) {
+    const u32 inner = take_digits(RowDigits{}, c.row) + take_digits(ColumnDigits{}, c.column);
+    return tile.template address<I>(c.matrix, c.row) + c.column * tile.template column_stride<I>() + inner;
+  }
+
+  template <class Tile>
+  static QG_FN auto load(const Tile& tile) {
+    constexpr int width = Tile::template width<L>;
+    Many<u32, Tile::unroll * width> values;
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      Words<8 * Bytes * width> words;
+      QG_UNROLL for (int v = 0; v < (Packed ? 1 : width); ++v) {
+        const auto cell = tile.template cell<L>(u, v);
+        if (!tile.template exists<L>(cell)) continue;
+        if constexpr (Packed) load_aligned(words, address(tile, cell));
+        else load_unit<Bytes>(words, v * Bytes, address(tile, cell));
+      }
+      QG_UNROLL for (int v = 0; v < width; ++v) values.at[u * width + v] = words.get(8 * Bytes * v, 8 * Bytes);
+    }
+    return values;
+  }
+
+  // Also zeroes the padding that completes the layout's digits.
+  template <class Tile, int N>
+  static QG_FN void store(const Tile& tile, const Many<u32, N>& values) {
+    constexpr int width = Tile::template width<L>, down = multiple(RowDigits{}), across = multiple(ColumnDigits{});
+    QG_UNROLL for (int i = 0; i < Tile::unroll * width; ++i) {
+      auto cell = tile.template cell<L>(i / width, i % width);
+      const bool wanted = tile.template exists<L>({cell.matrix, cell.row / down * down, cell.column});
+      if (!wanted || !tile.template leads<L>(i / width, i % width)) continue;
+      put(tile, cell, down == 1 || tile.template exists<L>(cell) ? pick<Tile::unroll * width>(values, i) : 0);
+      if (across > 1 && (L::columns == all || (cell.column + 1) * L::columns >= tile.columns)) {
+        while (++cell.column % across) put(tile, cell, 0);
+      }
+    }
+  }
+
+  template <class Tile>
+  static QG_FN void put(const Tile& tile, const typename Tile::Cell& cell, u32 value) {
+    reinterpret_cast<Unit<Bytes>*>(address(tile, cell))->at[0] = value;
+  }
+};
+
+// What the caller passed for an input or a field, if anything.
+struct Absent {
+  template <class Tile, class Value>
+  static QG_FN Value resolve(const Tile&, const Value& otherwise) { return otherwise; }
+};
+
+template <int I>
+struct ByValue {
+  template <class Tile, class Value>
+  static QG_FN auto resolve(const Tile& tile, const Value&) { return one(tile.arguments.operands[I].number); }
+};
+
+template <class Array>
+struct InMemory {
+  template <class Tile, class Value>
+  static QG_FN auto resolve(const Tile& tile, const Value&) { return decode<F32>(Array::load(tile)); }
+};
+
+}  // namespace qg

@@ -1,0 +1,236 @@
+// Casts between fp32 and any format. A format offers encode, decode and round on one number;
+// the bounds are constants at every call, so tests on them cost nothing.
+
+namespace qg {
+
+enum class Specials { ieee, nan, fnuz, none };
+
+// What the compiler has proved of a cast's operand.
+enum class Operand { any, not_nan };
+
+QG_FN float clamp(float v, float low, float high) {
+  return low == -high ? hw::limit(v, high) : hw::min(hw::max(v, low), high);
+}
+
+template <Operand Known>
+QG_FN float nan_to_zero(float v) { return Known == Operand::not_nan || v == v ? v : 0.0f; }
+
+template <int Exponent, int Mantissa, int Bias, Specials Kind, bool Signed = true, bool Zero = true>
+struct Float {
+  static constexpr int bits = Signed + Exponent + Mantissa;
+  static constexpr int min_exponent = Zero - Bias, dropped = 23 - Mantissa;
+  static constexpr u32 magnitudes = ones(Exponent + Mantissa);
+  static constexpr u32 max_code = magnitudes - (Kind == Specials::ieee ? 1u << Mantissa : Kind == Specials::nan);
+  static constexpr u32 nan_code = Kind == Specials::fnuz ? magnitudes + 1 : magnitudes;
+
+  QG_CONST static bool is(int exponent, int mantissa, Specials kind) {
+    return Exponent == exponent && Mantissa == mantissa && Kind == kind && Signed && Bias == ones(exponent - 1);
+  }
+  static constexpr bool is_f32 = is(8, 23, Specials::ieee), is_bf16 = is(8, 7, Specials::ieee);
+  static constexpr bool is_f16 = is(5, 10, Specials::ieee), is_e5m2 = is(5, 2, Specials::ieee);
+  static constexpr bool is_e4m3 = is(4, 3, Specials::nan);
+  static constexpr bool in_hardware = is_bf16 || is_f16 || (hw::has_fp8 && (is_e4m3 || is_e5m2));
+  static constexpr bool by_addition = Mantissa > 0 && (1 << Exponent) - Bias + dropped < 127;
+
+  static QG_FN float finite_value(u32 magnitude) {
+    if constexpr (!Zero) return from_bits(::max((magnitude + (127 - Bias)) << 23, 0x400000u));
+    return rebias(from_bits(magnitude << dropped));
+  }
+
+  static QG_FN float rebias(float v) {
+    if constexpr (Bias < 0) v = __fmul_rn(v, two_to(-Bias));
+    return Bias == 127 ? v : __fmul_rn(v, two_to(smaller(127 - Bias, 127)));
+  }
+
+  static QG_FN float largest() { return finite_value(max_code); }
+
+  // Adding this to `a` rounds it to the format's step, and leaves its code in the sum's low bits.
+  static QG_FN float magic(float a) {
+    const u32 field = bits_of(fmaxf(a, two_to(min_exponent))) >> 23;
+    return from_bits(field * ((1u << 23) + (1u << Mantissa)) + (dropped << 23) - ((min_exponent + 127) << Mantissa));
+  }
+
+  // The code of a magnitude within the format's range.
+  static QG_FN u32 magnitude_code(float a) {
+    if constexpr (by_addition) return bits_of(__fadd_rn(a, magic(a))) & magnitudes;
+    const u32 odd = Mantissa > 0 ? (bits_of(a) >> dropped) & 1 : 1;
+    const u32 normal = ((bits_of(a) + ones(dropped - 1) + odd) >> dropped) - (u32(127 - Bias) << Mantissa);
+    if constexpr (!Zero) return a < __fmul_rn(finite_value(0), 1.5f) ? 0 : normal;
+    const float grid = two_to(min_exponent + dropped);
+    return a < two_to(min_exponent) ? bits_of(__fadd_rn(a, grid)) - bits_of(grid) : normal;
+  }
+
+  static QG_FN float saturate(float v, float low, float high) {
+    if (high <= largest()) return clamp(v, low, high);
+    const float finite = clamp(v, Signed ? -largest() : 0.0f, largest());
+    return (Signed ? fabsf(v) : v) == infinity() ? v : finite;
+  }
+
+  // Where the bounds mirror each other, the magnitude can be clamped alone.
+  template <Operand Known>
+  static QG_FN float clamped_magnitude(float& v, float low, float high) {
+    if constexpr (Kind == Specials::none) v = nan_to_zero<Known>(v);
+    if (low == -high && high <= largest()) return fminf(fabsf(v), high);
+    v = saturate(v, low, high);
+    return fabsf(v);
+  }
+
+  // Two at a time, which is how the hardware converts.
+  static QG_FN u32 encode_pair(float a, float b, float low, float high) {
+    if (bits == 16 || low != -largest() || high != largest()) a = saturate(a, low, high), b = saturate(b, low, high);
+    if constexpr (is_bf16) return hw::to_bf16x2(a, b);
+    else if constexpr (is_f16) return hw::to_f16x2(a, b);
+    else if constexpr (is_e4m3) return hw::to_e4m3x2(a, b);
+    else {
+      const u32 pair = hw::to_e5m2x2(a, b);  // Inf follows the largest finite code
+      return high <= largest() ? pair : pair + (fabsf(a) == infinity()) + ((fabsf(b) == infinity()) << 8);
+    }
+  }
+
+  template <Operand Known>
+  static QG_FN u32 encode(float v, float low, float high) {
+    if constexpr (is_f32) return v == v ? bits_of(v) : nan_bits;
+    else if constexpr (in_hardware) return encode_pair(v, 0.0f, low, high) & ones(bits);
+    else {
+      const float a = clamped_magnitude<Known>(v, low, high);
+      u32 code = magnitude_code(a);
+      if (high > largest() && a == infinity()) code = max_code + 1;
+      if (Signed && (Kind != Specials::fnuz || code != 0)) code |= (bits_of(v) >> (32 - bits)) & (magnitudes + 1);
+      return Kind == Specials::none || v == v ? code : nan_code;
+    }
+  }
+
+  static QG_FN float decode(u32 code) {
+    if constexpr (is_f32) return from_bits(code);
+    else if constexpr (is_bf16) return from_bits(code << 16);
+    else if constexpr (is_f16) return hw::from_f16(code);
+    else if constexpr (is_e5m2) return hw::from_f16(code << 8);
+    else if constexpr (in_hardware) return hw::from_f16(hw::e4m3x2_to_f16x2(code));
+    else {
+      const u32 magnitude = code & magnitudes;
+      float v;
+      if constexpr (Signed && Zero) {  // one signed shift moves the sign and the magnitude together
+        v = rebias(from_bits((int(code << (32 - bits)) >> (8 - Exponent)) & (sign_bit | magnitudes << dropped)));
+      } else {
+        v = from_bits(bits_of(finite_value(magnitude)) | (Signed ? (code << (32 - bits)) & sign_bit : 0));
+      }
+      if (Kind == Specials::ieee && magnitude == max_code + 1) return copysignf(infinity(), v);
+      if (Kind == Specials::fnuz) return code == nan_code ? not_a_number() : v;
+      return Kind != Specials::none && magnitude > max_code ? not_a_number() : v;
+    }
+  }
+
+  template <Operand Known>
+  static QG_FN float round(float v, float low, float high) {
+    if constexpr (is_f32) return v;
+    else if constexpr (by_addition && Kind == Specials::none) {
+      const float a = clamped_magnitude<Known>(v, low, high);
+      return copysignf(__fsub_rn(__fadd_rn(a, magic(a)), magic(a)), v);
+    } else return decode(encode<Known>(v, low, high));
+  }
+};
+
+using F32 = Float<8, 23, 127, Specials::ieee>;
+using BF16 = Float<8, 7, 127, Specials::ieee>;
+using F16 = Float<5, 10, 15, Specials::ieee>;
+
+template <int Bits, bool Signed>
+struct Int {
+  static constexpr int bits = Bits;
+  static constexpr bool in_hardware = false;
+  // Small integers sit in the low bits of this sum, which spares the slow conversion unit.
+  static constexpr float magic = 0x1.8p23f;
+
+  template <Operand Known>
+  static QG_FN u32 encode(float v, float low, float high) {
+    if constexpr (Bits > 16) return __float2int_rn(clamp(v, low, high));
+    if (Bits == 8 && low == -128.0f && high == 127.0f) return hw::to_int8(v) & 0xff;
+    return bits_of(biased<Known>(v, low, high)) & ones(Bits);
+  }
+
+  static QG_FN float decode(u32 code) {
+    if constexpr (Bits > 16) return __int2float_rn(code);
+    constexpr u32 half = Signed ? 1u << (Bits - 1) : 0;
+    return __fsub_rn(from_bits(code ^ (bits_of(magic) | half)), magic + half);
+  }
+
+  template <Operand Known>
+  static QG_FN float round(float v, float low, float high) {
+    if constexpr (Bits > 16) return decode(encode<Known>(v, low, high));
+    return __fsub_rn(biased<Known>(v, low, high), magic);
+  }
+
+  template <Operand Known>
+  static QG_FN float biased(float v, float low, float high) {
+    if (low < 0.0f) v = nan_to_zero<Known>(v);  // else fmaxf does as much
+    return __fadd_rn(fminf(fmaxf(v, low), high), magic);
+  }
+};
+
+// `Data` has each code's value, the thresholds between the values in rising order, and each rank's code.
+// The lookups of a warp scatter, so they go to shared memory.
+template <class Data, int Bits, bool Sorted>
+struct Table {
+  static constexpr int bits = Bits, size = 1 << Bits;
+  static constexpr bool in_hardware = false;
+
+  static QG_FN float* entries() {
+    __shared__ float shared[3 * size];
+    return shared;
+  }
+
+  static QG_FN void prepare() {
+    for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
+      entries()[i] = Data::value(i);
+      entries()[size + i] = Data::threshold(i);
+      if (!Sorted) entries()[2 * size + i] = Data::code(i);
+    }
+    __syncthreads();
+  }
+
+  template <Operand Known>
+  static QG_FN u32 encode(float v, float low, float high) {
+    v = nan_to_zero<Known>(v);
+    if (low > Data::min || high < Data::max) v = clamp(v, low, high);
+    const char* thresholds = reinterpret_cast<const char*>(entries() + size - 1);
+    u32 offset = 0;  // in bytes, so that a step is a load, a comparison and an addition
+    QG_UNROLL for (u32 step = 2 * size; step >= 4; step /= 2) {
+      if (v > *reinterpret_cast<const float*>(thresholds + offset + step)) offset += step;
+    }
+    return Sorted ? offset / 4 : u32(entries()[2 * size + offset / 4]);
+  }
+
+  static QG_FN float decode(u32 code) { return entries()[code]; }
+
+  template <Operand Known>
+  static QG_FN float round(float v, float low, float high) { return decode(encode<Known>(v, low, high)); }
+};
+
+template <class Format, Operand Known = Operand::any, int N>
+QG_FN Many<u32, N> encode(const Many<float, N>& v, float low, float high) {
+  if constexpr (Format::in_hardware && N % 2 == 0) {
+    const auto pairs = tabulate<N / 2>([&](int i) { return Format::encode_pair(v.at[2 * i], v.at[2 * i + 1], low, high); });
+    return tabulate<N>([&](int i) { return (pairs.at[i / 2] >> (i % 2 * Format::bits)) & ones(Format::bits); });
+  } else {
+    return tabulate<N>([&](int i) { return Format::template encode<Known>(v.at[i], low, high); });
+  }
+}
+
+template <class Format, int N>
+QG_FN Many<float, N> decode(const Many<u32, N>& codes) {
+  if constexpr (Format::in_hardware && Format::bits == 8 && N % 2 == 0) {
+    if constexpr (Format::is_e4m3) {
+      const auto pairs = tabulate<N / 2>([&](int i) { return hw::e4m3x2_to_f16x2(codes.at[2 * i] | codes.at[2 * i + 1] << 8); });
+      return tabulate<N>([&](int i) { return hw::from_f16(pairs.at[i / 2] >> (i % 2 * 16)); });
+    }
+  }
+  return tabulate<N>([&](int i) { return Format::decode(codes.at[i]); });
+}
+
+template <class Format, Operand Known = Operand::any, int N>
+QG_FN Many<float, N> round(const Many<float, N>& v, float low, float high) {
+  if constexpr (Format::in_hardware) return decode<Format>(encode<Format>(v, low, high));
+  else return tabulate<N>([&](int i) { return Format::template round<Known>(v.at[i], low, high); });
+}
+
+}  // namespace qg

@@ -1,0 +1,158 @@
+// Where a quantized tensor's codes and fields lie: densely, or together in records.
+
+namespace qg {
+
+// Codes as a bit stream along each row, low bits first. `Fields` lists an array of Cells for each field.
+template <int I, int Bits, class Fields>
+struct Dense {
+  template <class Tile>
+  static QG_FN u8* address(const Tile& tile, int u) {
+    const i64 byte = i64(tile.column[u] / Tile::chunk) * (Tile::chunk * Bits / 8);
+    return tile.template address<I>(tile.matrix, tile.row[u]) + (Tile::aligned ? byte : byte * tile.template column_stride<I>());
+  }
+
+  template <class Tile>
+  static QG_FN auto load_codes(const Tile& tile) {
+    Words<Tile::chunk * Bits> words[Tile::unroll];
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      if constexpr (!Tile::aligned) load_strided<1>(words[u], address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
+      else if (tile.count[u]) load_aligned(words[u], address(tile, u));
+    }
+    return tabulate<Tile::elements>([&](int i) { return words[i / Tile::chunk].get(i % Tile::chunk * Bits, Bits); });
+  }
+
+  template <int F, class Tile>
+  static QG_FN auto load_field(const Tile& tile) { return At<F, Fields>::load(tile); }
+
+  template <class Tile, int N>
+  static QG_FN void store_codes(const Tile& tile, const Many<u32, N>& codes) {
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      Words<Tile::chunk * Bits> words;
+      QG_UNROLL for (int v = 0; v < Tile::chunk; ++v) {
+        words.put(v * Bits, Bits, Tile::aligned || v < tile.count[u] ? pick<Tile::elements>(codes, u * Tile::chunk + v) : 0);
+      }
+      if constexpr (!Tile::aligned) store_strided<1>(words, address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
+      else if (tile.count[u]) store_aligned(words, address(tile, u));
+    }
+  }
+
+  template <class Tile, class Codes, class... Field, class... Value>
+  static QG_FN void store(List<Field...>, const Tile& tile, const Codes& codes, const Value&... fields) {
+    store_codes(tile, codes);
+    (Field::store(tile, fields), ...);
+  }
+
+  template <class Tile, class... Value>
+  static QG_FN void store(const Tile& tile, const Value&... values) { store(Fields{}, tile, values...); }
+};
+
+// A field narrower than its array's entries, which hold it with its sign extended if it has one.
+template <class Array, int Bits, bool Extend>
+struct Narrow {
+  template <class Tile>
+  static QG_FN auto load(const Tile& tile) {
+    const auto entries = Array::load(tile);
+    return tabulate<decltype(entries)::size>([&](int i) { return entries.at[i] & ones(Bits); });
+  }
+
+  template <class Tile, int N>
+  static QG_FN void store(const Tile& tile, const Many<u32, N>& v) {
+    Array::store(tile, tabulate<N>([&](int i) { return Extend ? u32(int(v.at[i] << (32 - Bits)) >> (32 - Bits)) : v.at[i]; }));
+  }
+};
+
+// Codes or a field within records. A piece has bits low..low+width of value `i` at `position(i)`. Those of one
+// chunk lie alike in every chunk, within `extent` bits that start `lead` before the first value's.
+// That start is at most `max_shift` bits into a byte whose address is a multiple of `unit`.
+template <class L, class... Piece>
+struct Placed { using Level = L; };
+
+// Records of `Span` elements in `Size` bytes, whose rows are aligned to `Align` bytes.
+template <int I, int Span, int Size, int Align, class Codes, class Fields>
+struct Records {
+  template <class P, int Width, int Step, class Tile>
+  static QG_FN void load_piece(const Tile& tile, int u, u32* values) {
+    const u32 start = P::position(u32(tile.column[u] % Span) / Step) - P::lead, shift = P::max_shift ? start % 8 : 0;
+    const i64 stride = Tile::aligned ? 1 : tile.template column_stride<I>();
+    const u8* first = tile.template address<I>(tile.matrix, tile.row[u]) + (i64(tile.column[u] / Span) * Size + start / 8) * stride;
+    constexpr int bytes = (P::max_shift + P::extent + 8 * P::unit - 1) / (8 * P::unit) * P::unit;
+    Words<8 * bytes> words;
+    QG_UNROLL for (int byte = 0; byte < bytes; byte += P::unit) {
+      if (tile.count[u] && (8 * byte < P::extent || 8 * byte < shift + P::extent)) load_unit<P::unit>(words, byte, first + byte * stride);
+    }
+    QG_UNROLL for (int i = 0; i < words.size; ++i) words.at[i] = __funnelshift_r(words.at[i], i + 1 < words.size ? words.at[i + 1] : 0, shift);
+    QG_UNROLL for (int v = 0; v < Width; ++v) values[v] |= words.get(P::position(v) - P::position(0) + P::lead, P::width) << P::low;
+  }
+
+  template <class Tile, class L, class... Piece>
+  static QG_FN auto load(Placed<L, Piece...>, const Tile& tile) {
+    constexpr int width = Tile::template width<L>;
+    Many<u32, Tile::unroll * width> values = {};
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) (load_piece<Piece, width, L::columns>(tile, u, values.at + u * width), ...);
+    return values;
+  }
+
+  template <class Array, class Tile>
+  static QG_FN auto load(Array, const Tile& tile) { return Array::load(tile); }
+
+  template <class Tile> static QG_FN auto load_codes(const Tile& tile) { return load(Codes{}, tile); }
+  template <int F, class Tile> static QG_FN auto load_field(const Tile& tile) { return load(At<F, Fields>{}, tile); }
+
+  // Threads put their bits together in shared memory, and then copy whole rows of records out.
+  template <class Tile> static constexpr int row_bytes = (Tile::tile_columns + Span - 1) / Span * Size;
+
+  template <class P, int Width, int Step, class Tile, class Value>
+  static QG_FN void stage_piece(const Tile& tile, int u, u32* stage, const Value& values) {
+    Words<P::extent> words;
+    QG_UNROLL for (int v = 0; v < Width; ++v) {
+      const u32 part = pick<Tile::unroll * Width>(values, u * Width + v) >> P::low & ones(P::width);
+      words.put(P::position(v) - P::position(0) + P::lead, P::width, Tile::aligned || v < tile.count[u] ? part : 0);
+    }
+    const u32 row = tile.row[u] - tile.first_row, column = tile.column[u] - tile.first_column;
+    const u32 start = 8 * (row * row_bytes<Tile> + column / Span * Size) + P::position(column % Span / Step) - P::lead;
+    QG_UNROLL for (int i = 0; i <= words.size; ++i) {
+      const u32 word = __funnelshift_l(i > 0 ? words.at[i - 1] : 0, i < words.size ? words.at[i] : 0, start);
+      if (i < words.size || word) atomicOr(stage + start / 32 + i, word);
+    }
+  }
+
+  template <class Tile, class Value, class L, class... Piece>
+  static QG_FN void put(Placed<L, Piece...>, const Tile& tile, u32* stage, const Value& values) {
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      if (tile.count[u] && tile.template leads<L>(u)) (stage_piece<Piece, Tile::template width<L>, L::columns>(tile, u, stage, values), ...);
+    }
+  }
+
+  template <class Array, class Tile, class Value>
+  static QG_FN void put(Array, const Tile& tile, u32*, const Value& values) { Array::store(tile, values); }
+
+  template <class Tile, class CodeValues, class... Field, class... Value>
+  static QG_FN void store(List<Field...>, const Tile& tile, const CodeValues& codes, const Value&... fields) {
+    constexpr u32 pitch = row_bytes<Tile>, bytes = Tile::tile_rows * pitch, unit = smaller(Align, widest_unit(pitch));
+    __shared__ Unit<16> stage[(bytes + 15) / 16];
+    for (u32 i = threadIdx.x; i < (bytes + 15) / 16; i += blockDim.x) stage[i] = {};
+    __syncthreads();
+    put(Codes{}, tile, stage->at, codes);
+    (put(Field{}, tile, stage->at, fields), ...);
+    __syncthreads();
+    const i64 first = i64(tile.first_column / Span) * Size, end = i64((tile.columns + Span - 1) / Span) * Size;
+    const i64 stride = Tile::aligned ? 1 : tile.template column_stride<I>();
+    for (u32 i = threadIdx.x; i < bytes / unit; i += blockDim.x) {
+      const auto row = tile.first_row + i / (pitch / unit);
+      const i64 byte = first + i % (pitch / unit) * unit;
+      if (row >= tile.rows || byte >= end) continue;
+      *reinterpret_cast<Unit<unit>*>(tile.template address<I>(tile.matrix, row) + byte * stride) = reinterpret_cast<const Unit<unit>*>(stage)[i];
+    }
+  }
+
+  template <class Tile, class... Value>
+  static QG_FN void store(const Tile& tile, const Value&... values) { store(Fields{}, tile, values...); }
+};
+
+// The storage of a pass that only gathers statistics.
+struct Nowhere {
+  template <class... Anything>
+  static QG_FN void store(const Anything&...) {}
+};
+
+}  // namespace qg

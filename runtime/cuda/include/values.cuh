@@ -1,0 +1,75 @@
+// Plain tensors as a kernel's source or sink.
+
+namespace qg {
+
+// Elements as loaded. Their extremes are found two at a time while they are still 16 bits wide.
+template <class Format, int Unroll, int Chunk>
+struct Loaded : Many<float, Unroll * Chunk> {
+  static constexpr bool paired = Format::bits == 16 && Chunk > 1;
+  Words<Format::bits * Chunk> words[Unroll];
+};
+
+template <class Format>
+QG_FN u32 larger_pair(u32 a, u32 b) { return Format::is_bf16 ? hw::larger_bf16x2(a, b) : hw::larger_f16x2(a, b); }
+
+template <class Format, int Bits, class Combine>
+QG_FN float fold_pairs(const Words<Bits>& words, Combine combine) {
+  Words<Bits> w = words;
+  QG_UNROLL for (int step = 1; step < w.size; step *= 2) {
+    QG_UNROLL for (int i = 0; i < w.size; i += 2 * step) w.at[i] = combine(w.at[i], w.at[i + step]);
+  }
+  return Format::decode(combine(w.at[0], __byte_perm(w.at[0], 0, 0x1032)) & 0xffff);
+}
+
+// `Offsets` is the operand that lists where each matrix starts, where no one stride does.
+template <int I, class Format, int Offsets = -1>
+struct Values {
+  static constexpr int bytes = Format::bits / 8;
+
+  template <class Tile>
+  static QG_FN u8* address(const Tile& tile, int u) {
+    u8* row = tile.template address<I>(tile.matrix, tile.row[u]);
+    if constexpr (Offsets >= 0) row += reinterpret_cast<const i64*>(tile.arguments.operands[Offsets].pointer)[tile.matrix] * bytes;
+    return row + tile.column[u] * (Tile::aligned ? i64(bytes) : tile.template column_stride<I>());
+  }
+
+  // Elements that do not exist read as zero.
+  template <class Tile>
+  static QG_FN auto load(const Tile& tile) {
+    Loaded<Format, Tile::unroll, Tile::chunk> x;
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      if constexpr (!Tile::aligned) load_strided<bytes>(x.words[u], address(tile, u), tile.template column_stride<I>(), tile.count[u]);
+      else if (tile.count[u]) load_aligned(x.words[u], address(tile, u));
+    }
+    QG_UNROLL for (int i = 0; i < Tile::elements; ++i) {
+      x.at[i] = Format::decode(x.words[i / Tile::chunk].get(i % Tile::chunk * Format::bits, Format::bits));
+    }
+    return x;
+  }
+
+  template <class Tile, int N>
+  static QG_FN void store(const Tile& tile, const Many<float, N>& values) {
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      const auto words = narrow(tabulate<Tile::chunk>([&](int v) { return pick<Tile::elements>(values, u * Tile::chunk + v); }));
+      if constexpr (!Tile::aligned) store_strided<bytes>(words, address(tile, u), tile.template column_stride<I>(), tile.count[u]);
+      else if (tile.count[u]) store_aligned(words, address(tile, u));
+    }
+  }
+
+  template <int N>
+  static QG_FN Words<Format::bits * N> narrow(const Many<float, N>& v) {
+    if constexpr (Format::bits == 16 && N > 1) {  // saturation is rare: look for it afterwards
+      Words<16 * N> words;
+      QG_UNROLL for (int i = 0; i < N / 2; ++i) {
+        words.at[i] = (Format::is_bf16 ? hw::to_bf16x2 : hw::to_f16x2)(v.at[2 * i], v.at[2 * i + 1]);
+      }
+      if (fabsf(fold_pairs<Format>(words, larger_pair<Format>)) < infinity()) return words;
+    }
+    const auto codes = encode<Format>(v, -infinity(), infinity());
+    Words<Format::bits * N> words;
+    QG_UNROLL for (int i = 0; i < N; ++i) words.put(i * Format::bits, Format::bits, codes.at[i]);
+    return words;
+  }
+};
+
+}  // namespace qg

@@ -1,0 +1,54 @@
+"""Launch shapes of the CUDA kernels, as measured on an H100."""
+
+from qgen.dsl.levels import ELEMENT
+from qgen.dsl.records import CODES
+from qgen.runtime import placement
+from qgen.runtime.job import Job, Plain
+from qgen.runtime.schedule import by_column
+from qgen.runtime.tiling import Style, Tiling
+
+# (elements in a chunk, chunks for each thread, threads, chunks along a row)
+SHAPES = {
+    "quantize": (16, 2, 128, 32),
+    "quantize by column": (8, 4, 128, 32),
+    "gather": (16, 4, 256, 32),
+    "gather by column": (8, 8, 256, 16),
+    "dequantize": (8, 4, 128, 32),
+}
+MAX_SLOTS = 32768
+MAX_UNROLL = 8
+HELD = 64
+"""A thread takes up to this many elements before a tile takes more threads than `BUSY`."""
+BUSY = 256
+
+
+def _shape(job: Job, gathers: bool = False) -> tuple[int, int, int, int]:
+    if isinstance(job.sink, Plain):
+        return SHAPES["dequantize"]
+    return SHAPES[("gather" if gathers else "quantize") + (" by column" if by_column(job) else "")]
+
+
+def chunk(job: Job, most: int) -> int:
+    most = min(most, _shape(job)[0])
+    for variant in job.variants:
+        levels = {field.name: field.level for field in variant.fields} | {CODES: ELEMENT}
+        for piece in variant.record.pieces if variant.record else ():
+            if levels[piece.source].columns == 1:
+                most = placement.widest_chunk(piece, most)
+    return most
+
+
+def max_slots(chunk: int) -> int:
+    return min(MAX_SLOTS, 1024 * MAX_UNROLL * chunk)
+
+
+def style(job: Job, chunk: int, gathers: bool) -> Style:
+    _, unroll, threads, run = _shape(job, gathers)
+    return Style(slots=chunk * unroll * threads, run=chunk * run)
+
+
+def unroll(job: Job, tiling: Tiling, gathers: bool) -> int:
+    chunks, each = tiling.slots // tiling.chunk, _shape(job, gathers)[1]
+    while chunks // each > BUSY and each < MAX_UNROLL and each * tiling.chunk < HELD:
+        each *= 2
+    return each

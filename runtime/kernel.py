@@ -1,0 +1,101 @@
+"""A kernel as data: all that is fixed when it is compiled, for either GPU backend to spell."""
+
+from dataclasses import dataclass
+
+import torch
+
+from qgen.dsl.levels import Level
+from qgen.runtime.layouts import Digits
+from qgen.runtime.scheme import Variant
+from qgen.runtime.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class Cells:
+    """An operand with a value for each cell of a level."""
+
+    operand: int
+    level: Level
+    itemsize: int
+    packed: bool = False
+    """A chunk's values are neighbours, and aligned."""
+    row_digits: Digits = ()
+    column_digits: Digits = ()
+
+
+@dataclass(frozen=True)
+class Values:
+    """A plain tensor. `offsets` is the operand that lists where its matrices start, if a stride cannot."""
+
+    operand: int
+    offsets: int | None = None
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A quantized tensor. A field that lies in the records has no cells of its own."""
+
+    variant: Variant
+    operand: int
+    fields: tuple[Cells | None, ...]
+    alignment: int
+    """In bytes, of its rows of codes."""
+
+
+@dataclass(frozen=True)
+class ByValue:
+    operand: int
+
+
+@dataclass(frozen=True)
+class InTile:
+    """Reduce within patches of 2 ** row_bits by 2 ** column_bits slots."""
+
+    row_bits: int
+    column_bits: int
+
+
+@dataclass(frozen=True)
+class Emit:
+    """Reduce within patches, and leave the results in memory for a later pass."""
+
+    within: InTile
+    patch: Level
+    to: Cells
+
+
+@dataclass(frozen=True)
+class Kernel:
+    source: Values | Storage
+    sink: Values | Storage
+    dtype: torch.dtype
+    tiling: Tiling
+    operands: tuple[int, ...]
+    """The item size of each; 0 for a number."""
+    given: tuple[Cells | ByValue | None, ...]
+    statistics: tuple[InTile | Emit | Cells | None, ...]
+    """How each of the sink's is had: Cells are fetched, and None is not needed."""
+    aligned: bool
+    """Rows are contiguous and are made of whole, aligned vectors."""
+    wide: bool
+    """Row and column numbers need 64 bits."""
+    gathers: bool
+    """It only leaves statistics for a later pass."""
+    follows_own: bool
+    """It runs right after another kernel of the same op."""
+    backwards: bool
+    arch: str | None
+
+    @property
+    def variants(self) -> list[Variant]:
+        return list(dict.fromkeys(end.variant for end in (self.source, self.sink) if isinstance(end, Storage)))
+
+    @property
+    def vector(self) -> int:
+        return min(self.tiling.chunk, 16)
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.sink, Values):
+            return "qgen_dequantize"
+        return "qgen_statistics" if self.gathers else "qgen_quantize"

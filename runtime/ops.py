@@ -1,0 +1,200 @@
+"""Quantize, dequantize and requantize.
+
+Checking and planning a call takes far longer than launching it, so each kind of call is planned once. The
+key of a plan holds everything about the arguments that the plan depends on.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from qgen.runtime import backends, calls, graph_ops
+from qgen.runtime.calls import Call, Source
+from qgen.runtime.job import Job, Quantized, Run
+from qgen.runtime.reference import backend as reference
+from qgen.runtime.scheme import Scheme
+from qgen.runtime.storage import check_tensor
+from qgen.runtime.tensor import QuantizedTensor, assemble
+
+Given = torch.Tensor | float | None
+MAX_PLANS = 8192
+
+_plans: dict[Hashable, Callable[..., Any]] = {}
+
+
+def quantize(
+    x: torch.Tensor,
+    scheme: Scheme | str,
+    *,
+    scale_layout: str = "row_major",
+    backend: str | None = None,
+    arch: str | None = None,
+    out: QuantizedTensor | None = None,
+    **given: Given,
+) -> QuantizedTensor:
+    """Quantize a bf16, fp16 or fp32 tensor of any shape and strides.
+
+    Args:
+        scheme: a built-in name, with arguments if it takes any, or a scheme from `load_spec`.
+        scale_layout: "row_major", "column_major", "tma_aligned", "packed_ue8m0" or "swizzled_128x4".
+        backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
+        arch: use this architecture's branch of the scheme and its casts, such as "sm80" or "gfx942".
+        out: the tensor to fill and return, in its own layout. It may have more rows than `x`.
+        given: a number or tensor for a declared input, or for a field in place of computing it.
+    """
+    if is_compiling():
+        return graph_ops.quantize(x, scheme, x.dtype, scale_layout, backend, arch, out, _present(given))
+    try:
+        source = (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+    except (AttributeError, RuntimeError, TypeError):
+        check_tensor(x, "x")
+        raise
+    return _encode(x, [x], source, scheme, x.dtype, scale_layout, backend, arch, out, given)
+
+
+def requantize(
+    q: QuantizedTensor,
+    scheme: Scheme | str,
+    *,
+    dtype: torch.dtype = torch.float32,
+    scale_layout: str = "row_major",
+    backend: str | None = None,
+    arch: str | None = None,
+    out: QuantizedTensor | None = None,
+    **given: Given,
+) -> QuantizedTensor:
+    """`quantize(dequantize(q, dtype), scheme, ...)`, without the tensor in between."""
+    if is_compiling():
+        return graph_ops.quantize(q, scheme, dtype, scale_layout, backend, arch, out, _present(given))
+    source = (_describe(q, "q"), dtype)
+    return _encode(q, list(q._parts), source, scheme, dtype, scale_layout, backend, arch, out, given)
+
+
+def dequantize(
+    q: QuantizedTensor,
+    dtype: torch.dtype | None = None,
+    *,
+    backend: str | None = None,
+    arch: str | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The values that `q` stands for. Finite ones saturate to the dtype.
+
+    Args:
+        dtype: bf16, fp16 or fp32; by default that of `out`, or else fp32.
+        backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
+        arch: use this architecture's casts. The formats are always those that `q` was made with.
+        out: the tensor to fill and return, with any strides.
+    """
+    if out is not None:
+        check_tensor(out, "out")
+    if dtype is None:
+        dtype = torch.float32 if out is None else out.dtype
+    if is_compiling():
+        return graph_ops.dequantize(q, dtype, backend, arch, out)
+    key = (_describe(q, "q"), dtype, backend, arch, out is not None and _describe_value(out))
+    plan = _find(key) or _keep(key, _dequantize_plan(calls.dequantizing(q, dtype, arch, out), backend))
+    return plan(q, out)  # type: ignore[no-any-return]
+
+
+def _encode(
+    source: Source,
+    operands: list[Any],
+    description: Hashable,
+    scheme: Scheme | str,
+    dtype: torch.dtype,
+    scale_layout: str,
+    backend: str | None,
+    arch: str | None,
+    out: QuantizedTensor | None,
+    given: Mapping[str, Given],
+) -> QuantizedTensor:
+    key: tuple[Hashable, ...] = (description, scheme, scale_layout, backend, arch)
+    if out is not None:
+        key += (_describe(out, "out"),)
+    if given:
+        given = _present(given)
+        key += (*given, *map(_describe_value, given.values()))
+    plan = _find(key)
+    if plan is None:
+        call = calls.quantizing(source, scheme, dtype, scale_layout, arch, out, given)
+        plan = _keep(key, _quantize_plan(call, source.shape, scale_layout, backend))
+    return plan(operands, out, given)  # type: ignore[no-any-return]
+
+
+def _quantize_plan(
+    call: Call, shape: torch.Size, scale_layout: str, backend: str | None
+) -> Callable[..., QuantizedTensor]:
+    assert isinstance(call.job.sink, Quantized)
+    key, names, converters = call.job.sink.variant.key, call.job.sink.variant.names, call.converters
+    run, allocate = _prepare(call.job, backend), _allocator(call)
+
+    def plan(operands: list[Any], out: QuantizedTensor | None, given: Mapping[str, Given]) -> QuantizedTensor:
+        if out is None:
+            out = assemble(key, names, allocate(), shape, scale_layout)
+        operands += out._parts
+        if given:
+            operands += [convert(value) for convert, value in zip(converters, given.values(), strict=True)]
+        run(operands)
+        return out
+
+    return plan
+
+
+def _dequantize_plan(call: Call, backend: str | None) -> Callable[..., torch.Tensor]:
+    run, allocate = _prepare(call.job, backend), _allocator(call)
+
+    def plan(q: QuantizedTensor, out: torch.Tensor | None) -> torch.Tensor:
+        if out is None:
+            [out] = allocate()
+        run([*q._parts, out])
+        return out
+
+    return plan
+
+
+def _prepare(job: Job, backend: str | None) -> Run:
+    chosen = backends.choose(backend, job.device)
+    return reference.prepare_empty(job) if 0 in job.size else chosen.prepare(job)
+
+
+def _allocator(call: Call) -> Callable[[], list[torch.Tensor]]:
+    wanted = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in call.buffers]
+    device, empty = call.job.device, torch.empty_strided
+    return lambda: [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in wanted]
+
+
+def _present(given: Mapping[str, Given]) -> dict[str, Given]:
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _describe(q: QuantizedTensor, argument: str) -> Hashable:
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"{argument} must be a QuantizedTensor, not {type(q).__name__}")
+    placed = [(part.stride(), part.data_ptr() & 15) for part in q._parts]
+    return (q._key, q.shape, q.scale_layout, q._parts[0].device, *placed)
+
+
+def _describe_value(value: object) -> Hashable:
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
+    return type(value)
+
+
+def _find(key: Hashable) -> Callable[..., Any] | None:
+    try:
+        return _plans.get(key)
+    except TypeError:  # an unhashable argument is a wrong one, and planning will say which
+        return None
+
+
+def _keep(key: Hashable, plan: Callable[..., Any]) -> Callable[..., Any]:
+    if len(_plans) >= MAX_PLANS:
+        _plans.clear()  # kernels stay compiled, so planning again is cheap
+    _plans[key] = plan
+    return plan
+
+
+graph_ops.register(quantize, requantize, dequantize)

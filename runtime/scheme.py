@@ -1,0 +1,145 @@
+"""A built scheme, as its generated module describes it to the runtime."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from qgen.dsl.formats import Format
+from qgen.dsl.levels import Level
+from qgen.dsl.program import Field, Input, Statistic
+from qgen.dsl.records import Record
+
+Needs = tuple[int | str, ...]
+"""What a value is directly made from: statistics by number, and fields that can be given by name."""
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """One statistic of the quantizer: over the cells of `over`, for each cell of `level`."""
+
+    statistic: Statistic
+    over: Level
+    level: Level
+    needs: Needs = ()
+    of_input: bool = False
+
+    @property
+    def ordered(self) -> bool:
+        return self.statistic in ("sum", "peak")
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """What the runtime must know of the quantizing program to cut it into passes."""
+
+    statistics: tuple[Reduce, ...]
+    givable: dict[str, Needs]
+    """The fields that a caller may give, and what computing them would need."""
+    needs: Needs
+
+
+@dataclass(eq=False)
+class Variant:
+    """A scheme on the architectures of one branch. `suffix` ends the names of its generated functions."""
+
+    archs: tuple[str, ...]
+    suffix: str
+    formats: tuple[Format, ...]
+    levels: tuple[Level, ...]
+    fields: tuple[Field, ...]
+    inputs: tuple[Input, ...]
+    record: Record | None
+    quantizer: Quantizer | None
+    scheme: "Scheme" = field(init=False, repr=False)
+    key: str = field(init=False)
+
+    @property
+    def bits(self) -> int:
+        return self.formats[0].bits
+
+    @cached_property
+    def separate_fields(self) -> tuple[Field, ...]:
+        """The fields that have a tensor of their own."""
+        return tuple(f for f in self.fields if not (self.record and self.record.pieces_of(f.name)))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Those of a quantized tensor's parts."""
+        return ("codes", *(f.name for f in self.separate_fields))
+
+    @cached_property
+    def arguments(self) -> dict[str, Input | Field]:
+        """What a caller may pass, in the order that the generated code numbers it."""
+        givable = self.quantizer.givable if self.quantizer else {}
+        return {a.name: a for a in self.inputs} | {f.name: f for f in self.fields if f.name in givable}
+
+    def row_bytes(self, columns: int) -> int:
+        if self.record:
+            return (columns + self.record.span - 1) // self.record.span * self.record.size
+        return (columns * self.bits + 7) // 8
+
+    def function(self, module: str, name: str) -> Any:
+        """A generated function of this branch."""
+        return getattr(importlib.import_module(f"{self.scheme.package}.{module}"), name + self.suffix)
+
+
+@dataclass(eq=False, repr=False)
+class Scheme:
+    """A scheme that is ready to run. `text` is a spec that stands alone and rebuilds it."""
+
+    name: str
+    description: str
+    text: str
+    digest: str
+    package: str
+    variants: tuple[Variant, ...]
+    key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key = f"{self.name}@{self.digest}"
+        SCHEMES[self.key] = self
+        for variant in self.variants:
+            variant.scheme, variant.key = self, self.key + variant.suffix
+            VARIANTS[variant.key] = variant
+
+    def on(self, arch: str | None) -> Variant:
+        return next((v for v in self.variants if arch in v.archs), self.variants[0])
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(sys.modules[self.package].__file__)).parent
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<scheme {self.name}>"
+
+    def __eq__(self, other: object) -> bool:
+        return self.key == other.key if isinstance(other, Scheme) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+# Traced graphs can hold only strings, so schemes and variants can be found again by key.
+SCHEMES: dict[str, Scheme] = {}
+VARIANTS: dict[str, Variant] = {}
+_finders: list[Callable[[str], Scheme]] = []
+
+
+def find_names_with(finder: Callable[[str], Scheme]) -> None:
+    """The runtime knows no scheme by name; the front door tells it where to look."""
+    _finders[:] = [finder]
+
+
+def resolve(scheme: Scheme | str) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    if not isinstance(scheme, str):
+        raise TypeError(f"scheme must be a name or a scheme from load_spec, not {type(scheme).__name__}")
+    return SCHEMES.get(scheme) or _finders[0](scheme)

@@ -1,0 +1,180 @@
+"""The spec language's operations, where Triton's own do not mean exactly the same.
+
+`PLAN.ptx` allows NVIDIA's instructions. The other way to each result serves AMD and the interpreter.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def bits_of(v):
+    return v.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def number(VALUE: tl.constexpr):
+    return tl.full((1, 1, 1), VALUE, tl.float32)
+
+
+@triton.jit
+def number_of_bits(BITS: tl.constexpr):
+    """For the constants that a literal would spoil: -0, subnormals, infinities and NaN."""
+    return from_bits(tl.full((1, 1, 1), BITS - (BITS >> 31 << 32), tl.int32))
+
+
+@triton.jit
+def infinity():
+    return number_of_bits(0x7F800000)
+
+
+@triton.jit
+def negated(v):
+    return from_bits(bits_of(v) ^ -0x80000000)
+
+
+@triton.jit
+def with_sign_of(size, v):
+    return from_bits(bits_of(size) | (bits_of(v) & -0x80000000))
+
+
+@triton.jit
+def maximum(a, b, PLAN: tl.constexpr):
+    if PLAN.ptx:
+        return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.where(a == b, from_bits(bits_of(a) & bits_of(b)), tl.where((a > b) | (a != a), a, b))
+
+
+@triton.jit
+def minimum(a, b, PLAN: tl.constexpr):
+    if PLAN.ptx:
+        return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.where(a == b, from_bits(bits_of(a) | bits_of(b)), tl.where((a < b) | (a != a), a, b))
+
+
+@triton.jit
+def limited(v, HIGH: tl.constexpr, PLAN: tl.constexpr):
+    """Clamped to -HIGH..HIGH, keeping NaN."""
+    if PLAN.ptx:
+        return tl.clamp(v, -HIGH, HIGH, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.where(tl.abs(v) > HIGH, with_sign_of(number(HIGH), v), v)
+
+
+@triton.jit
+def by_instruction(v, INSTRUCTION: tl.constexpr):
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [v], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def nearest_whole(size):
+    return tl.where(size < 8388608.0, (size + 8388608.0) - 8388608.0, size)
+
+
+@triton.jit
+def round_even(v, PLAN: tl.constexpr):
+    if PLAN.ptx:
+        return by_instruction(v, "cvt.rni.f32.f32 $0, $1;")
+    else:
+        return with_sign_of(nearest_whole(tl.abs(v)), v)
+
+
+@triton.jit
+def trunc(v, PLAN: tl.constexpr):
+    if PLAN.ptx:
+        return by_instruction(v, "cvt.rzi.f32.f32 $0, $1;")
+    else:
+        whole = nearest_whole(tl.abs(v))
+        return with_sign_of(tl.where(whole > tl.abs(v), whole - 1.0, whole), v)
+
+
+@triton.jit
+def floor(v, PLAN: tl.constexpr):
+    whole = trunc(v, PLAN)
+    return tl.where(whole > v, whole - 1.0, whole)
+
+
+@triton.jit
+def ceil(v, PLAN: tl.constexpr):
+    whole = trunc(v, PLAN)
+    return tl.where(whole < v, whole + 1.0, whole)
+
+
+@triton.jit
+def round_away(v, PLAN: tl.constexpr):
+    """Adding the largest number below one half carries exactly when the fraction is a half or more."""
+    return trunc(v + with_sign_of(number_of_bits(0x3EFFFFFF), v), PLAN)
+
+
+@triton.jit
+def lifted(v):
+    """The magnitude, times 2^24 if it is subnormal, so that its exponent field tells the truth."""
+    subnormal = (bits_of(v) & 0x7F800000) == 0
+    return tl.abs(v) * tl.where(subnormal, 16777216.0, 1.0), subnormal
+
+
+@triton.jit
+def exponent(v):
+    size, subnormal = lifted(v)
+    found = ((bits_of(size) >> 23) - tl.where(subnormal, 151, 127)).to(tl.float32)
+    return tl.where(size == 0, negated(infinity()), tl.where(size < infinity(), found, size))
+
+
+@triton.jit
+def pow2(v, PLAN: tl.constexpr):
+    n = floor(limited(tl.where(v == v, v, 0.0), 200.0, PLAN), PLAN).to(tl.int32)
+    power = from_bits(((n >> 1) + 127) << 23) * from_bits((n - (n >> 1) + 127) << 23)
+    return tl.where(v == v, power, v)
+
+
+@triton.jit
+def power_of_two(v, CARRY: tl.constexpr):
+    size, subnormal = lifted(v)
+    power = from_bits((bits_of(size) + CARRY) & 0x7F800000)
+    return tl.where(v == v, power * tl.where(subnormal, 5.9604644775390625e-08, 1.0), v)
+
+
+@triton.jit
+def pow2_floor(v):
+    return power_of_two(v, 0)
+
+
+@triton.jit
+def pow2_ceil(v):
+    return power_of_two(v, 0x7FFFFF)
+
+
+@triton.jit
+def divide(n, d):
+    n, d = tl.broadcast(n, d)
+    return tl.div_rn(n, d)
+
+
+@triton.jit
+def quotient(n, d, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
+    """n / d for a narrow cast to see: exact within 2^-40..2^40, and on the right side outside.
+
+    A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator. One
+    correction of the product with the reciprocal then gives the rounded quotient, and keeps -0.
+    """
+    if PLAN.interpreted:  # whose fma is not fused
+        q = divide(n, d)
+    else:
+        size = tl.abs(d)
+        power = from_bits(0x7F800000 - tl.maximum(bits_of(d) & 0x7F800000, 0x800000))
+        factor = with_sign_of(tl.where(size == 0, infinity(), power), negated(d))
+        near_one = tl.where((size == 0) | (size == infinity()), 1.0, size * power)
+        reciprocal = divide(number(-1.0), near_one)
+        opposite = limited(n * factor, 1.2089258196146292e24, PLAN)
+        q = opposite * reciprocal
+        q = tl.fma(tl.fma(q, near_one, opposite), reciprocal, q)
+    if NOT_NAN:
+        q = tl.where(q == q, q, 0.0)
+    return q

@@ -1,0 +1,197 @@
+"""Casts between fp32 and any format. `CAST` and `FORMAT` come from qgen.runtime.triton.facts."""
+
+import triton
+import triton.language as tl
+
+from qgen.runtime.triton.device.arithmetic import (
+    bits_of,
+    from_bits,
+    infinity,
+    limited,
+    maximum,
+    minimum,
+    number_of_bits,
+    round_even,
+    with_sign_of,
+)
+
+
+@triton.jit
+def saturated(v, CAST: tl.constexpr, PLAN: tl.constexpr):
+    if CAST.mirrored:
+        held = limited(v, CAST.high, PLAN)
+    else:
+        held = minimum(maximum(v, number_of_bits(CAST.low_bits), PLAN), number_of_bits(CAST.high_bits), PLAN)
+    if CAST.keeps_infinity:
+        held = tl.where((tl.abs(v) if CAST.format.signed else v) == infinity(), v, held)
+    return held
+
+
+@triton.jit
+def without_nan(v, NOT_NAN: tl.constexpr):
+    if NOT_NAN:
+        return v
+    else:
+        return tl.where(v == v, v, 0.0)
+
+
+@triton.jit
+def magic_for(size, FORMAT: tl.constexpr):
+    """Adding this to `size` rounds it to the format's step, and leaves its code in the sum's low bits."""
+    field = bits_of(tl.maximum(size, FORMAT.least_normal)) >> 23
+    return from_bits(field * ((1 << 23) + (1 << FORMAT.mantissa)) + FORMAT.magic_offset)
+
+
+@triton.jit
+def magnitude_code(size, FORMAT: tl.constexpr):
+    if FORMAT.by_addition:
+        return bits_of(size + magic_for(size, FORMAT)) & FORMAT.magnitudes
+    else:
+        odd = (bits_of(size) >> FORMAT.dropped) & 1 if FORMAT.mantissa > 0 else 1
+        rounded = (bits_of(size) + ((1 << (FORMAT.dropped - 1)) - 1) + odd) >> FORMAT.dropped
+        normal = rounded - ((127 - FORMAT.bias) << FORMAT.mantissa)
+        small = bits_of(size + number_of_bits(FORMAT.grid_bits)) - FORMAT.grid_bits if FORMAT.zero else 0
+        return tl.where(bits_of(size) < FORMAT.normal_from_bits, small, normal)
+
+
+@triton.jit
+def encode_float(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
+    FORMAT: tl.constexpr = CAST.format
+    if FORMAT.bits == 32:
+        return tl.where(v == v, bits_of(v), 0x7FFFFFFF)
+    elif PLAN.ptx and FORMAT.native is not None and FORMAT.bits == 16:
+        return saturated(v, CAST, PLAN).to(FORMAT.native).to(tl.uint16, bitcast=True).to(tl.int32)
+    elif PLAN.fp8 and FORMAT.native is not None and not CAST.keeps_infinity:
+        held = v if CAST.whole_range else saturated(v, CAST, PLAN)  # the instruction saturates
+        return held.to(FORMAT.native).to(tl.uint8, bitcast=True).to(tl.int32)
+    else:
+        held = saturated(without_nan(v, NOT_NAN or FORMAT.has_nan), CAST, PLAN)
+        code = magnitude_code(tl.abs(held), FORMAT)
+        if CAST.keeps_infinity:
+            code = tl.where(tl.abs(held) == infinity(), FORMAT.max_code + 1, code)
+        if FORMAT.signed:
+            sign = (bits_of(held) >> (32 - FORMAT.bits)) & (FORMAT.magnitudes + 1)
+            code |= tl.where(code == 0, 0, sign) if FORMAT.specials == "fnuz" else sign
+        if FORMAT.has_nan:
+            code = tl.where(v == v, code, FORMAT.nan_code)
+        return code
+
+
+@triton.jit
+def decode_float(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
+    if FORMAT.exponent == 8 and FORMAT.bias == 127 and FORMAT.specials == "ieee" and FORMAT.signed:
+        return from_bits(code << (32 - FORMAT.bits))
+    elif FORMAT.exponent == 5 and FORMAT.native is not None:
+        return (code << (16 - FORMAT.bits)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif PLAN.fp8 and FORMAT.native is not None:
+        return code.to(tl.int8).to(FORMAT.native, bitcast=True).to(tl.float32)
+    else:
+        magnitude = code & FORMAT.magnitudes
+        if FORMAT.zero and FORMAT.signed:  # one signed shift moves the sign and the magnitude together
+            kept = (FORMAT.magnitudes << FORMAT.dropped) - 0x80000000
+            v = from_bits((code << (32 - FORMAT.bits) >> (8 - FORMAT.exponent)) & kept)
+        elif FORMAT.zero:
+            v = from_bits(magnitude << FORMAT.dropped)
+        else:
+            v = from_bits(tl.maximum((magnitude + (127 - FORMAT.bias)) << 23, 0x400000))
+            if FORMAT.signed:
+                v = with_sign_of(v, code << (32 - FORMAT.bits))
+        for i in tl.static_range(len(FORMAT.rebias)):
+            v *= FORMAT.rebias[i]
+        if FORMAT.specials == "fnuz":
+            v = tl.where(code == FORMAT.nan_code, number_of_bits(0x7FFFFFFF), v)
+        elif FORMAT.has_nan:
+            special = number_of_bits(0x7FFFFFFF)
+            if FORMAT.specials == "ieee":
+                special = tl.where(magnitude == FORMAT.max_code + 1, with_sign_of(infinity(), v), special)
+            v = tl.where(magnitude > FORMAT.max_code, special, v)
+        return v
+
+
+@triton.jit
+def biased(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
+    """A small integer sits in the low bits of this sum."""
+    return saturated(without_nan(v, NOT_NAN), CAST, PLAN) + 12582912.0
+
+
+@triton.jit
+def encode_int(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
+    if CAST.format.bits > 16:
+        return round_even(saturated(without_nan(v, NOT_NAN), CAST, PLAN), PLAN).to(tl.int32)
+    else:
+        return bits_of(biased(v, CAST, PLAN, NOT_NAN)) & ((1 << CAST.format.bits) - 1)
+
+
+@triton.jit
+def decode_int(code, FORMAT: tl.constexpr):
+    if FORMAT.bits > 16:
+        return code.to(tl.float32)
+    else:
+        HALF: tl.constexpr = 1 << (FORMAT.bits - 1) if FORMAT.signed else 0
+        return from_bits(code ^ (0x4B400000 + HALF)) - (12582912.0 + HALF)
+
+
+@triton.jit
+def look_up(index, TABLE: tl.constexpr):
+    """Entries are the bits of fp32 numbers, or small integers."""
+    places = tl.arange(0, len(TABLE.entries))
+    entries = tl.zeros_like(places)
+    for i in tl.static_range(len(TABLE.entries)):
+        entries = tl.where(places == i, TABLE.entries[i], entries)
+    return tl.reshape(tl.gather(entries, tl.reshape(index, (index.numel,)), 0), index.shape)
+
+
+@triton.jit
+def encode_table(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
+    """A binary search. Its first steps choose among so few thresholds that they need no lookup."""
+    FORMAT: tl.constexpr = CAST.format
+    held = without_nan(v, NOT_NAN)
+    if not CAST.whole_range:
+        held = saturated(held, CAST, PLAN)
+    rank = tl.zeros(v.shape, tl.int32)
+    for step in tl.static_range(FORMAT.bits):
+        if step == 0:
+            threshold = tl.full((1, 1, 1), FORMAT.steps[0].entries[0], tl.int32)
+        elif step == 1:
+            threshold = tl.where(rank == 1, FORMAT.steps[1].entries[1], FORMAT.steps[1].entries[0])
+        else:
+            threshold = look_up(rank, FORMAT.steps[step])
+        rank = 2 * rank + (held > from_bits(threshold)).to(tl.int32)
+    if FORMAT.ranked is not None:
+        rank = look_up(rank, FORMAT.ranked)
+    return rank
+
+
+@triton.jit
+def encode(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
+    if CAST.format.kind == "float":
+        return encode_float(v, CAST, PLAN, NOT_NAN)
+    elif CAST.format.kind == "int":
+        return encode_int(v, CAST, PLAN, NOT_NAN)
+    else:
+        return encode_table(v, CAST, PLAN, NOT_NAN)
+
+
+@triton.jit
+def decode(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
+    if FORMAT.kind == "float":
+        return decode_float(code, FORMAT, PLAN)
+    elif FORMAT.kind == "int":
+        return decode_int(code, FORMAT)
+    else:
+        return from_bits(look_up(code, FORMAT.values))
+
+
+@triton.jit
+def round_to(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
+    FORMAT: tl.constexpr = CAST.format
+    if FORMAT.kind == "float" and FORMAT.bits == 32:
+        return v
+    elif FORMAT.kind == "float" and FORMAT.by_addition and not FORMAT.has_nan:
+        held = saturated(without_nan(v, NOT_NAN), CAST, PLAN)
+        magic = magic_for(tl.abs(held), FORMAT)
+        return with_sign_of((tl.abs(held) + magic) - magic, held)
+    elif FORMAT.kind == "int" and FORMAT.bits <= 16:
+        return biased(v, CAST, PLAN, NOT_NAN) - 12582912.0
+    else:
+        return decode(encode(v, CAST, PLAN, NOT_NAN), FORMAT, PLAN)

@@ -1,0 +1,76 @@
+"""The skeleton: every kernel moves one tile from a source to a sink. Schemes plug in at either end."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from qgen.runtime.triton.device.dense import load_dense, store_dense, value_addresses
+from qgen.runtime.triton.device.formats import decode, encode, round_to
+from qgen.runtime.triton.device.records import load_placed, store_records
+from qgen.runtime.triton.device.tile import load_cells, store_cells
+
+
+@triton.jit
+def load_part(tile, INDEX: tl.constexpr, PLAN: tl.constexpr):
+    """The source's codes for index 0, and else a field."""
+    PART: tl.constexpr = PLAN.source.parts[INDEX]
+    if PART.kind == "cells":
+        return load_cells(tile, PART, PLAN)
+    elif PART.kind == "dense":
+        return load_dense(tile, PART, PLAN)
+    else:
+        return load_placed(tile, PLAN.source.records, PART, PLAN)
+
+
+@triton.jit
+def store_parts(tile, results, PLAN: tl.constexpr):
+    if PLAN.sink.records is not None:
+        store_records(tile, PLAN.sink.records, results, PLAN)
+    else:
+        store_dense(tile, PLAN.sink.parts[0], whole_tile(results[0], PLAN), PLAN)
+    for i in tl.static_range(1, len(PLAN.sink.parts)):
+        if PLAN.sink.parts[i].kind == "cells":
+            store_cells(tile, PLAN.sink.parts[i], results[i], PLAN)
+
+
+@triton.jit
+def whole_tile(v, PLAN: tl.constexpr):
+    return tl.broadcast_to(v, (PLAN.element.shape[0], PLAN.element.shape[1], PLAN.chunk))
+
+
+@triton.jit
+def move_tile(
+    operands,
+    strides,
+    rows,
+    columns,
+    tiles_down,
+    tiles_across,
+    DEQUANTIZE: tl.constexpr,
+    QUANTIZE: tl.constexpr,
+    PLAN: tl.constexpr,
+):
+    index = tl.num_programs(0) - 1 - tl.program_id(0) if PLAN.backwards else tl.program_id(0)
+    first_column = (index % tiles_across).to(tl.int64 if PLAN.wide else tl.int32) * PLAN.columns
+    first_row = (index // tiles_across % tiles_down).to(tl.int64 if PLAN.wide else tl.int32) * PLAN.rows
+    tile = (operands, strides, index // tiles_across // tiles_down, first_row, first_column, rows, columns)
+    if PLAN.dependent_launch:
+        gdc_wait()
+        gdc_launch_dependents()
+
+    if PLAN.source.kind == "values":
+        found, exists = value_addresses(tile, PLAN.source, PLAN)
+        bits = tl.load(found, exists, 0).to(tl.int32)
+        x = decode(bits & 0xFFFF if PLAN.dtype.format.bits == 16 else bits, PLAN.dtype.format, PLAN)
+    else:
+        x = whole_tile(DEQUANTIZE(tile, PLAN), PLAN)
+
+    if PLAN.sink.kind == "values":
+        found, exists = value_addresses(tile, PLAN.sink, PLAN)
+        tl.store(found, encode(x, PLAN.dtype, PLAN), exists)
+    else:
+        if PLAN.source.kind != "values":
+            x = round_to(x, PLAN.dtype, PLAN)
+        results = QUANTIZE(x, tile, PLAN)
+        if not PLAN.gathers:
+            store_parts(tile, results, PLAN)

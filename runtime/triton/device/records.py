@@ -1,0 +1,117 @@
+"""Codes and fields that share records."""
+
+import triton
+import triton.language as tl
+
+from qgen.runtime.triton.device.tile import address, cells, places, skip_gaps, slot_of
+
+
+@triton.jit
+def position(index, PIECE: tl.constexpr):
+    """The bit of its record at which a piece of value `index` starts."""
+    found = tl.zeros_like(index)
+    for s in tl.static_range(len(PIECE.segments)):
+        here = tl.zeros_like(index) + PIECE.segments[s].base
+        for t in tl.static_range(len(PIECE.segments[s].terms)):
+            digit = (index >> PIECE.segments[s].terms[t][0]) & ((1 << PIECE.segments[s].terms[t][1]) - 1)
+            here += digit * PIECE.segments[s].terms[t][2]
+        found = here if s == 0 else tl.where(index >= PIECE.segments[s].start, here, found)
+    return found
+
+
+@triton.jit
+def record_byte(tile, RECORDS: tl.constexpr, row, column, byte, PLAN: tl.constexpr):
+    """The address of a byte of the record that holds `column`, and whether that record exists."""
+    record = column // RECORDS.span
+    offset = (record.to(tl.int64) if PLAN.wide else record) * RECORDS.size + byte
+    exists = (row < tile[5]) & (record * RECORDS.span < tile[6])
+    return address(tile, RECORDS.operand, tile[2], row, offset, PLAN.aligned), exists
+
+
+@triton.jit
+def load_piece(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, PLAN: tl.constexpr):
+    row, column, _ = places(tile, PIECE.level, PLAN)
+    start = position((column % RECORDS.span).to(tl.int32) // PIECE.level.columns, PIECE)
+    word = tl.zeros((1, 1, 1), tl.int64 if PIECE.touched > 4 else tl.int32)
+    for byte in tl.static_range(PIECE.touched):
+        found, exists = record_byte(tile, RECORDS, row, column, (start >> 3) + byte, PLAN)
+        if 8 * byte >= PIECE.width:
+            exists &= 8 * byte < (start & 7) + PIECE.width
+        word |= tl.load(found, exists, 0).to(tl.uint8, bitcast=True).to(word.dtype) << (8 * byte)
+    return part_of((word >> (start & 7)).to(tl.int32), 0, PIECE.width) << PIECE.low
+
+
+@triton.jit
+def load_placed(tile, RECORDS: tl.constexpr, PLACED: tl.constexpr, PLAN: tl.constexpr):
+    bits = load_piece(tile, RECORDS, PLACED.pieces[0], PLAN)
+    for i in tl.static_range(1, len(PLACED.pieces)):
+        bits |= load_piece(tile, RECORDS, PLACED.pieces[i], PLAN)
+    return bits
+
+
+@triton.jit
+def part_of(bits, LOW: tl.constexpr, WIDTH: tl.constexpr):
+    if WIDTH == 32:
+        return bits
+    else:
+        return (bits >> LOW) & ((1 << WIDTH) - 1)
+
+
+@triton.jit
+def existing_parts(tile, PIECE: tl.constexpr, bits, PLAN: tl.constexpr):
+    return tl.where(cells(tile, PIECE.level, PLAN)[3], part_of(bits, PIECE.low, PIECE.width), 0)
+
+
+@triton.jit
+def store_run(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, PLAN: tl.constexpr):
+    """A piece of which each `count` values, `step` apart, fill bytes of their own."""
+    RUN: tl.constexpr = PIECE.run
+    row, column, real = places(tile, PIECE.level, PLAN)
+    words = existing_parts(tile, PIECE, bits, PLAN)
+    index = (column % RECORDS.span).to(tl.int32) // PIECE.level.columns
+    if RUN.count == 1:
+        real = cells(tile, PIECE.level, PLAN)[4]
+    else:
+        shift = position(index, PIECE) - position(index & ~((RUN.count - 1) * RUN.step), PIECE) + RUN.lead
+        words = words.to(tl.int64 if RUN.size > 4 else tl.int32) << shift
+        SETS: tl.constexpr = column.numel // (RUN.count * RUN.step)
+        words = tl.sum(tl.reshape(words, (row.shape[0], SETS, RUN.count, RUN.step)), 2)
+        slot = tl.arange(0, SETS)[None, :, None] * (RUN.count * RUN.step) + tl.arange(0, RUN.step)[None, None, :]
+        chunk, real = skip_gaps(slot // PLAN.chunk, PLAN.across)
+        column = tile[4] + chunk * PLAN.chunk + slot % PLAN.chunk
+        index = (column % RECORDS.span).to(tl.int32)
+    for byte in tl.static_range(RUN.size):
+        found, exists = record_byte(tile, RECORDS, row, column, ((position(index, PIECE) - RUN.lead) >> 3) + byte, PLAN)
+        tl.store(found, (words >> (8 * byte)).to(tl.int8), exists & real)
+
+
+@triton.jit
+def share_of_byte(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, byte, PLAN: tl.constexpr):
+    """What a piece puts in one byte of each record."""
+    parts = existing_parts(tile, PIECE, bits, PLAN)
+    index = tl.arange(0, PIECE.slots)[None, None, :]
+    column = tl.arange(0, RECORDS.slots)[None, :, None] * RECORDS.span + index * PIECE.level.columns
+    held = slot_of(column // PLAN.chunk, PLAN.across) * parts.shape[2] + column % parts.shape[2]
+    WIDTH: tl.constexpr = parts.shape[1] * parts.shape[2]
+    held = tl.broadcast_to(tl.minimum(held, WIDTH - 1), (parts.shape[0], RECORDS.slots, PIECE.slots))
+    flat = tl.reshape(held, (parts.shape[0], RECORDS.slots * PIECE.slots))
+    parts = tl.reshape(tl.gather(tl.reshape(parts, (parts.shape[0], WIDTH)), flat, 1), held.shape)
+    shift = position(index, PIECE) - 8 * byte
+    moved = parts.to(tl.uint32, bitcast=True).to(tl.int64) << 8 >> tl.minimum(tl.maximum(8 - shift, 0), 63)
+    return tl.sum(tl.where(index < PIECE.count, moved.to(tl.int32) & 0xFF, 0), 2, keep_dims=True)
+
+
+@triton.jit
+def store_records(tile, RECORDS: tl.constexpr, results, PLAN: tl.constexpr):
+    """`results` are the codes and then every field. Bytes that no run fills are put together one by one."""
+    for i in tl.static_range(len(RECORDS.runs)):
+        store_run(tile, RECORDS, RECORDS.runs[i], results[RECORDS.runs[i].source], PLAN)
+    row = places(tile, PLAN.element, PLAN)[0]
+    record = tl.arange(0, RECORDS.slots)[None, :, None]
+    for r in tl.static_range(len(RECORDS.other_bytes)):
+        for byte in range(RECORDS.other_bytes[r][0], RECORDS.other_bytes[r][1]):
+            total = tl.zeros((1, 1, 1), tl.int32)
+            for i in tl.static_range(len(RECORDS.others)):
+                total += share_of_byte(tile, RECORDS, RECORDS.others[i], results[RECORDS.others[i].source], byte, PLAN)
+            found, exists = record_byte(tile, RECORDS, row, tile[4] + record * RECORDS.span, byte, PLAN)
+            tl.store(found, total.to(tl.int8), exists & (record < RECORDS.count))

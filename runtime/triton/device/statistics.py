@@ -1,0 +1,141 @@
+"""Statistics over a level's cells: within a tile, or across tiles through memory in an earlier pass."""
+
+import triton
+import triton.language as tl
+
+from qgen.runtime.triton.device.arithmetic import bits_of, from_bits, negated, number, number_of_bits
+from qgen.runtime.triton.device.tile import cell_address, cells, load_cells
+
+
+@triton.jit
+def key_of(v, STATISTIC: tl.constexpr):
+    """An integer that rises with the statistic, and is highest for NaN."""
+    if STATISTIC == "amax":
+        return bits_of(v) & 0x7FFFFFFF
+    else:
+        bits = bits_of(negated(v) if STATISTIC == "min" else v)
+        return tl.where(v == v, bits ^ ((bits >> 31) & 0x7FFFFFFF), 0x7FFFFFFF)
+
+
+@triton.jit
+def from_key(key, STATISTIC: tl.constexpr):
+    if STATISTIC == "amax":
+        return from_bits(key)
+    else:
+        v = from_bits(key ^ ((key >> 31) & 0x7FFFFFFF))
+        return negated(v) if STATISTIC == "min" else v
+
+
+@triton.jit
+def max_keeping_nan(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def min_keeping_nan(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def fold_axis(v, AXIS: tl.constexpr, HOW: tl.constexpr):
+    if HOW == "key":
+        return tl.max(v, AXIS, keep_dims=True)
+    elif HOW == "min":
+        return tl.reduce(v, AXIS, min_keeping_nan, keep_dims=True)
+    else:
+        return tl.reduce(v, AXIS, max_keeping_nan, keep_dims=True)
+
+
+@triton.jit
+def add_pairs(v, PLAN: tl.constexpr):
+    """Halves the middle axis. The sum of two numbers is the one sum whose order cannot vary."""
+    pairs = tl.reshape(v, (v.shape[0], v.shape[1] // 2, 2, v.shape[2]))
+    if PLAN.interpreted:  # whose sum starts from +0
+        first, second = tl.split(tl.permute(pairs, (0, 1, 3, 2)))
+        return first + second
+    else:
+        return tl.sum(pairs, 2)
+
+
+@triton.jit
+def fold(v, FOLD: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr):
+    """Reduces runs of 2^bits along one axis. The result broadcasts back to where its terms were."""
+    if FOLD.whole and HOW != "sum":
+        return fold_axis(v, FOLD.axis, HOW)
+    else:
+        runs = tl.reshape(v, (FOLD.outer, 1 << FOLD.bits, FOLD.inner))
+        if HOW == "sum":
+            for _ in tl.static_range(FOLD.bits):
+                runs = add_pairs(runs, PLAN)
+        else:
+            runs = fold_axis(runs, 1, HOW)
+        if not FOLD.whole:
+            runs = tl.broadcast_to(runs, (FOLD.outer, 1 << FOLD.bits, FOLD.inner))
+        return tl.reshape(runs, (FOLD.shape[0], FOLD.shape[1], FOLD.shape[2]))
+
+
+@triton.jit
+def fold_all(v, USE: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr):
+    for i in tl.static_range(len(USE.folds)):
+        v = fold(v, USE.folds[i], HOW, PLAN)
+    return v
+
+
+@triton.jit
+def reduce_patches(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr):
+    OVER: tl.constexpr = USE.over
+    v = tl.broadcast_to(v, (OVER.shape[0], OVER.shape[1], OVER.shape[2]))
+    if USE.masked:  # a finer cell counts once, through its first place
+        _, _, _, exists, leads = cells(tile, OVER, PLAN)
+        v = tl.where(exists & leads, v, number_of_bits(USE.identity))
+    if STATISTIC == "sum":
+        return fold_all(v, USE, "sum", PLAN)
+    elif STATISTIC == "peak":
+        size = key_of(v, "amax")
+        largest = fold_all(size, USE, "key", PLAN)
+        order = tl.reshape(tl.arange(0, v.numel), v.shape)
+        first = fold_all(tl.where(size == largest, 2 * (v.numel - order) - (bits_of(v) >> 31), 0), USE, "key", PLAN)
+        return from_bits(largest | (first << 31))
+    elif PLAN.ptx:
+        return fold_all(tl.abs(v) if STATISTIC == "amax" else v, USE, STATISTIC, PLAN)
+    else:
+        return from_key(fold_all(key_of(v, STATISTIC), USE, "key", PLAN), STATISTIC)
+
+
+@triton.jit
+def emit(parts, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr):
+    """An ordered statistic leaves one part for each patch; the others meet in their cell's key."""
+    _, _, _, exists, leads = cells(tile, USE.patch, PLAN)
+    matrix, row, column, _, _ = cells(tile, USE.to.level, PLAN)
+    place, wanted = tl.broadcast(cell_address(tile, USE.to, matrix, row, column), exists & leads)
+    if USE.ordered:
+        tl.store(place, bits_of(parts), wanted)
+    else:
+        key = (key_of(parts, STATISTIC) ^ -0x80000000).to(tl.uint32, bitcast=True)  # rises from zero
+        tl.atomic_max(place.to(tl.pointer_type(tl.uint32)), key, wanted, sem="relaxed")
+
+
+@triton.jit
+def reduce(v, tile, INDEX: tl.constexpr, STATISTIC: tl.constexpr, PLAN: tl.constexpr):
+    USE: tl.constexpr = PLAN.statistics[INDEX]
+    if USE.kind == "in tile":
+        return reduce_patches(v, tile, STATISTIC, USE, PLAN)
+    elif USE.kind == "fetch":
+        found = load_cells(tile, USE.cells, PLAN)
+        return from_bits(found) if USE.ordered else from_key(found ^ -0x80000000, STATISTIC)
+    else:
+        if USE.kind == "emit":
+            emit(reduce_patches(v, tile, STATISTIC, USE.within, PLAN), tile, STATISTIC, USE, PLAN)
+        return number(0.0)
+
+
+@triton.jit
+def given(otherwise, tile, INDEX: tl.constexpr, PLAN: tl.constexpr):
+    """What the caller passed for an input or a field, if anything."""
+    GIVEN: tl.constexpr = PLAN.given[INDEX]
+    if GIVEN.kind == "number":
+        return from_bits(tl.zeros((1, 1, 1), tl.int32) + tile[0][GIVEN.operand])
+    elif GIVEN.kind == "cells":
+        return from_bits(load_cells(tile, GIVEN, PLAN))
+    else:
+        return otherwise

@@ -1,0 +1,112 @@
+"""Where a program's elements lie, and arrays with a value for each cell of a level.
+
+`tile` is (operands, strides, matrix, first row, first column, rows, columns).
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def skip_gaps(slot, AXIS: tl.constexpr):
+    """The place of each slot, and whether it has one."""
+    place = tl.zeros_like(slot)
+    real = tl.full(slot.shape, True, tl.int1)
+    for i in tl.static_range(len(AXIS.gaps)):  # the innermost first
+        place += ((slot % AXIS.gaps[i].slots) >> AXIS.gaps[i].inner_bits) * AXIS.gaps[i].inner_extent
+        real &= place < AXIS.gaps[i].extent
+    return place + (slot >> AXIS.inner_bits) * AXIS.inner_extent, real
+
+
+@triton.jit
+def slot_of(place, AXIS: tl.constexpr):
+    """The inverse of skip_gaps."""
+    slot = place // AXIS.inner_extent << AXIS.inner_bits
+    for i in tl.static_range(len(AXIS.gaps)):
+        slot += place % AXIS.gaps[i].extent // AXIS.gaps[i].inner_extent << AXIS.gaps[i].inner_bits
+    return slot
+
+
+@triton.jit
+def places(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+    """The rows and columns at which a value of `LEVEL` is held, and which of them are not in a gap."""
+    row, real_row = skip_gaps(tl.arange(0, LEVEL.shape[0])[:, None, None], PLAN.down)
+    chunk, real_chunk = skip_gaps(tl.arange(0, LEVEL.shape[1])[None, :, None], PLAN.across)
+    column = chunk * PLAN.chunk + tl.arange(0, LEVEL.shape[2])[None, None, :]
+    return tile[3] + row, tile[4] + column, real_row & real_chunk
+
+
+@triton.jit
+def cell_of(place, EXTENT: tl.constexpr):
+    if EXTENT == 0:
+        return place * 0
+    else:
+        return place // EXTENT
+
+
+@triton.jit
+def cells(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+    """The cell at each place, whether it exists, and whether the place is its first."""
+    row, column, real = places(tile, LEVEL, PLAN)
+    matrix, down, across = cell_of(tile[2], LEVEL.matrices), cell_of(row, LEVEL.rows), cell_of(column, LEVEL.columns)
+    exists = (down * LEVEL.rows < tile[5]) & (across * LEVEL.columns < tile[6])
+    leads = real
+    if LEVEL.matrices != 1:
+        leads &= tile[2] == 0
+    if LEVEL.rows != 1:
+        leads &= row == down * LEVEL.rows
+    if LEVEL.columns != 1:
+        leads &= column == across * LEVEL.columns
+    return matrix, down, across, exists, leads
+
+
+@triton.jit
+def row_address(tile, OPERAND: tl.constexpr, matrix, row):
+    return tile[0][OPERAND] + (matrix.to(tl.int64) * tile[1][OPERAND][0] + row.to(tl.int64) * tile[1][OPERAND][1])
+
+
+@triton.jit
+def address(tile, OPERAND: tl.constexpr, matrix, row, column, CONTIGUOUS: tl.constexpr):
+    if CONTIGUOUS:
+        return row_address(tile, OPERAND, matrix, row) + column
+    else:
+        return row_address(tile, OPERAND, matrix, row) + column.to(tl.int64) * tile[1][OPERAND][2]
+
+
+@triton.jit
+def cell_address(tile, CELLS: tl.constexpr, matrix, row, column):
+    inner = 0
+    for i in tl.static_range(len(CELLS.row_digits)):
+        inner += row % CELLS.row_digits[i][0] * CELLS.row_digits[i][1]
+        row //= CELLS.row_digits[i][0]
+    for i in tl.static_range(len(CELLS.column_digits)):
+        inner += column % CELLS.column_digits[i][0] * CELLS.column_digits[i][1]
+        column //= CELLS.column_digits[i][0]
+    return address(tile, CELLS.operand, matrix, row, column, CELLS.packed) + inner
+
+
+@triton.jit
+def load_cells(tile, CELLS: tl.constexpr, PLAN: tl.constexpr):
+    matrix, row, column, exists, _ = cells(tile, CELLS.level, PLAN)
+    bits = tl.load(cell_address(tile, CELLS, matrix, row, column), exists, 0).to(tl.int32)
+    if CELLS.bits < 32:
+        bits &= (1 << CELLS.bits) - 1
+    return bits
+
+
+@triton.jit
+def store_cells(tile, CELLS: tl.constexpr, bits, PLAN: tl.constexpr):
+    """Also zeroes the padding that completes the layout's digits."""
+    LEVEL: tl.constexpr = CELLS.level
+    matrix, row, column, exists, leads = cells(tile, LEVEL, PLAN)
+    if CELLS.extends_sign:
+        bits = bits << (32 - CELLS.bits) >> (32 - CELLS.bits)
+    wanted = leads & (row // CELLS.down * CELLS.down * LEVEL.rows < tile[5]) & (column * LEVEL.columns < tile[6])
+    if CELLS.down > 1:
+        bits = tl.where(exists, bits, 0)
+    tl.store(cell_address(tile, CELLS, matrix, row, column), bits, wanted)
+    if LEVEL.columns != 0:
+        wanted &= (column + 1) * LEVEL.columns >= tile[6]
+    for step in tl.static_range(1, CELLS.across):
+        padding = wanted & (column % CELLS.across + step < CELLS.across)
+        tl.store(cell_address(tile, CELLS, matrix, row, column + step), 0, padding)

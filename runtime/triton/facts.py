@@ -1,0 +1,80 @@
+"""Formats and casts as the compile-time facts that the Triton skeleton reads."""
+
+import math
+from collections.abc import Iterable
+
+import triton.language as tl
+
+from qgen.dsl.formats import BF16, F16, Cast, FloatFormat, Format, IntFormat, TableFormat, f32_bits
+from qgen.runtime.triton.device.static import Static
+
+NATIVE = {
+    BF16: tl.bfloat16,
+    F16: tl.float16,
+    FloatFormat("", 4, 3, 7, "nan"): tl.float8e4nv,
+    FloatFormat("", 5, 2, 15, "ieee"): tl.float8e5,
+}
+
+
+def signed_bits(value: float) -> int:
+    bits = f32_bits(value)
+    return bits - (bits >> 31 << 32)
+
+
+def cast_facts(cast: Cast) -> Static:
+    low, high = max(cast.low, cast.format.min), min(cast.high, cast.format.max)
+    return Static(
+        format=format_facts(cast.format),
+        high=high,
+        low_bits=f32_bits(low),
+        high_bits=f32_bits(high),
+        mirrored=low == -high and high >= 2.0**-126,
+        whole_range=(low, high) == (cast.format.min, cast.format.max),
+        keeps_infinity=cast.high == math.inf,
+    )
+
+
+def format_facts(format: Format) -> Static:
+    if isinstance(format, IntFormat):
+        return Static(kind="int", bits=format.bits, signed=format.signed)
+    return _table(format) if isinstance(format, TableFormat) else _float(format)
+
+
+def _float(format: FloatFormat) -> Static:
+    dropped, least_normal = 23 - format.mantissa, 2.0**format.min_exponent
+    rebias = [min(127 - format.bias, 127), max(-format.bias, 0)] if format.zero else []
+    return Static(
+        kind="float",
+        **{name: getattr(format, name) for name in ("bits", "exponent", "mantissa", "bias", "specials")},
+        signed=format.signed,
+        zero=format.zero,
+        native=NATIVE.get(format),
+        has_nan=format.nan_code is not None,
+        nan_code=format.nan_code,
+        max_code=format.max_code,
+        magnitudes=(1 << (format.exponent + format.mantissa)) - 1,
+        dropped=dropped,
+        by_addition=format.mantissa > 0 and (1 << format.exponent) - format.bias + dropped < 127,
+        least_normal=least_normal,
+        magic_offset=(dropped << 23) - ((format.min_exponent + 127) << format.mantissa),
+        grid_bits=(format.min_exponent + dropped + 127) << 23,
+        normal_from_bits=f32_bits(least_normal * (1 if format.zero else 1.5)),
+        rebias=tuple(2.0**power for power in rebias if power),
+    )
+
+
+def _table(format: TableFormat) -> Static:
+    size = 1 << format.bits
+    thresholds = [*format.thresholds, *[math.inf] * size][: size - 1]
+    ranked = (*format.ranked, *[0] * size)[:size]
+    return Static(
+        kind="table",
+        bits=format.bits,
+        values=_entries(format.value(code) for code in range(size)),
+        steps=tuple(_entries(thresholds[(size >> step + 1) - 1 :: size >> step]) for step in range(format.bits)),
+        ranked=None if format.ranked == tuple(range(len(format.ranked))) else Static(entries=ranked),
+    )
+
+
+def _entries(values: Iterable[float]) -> Static:
+    return Static(entries=tuple(map(signed_bits, values)))

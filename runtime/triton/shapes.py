@@ -1,0 +1,38 @@
+"""Launch shapes of the Triton kernels, as measured on an H100."""
+
+from qgen.runtime.job import Job, Plain
+from qgen.runtime.schedule import by_column
+from qgen.runtime.tiling import Style, Tiling
+
+# (elements in a tile, of those along a row, elements for each thread)
+SHAPES = {
+    "quantize": (4096, 1024, 32),
+    "quantize by column": (4096, 256, 32),
+    "gather": (16384, 1024, 64),
+    "gather by column": (16384, 128, 64),
+    "dequantize": (4096, 1024, 32),
+}
+MAX_SLOTS = 32768
+MAX_THREADS = 512
+
+
+def _shape(job: Job, gathers: bool) -> tuple[int, int, int]:
+    if isinstance(job.sink, Plain):
+        return SHAPES["dequantize"]
+    return SHAPES[("gather" if gathers else "quantize") + (" by column" if by_column(job) else "")]
+
+
+def chunk(job: Job, most: int) -> int:
+    return most
+
+
+def max_slots(chunk: int) -> int:
+    return MAX_SLOTS
+
+
+def style(job: Job, chunk: int, gathers: bool) -> Style:
+    return Style(*_shape(job, gathers)[:2])
+
+
+def threads(job: Job, tiling: Tiling, gathers: bool) -> int:
+    return min(MAX_THREADS, tiling.slots // _shape(job, gathers)[2])

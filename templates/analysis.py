@@ -1,0 +1,103 @@
+"""Facts about a program that let every target take a faster way to the same bits."""
+
+from functools import cached_property
+
+from qgen.dsl.formats import Cast, FloatFormat, IntFormat, TableFormat
+from qgen.dsl.levels import ELEMENT
+from qgen.dsl.program import Node, Program
+
+NEAR, FAR = 2.0**-38, 2.0**38
+"""A fast quotient is exact between these, with room for the operations that it passes through."""
+
+
+class Analysis:
+    def __init__(self, program: Program) -> None:
+        self.nodes, self.results = program.nodes, program.results
+        self.users: list[list[int]] = [[] for _ in self.nodes]
+        for index, node in enumerate(self.nodes):
+            for argument in node.args:
+                self.users[argument].append(index)
+
+    @cached_property
+    def quotients(self) -> set[int]:
+        """Divisions of elements by a shared value, where nothing can tell how tiny or huge a result is."""
+        blind, blind_to_zeros = self._blind(only_integers=False), self._blind(only_integers=True)
+        return {
+            index
+            for index, node in enumerate(self.nodes)
+            if node.op == "div"
+            and index in blind | blind_to_zeros
+            and self.nodes[node.args[0]].level == ELEMENT != self.nodes[node.args[1]].level
+        }
+
+    def _blind(self, only_integers: bool) -> set[int]:
+        blind: set[int] = set()
+        for index in reversed(range(len(self.nodes))):
+            if index not in self.results and all(
+                _is_narrow_cast(self.nodes[user], only_integers)
+                or (user in blind and self._keeps_scale(self.nodes[user], index, only_integers))
+                for user in self.users[index]
+            ):
+                blind.add(index)
+        return blind
+
+    def _keeps_scale(self, node: Node, operand: int, only_integers: bool) -> bool:
+        """Whether a tiny or huge `operand` gives a result that is the same, or as tiny or huge."""
+        others = [self.nodes[argument] for argument in node.args if argument != operand]
+        if node.op in ("neg", "abs", "round_even", "round_away", "trunc", "round_input", "where"):
+            return True
+        if node.op == "round":
+            return isinstance(node.detail, Cast) and node.detail.high == float("inf")
+        moderate = len(others) == 1 and _is_moderate(others[0])
+        # A sum may turn -0 into +0, which only an integer format cannot show.
+        return moderate and (node.op in ("min", "max") or (only_integers and node.op in ("add", "sub")))
+
+    @cached_property
+    def nan_is_zero(self) -> set[int]:
+        """Values whose NaN would only be cast to what +0 is cast to."""
+        found: set[int] = set()
+        for index in reversed(range(len(self.nodes))):
+            users = self.users[index]
+            if index not in self.results and all(
+                _has_no_nan(self.nodes[user]) or (self.nodes[user].op == "where" and user in found) for user in users
+            ):
+                found.add(index)
+        return found
+
+    @cached_property
+    def never_nan(self) -> set[int]:
+        """Values that are not NaN, given that the quotients in `nan_is_zero` return zero for it."""
+        found = self.quotients & self.nan_is_zero
+        for index, node in enumerate(self.nodes):
+            if (
+                (node.op == "const" and node.detail == node.detail)
+                or (node.op == "where" and found.issuperset(node.args[1:]))
+                or (node.op == "round" and _has_no_nan(node))
+            ):
+                found.add(index)
+        return found
+
+
+def _is_narrow_cast(node: Node, only_integers: bool) -> bool:
+    if not isinstance(node.detail, Cast):
+        return False
+    format, bounded = node.detail.format, node.detail.low >= -FAR and node.detail.high <= FAR
+    if isinstance(format, IntFormat) or only_integers:
+        return isinstance(format, IntFormat)
+    if isinstance(format, TableFormat):
+        return bounded and all(abs(threshold) > NEAR for threshold in format.thresholds)
+    return bounded and 2.0 ** (format.min_exponent - format.mantissa - 1) > NEAR
+
+
+def _is_moderate(node: Node) -> bool:
+    if isinstance(node.detail, float):
+        return node.detail == 0 or 2.0**-10 <= abs(node.detail) <= 2.0**31
+    format = node.detail.format if isinstance(node.detail, Cast) else node.detail
+    return node.op in ("decode", "round") and isinstance(format, IntFormat)
+
+
+def _has_no_nan(node: Node) -> bool:
+    """Whether this is a cast to a format without NaN."""
+    if not isinstance(node.detail, Cast):
+        return False
+    return not isinstance(node.detail.format, FloatFormat) or node.detail.format.nan_code is None

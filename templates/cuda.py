@@ -1,0 +1,65 @@
+"""Programs as CUDA C++, in terms of runtime/cuda/include."""
+
+import math
+from typing import ClassVar
+
+from qgen.dsl.formats import Cast, FloatFormat, Format, IntFormat, TableFormat
+from qgen.dsl.program import Node, Reduction
+from qgen.templates.names import shortest
+from qgen.templates.printer import OPERATORS, Printer
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return "not_a_number()"
+    if math.isinf(value):
+        return "infinity()" if value > 0 else "-infinity()"
+    return f"{value.hex()}f" if 0 < abs(value) < 2.0**-126 else f"{shortest(value)}f"
+
+
+def format_type(name: str, format: Format) -> str:
+    if isinstance(format, IntFormat):
+        return f"Int<{format.bits}, {str(format.signed).lower()}>"
+    if isinstance(format, FloatFormat):
+        unusual = "" if format.signed and format.zero else f", {format.signed}, {format.zero}".lower()
+        return f"Float<{format.exponent}, {format.mantissa}, {format.bias}, Specials::{format.specials}{unusual}>"
+    return f"Table<{name}data, {format.bits}, {str(format.ranked == tuple(range(len(format.ranked)))).lower()}>"
+
+
+def table_entries(format: TableFormat) -> list[list[str]]:
+    """Values, thresholds and ranked codes. The skeleton puts NaN and infinity where a row ends early."""
+    return [[number(float(v)) for v in row] or ["0.0f"] for row in (format.values, format.thresholds, format.ranked)]
+
+
+class CudaPrinter(Printer):
+    operators: ClassVar[dict[str, str]] = OPERATORS | {"div": "/"}
+    spelling: ClassVar[dict[str, str]] = {
+        "x": "x",
+        "codes": "tile.codes()",
+        "field": "tile.template field<{number}>()",
+        "given": "tile.template given<{number}>({0})",
+        "round_input": "tile.round_input({0})",
+        "neg": "(-{0})",
+        "not": "(!{0})",
+        "quotient": "quotient({0}, {1})",
+        "quotient_not_nan": "quotient<Operand::not_nan>({0}, {1})",
+        "function": "NAME({all})",
+    }
+
+    def constant(self, value: float) -> str:
+        return f"one({number(value)})"
+
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str:
+        known = ", Operand::not_nan" if not_nan else ""
+        return f"{op}<{self.symbols.of(cast.format)}{known}>({value}, {number(cast.low)}, {number(cast.high)})"
+
+    def decode(self, bits: str, format: Format) -> str:
+        return f"decode<{self.symbols.of(format)}>({bits})"
+
+    def reduce(self, value: str, number: int, reduction: Reduction, node: Node) -> str:
+        return f"tile.template reduce<{number}, {reduction.statistic.capitalize()}>({value})"
+
+    def tables(self) -> list[str]:
+        """Those that the program looks things up in."""
+        formats = (n.detail.format if isinstance(n.detail, Cast) else n.detail for n in self.program.nodes)
+        return list(dict.fromkeys(self.symbols.of(f) for f in formats if isinstance(f, TableFormat)))

@@ -1,0 +1,140 @@
+"""What every target's printer shares: which values get a name, and how a program's parts are numbered."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from qgen.dsl.formats import Cast, Format
+from qgen.dsl.program import Branch, Node, Program, Reduction
+from qgen.templates.analysis import Analysis
+from qgen.templates.names import Namer, Symbols
+
+LONGEST_INLINE = 48
+COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|"}
+OPERATORS = {"add": "+", "sub": "-", "mul": "*", **COMPARISONS}
+NOUNS = {
+    "add": "total",
+    "sub": "difference",
+    "mul": "product",
+    "div": "ratio",
+    "where": "chosen",
+    "encode": "bits",
+    **dict.fromkeys(("round", "round_input", "decode"), "rounded"),
+    **dict.fromkeys(("min", "max"), "bounded"),
+    **dict.fromkeys((*COMPARISONS, "not"), "test"),
+}
+"""What to call a value that the spec does not name."""
+
+
+@dataclass(frozen=True)
+class Function:
+    loads: list[tuple[str, str]]
+    """These come first, so that every load is on its way before anything waits."""
+    statements: list[tuple[str, str]]
+    """Each name, and its expression."""
+    results: list[str]
+
+
+def statistics(program: Program) -> list[int]:
+    """The nodes that reduce. A statistic's number is its place here."""
+    return [index for index, node in enumerate(program.nodes) if node.op == "reduce"]
+
+
+def givable(branch: Branch) -> list[str]:
+    given = {node.detail for node in branch.quantize.nodes if node.op == "given"} if branch.quantize else set()
+    return [field.name for field in branch.fields if field.name in given]
+
+
+class Printer(ABC):
+    """Subclasses spell the operations; `spelling` gives those that are a plain pattern."""
+
+    operators: ClassVar[dict[str, str]] = OPERATORS
+    spelling: ClassVar[dict[str, str]]
+
+    def __init__(self, branch: Branch, program: Program, symbols: Symbols) -> None:
+        self.branch, self.program, self.symbols = branch, program, symbols
+        self.analysis = Analysis(program)
+        self.statistics = statistics(program)
+        self.arguments = [*(declared.name for declared in branch.inputs), *givable(branch)]
+        self.fields = [field.name for field in branch.fields]
+
+    def function(self) -> Function:
+        nodes, namer = self.program.nodes, Namer()
+        loads: list[tuple[str, str]] = []
+        statements: list[tuple[str, str]] = []
+        texts: list[str] = []
+        for index, node in enumerate(nodes):
+            text = self._expression(index, [self.operand(texts[a], nodes[a], node) for a in node.args])
+            uses = len(self.analysis.users[index]) + self.program.results.count(index)
+            stands_alone = node.name or uses > 1 or len(text) > LONGEST_INLINE or node.op == "reduce"
+            if node.op in ("codes", "field"):
+                loads.append((namer.fresh(f"{node.detail}_bits" if node.detail else "codes"), text))
+                text = loads[-1][0]
+            elif node.op not in ("const", "x") and (stands_alone or index in self.program.results):
+                statements.append((namer.fresh(self._name(index)), _bare(text)))
+                text = statements[-1][0]
+            texts.append(text)
+        results = [self.result(texts[i], nodes[i], place) for place, i in enumerate(self.program.results)]
+        return Function(loads, statements, results)
+
+    def _name(self, index: int) -> str:
+        node = self.program.nodes[index]
+        if node.op == "encode" and index in self.program.results:
+            place = self.program.results.index(index)
+            return f"{self.fields[place - 1]}_bits" if place else "codes"
+        if isinstance(node.detail, Reduction):
+            return node.name or node.detail.statistic
+        if node.op == "given":
+            return f"unrounded_{node.detail}"
+        return node.name or (node.detail if isinstance(node.detail, str) else NOUNS.get(node.op, "value"))
+
+    def _expression(self, index: int, args: list[str]) -> str:
+        node = self.program.nodes[index]
+        op, detail = node.op, node.detail
+        if op in self.operators and index not in self.fast_quotients():
+            return f"({args[0]} {self.operators[op]} {args[1]})"
+        bare = [_bare(text) for text in args]
+        if index in self.fast_quotients():
+            return self.quotient(*bare, not_nan=index in self.analysis.never_nan)
+        if isinstance(detail, float):
+            return self.constant(detail)
+        if isinstance(detail, Cast):
+            return self.cast(op, bare[0], detail, not_nan=node.args[0] in self.analysis.never_nan)
+        if isinstance(detail, Format):
+            return self.decode(bare[0], detail)
+        if isinstance(detail, Reduction):
+            return self.reduce(bare[0], self.statistics.index(index), detail, node)
+        if isinstance(detail, str):
+            number = (self.fields if op == "field" else self.arguments).index(detail)
+            return self.spelling["field" if op == "field" else "given"].format(*bare, number=number, part=number + 1, name=detail)
+        pattern = self.spelling.get(op) or self.spelling["function"].replace("NAME", op)
+        return pattern.format(*(bare if "(" in pattern[1:] else args), all=", ".join(bare))
+
+    def fast_quotients(self) -> set[int]:
+        return self.analysis.quotients
+
+    def quotient(self, numerator: str, divisor: str, not_nan: bool) -> str:
+        return self.spelling["quotient_not_nan" if not_nan else "quotient"].format(numerator, divisor)
+
+    def operand(self, text: str, operand: Node, user: Node) -> str:
+        return text
+
+    def result(self, text: str, node: Node, place: int) -> str:
+        return text
+
+    @abstractmethod
+    def constant(self, value: float) -> str: ...
+
+    @abstractmethod
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str: ...
+
+    @abstractmethod
+    def decode(self, bits: str, format: Format) -> str: ...
+
+    @abstractmethod
+    def reduce(self, value: str, number: int, reduction: Reduction, node: Node) -> str: ...
+
+
+def _bare(text: str) -> str:
+    """Only an operator's result is wrapped in parentheses, and only another operator needs them."""
+    return text[1:-1] if text.startswith("(") else text

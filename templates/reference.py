@@ -1,0 +1,55 @@
+"""Programs as plain PyTorch, in terms of runtime/reference."""
+
+import math
+from typing import ClassVar
+
+from qgen.dsl.formats import Cast, Format
+from qgen.dsl.levels import ALL, ELEMENT, Level
+from qgen.dsl.program import Node, Reduction
+from qgen.templates.names import shortest
+from qgen.templates.printer import OPERATORS, Printer
+
+
+class ReferencePrinter(Printer):
+    operators: ClassVar[dict[str, str]] = OPERATORS | {"div": "/"}
+    spelling: ClassVar[dict[str, str]] = {
+        "x": "x",
+        "codes": "codes",
+        "field": "fields[{number}]",
+        "given": 'grid.given("{name}", {0})',
+        "round_input": "grid.round_input({0})",
+        "neg": "(-{0})",
+        "not": "(~{0})",
+        "round_even": "torch.round({0})",
+        "min": "arithmetic.minimum({all})",
+        "max": "arithmetic.maximum({all})",
+        **{name: "torch." + name + "({all})" for name in ("abs", "floor", "ceil", "trunc", "where")},
+        "function": "arithmetic.NAME({all})",
+    }
+
+    def fast_quotients(self) -> set[int]:
+        return set()
+
+    def operand(self, text: str, operand: Node, user: Node) -> str:
+        return self._spread(text, operand.level, user.detail.over if isinstance(user.detail, Reduction) else user.level)
+
+    def result(self, text: str, node: Node, place: int) -> str:
+        return self._spread(text, node.level, self.branch.fields[place - 1].level if place else ELEMENT)
+
+    def _spread(self, text: str, coarse: Level, fine: Level) -> str:
+        if all(outer in (ALL, inner) for outer, inner in zip(coarse.extents, fine.extents, strict=True)):
+            return text
+        return f"grid.spread({text}, {self.symbols.of(coarse)}, {self.symbols.of(fine)})"
+
+    def constant(self, value: float) -> str:
+        return f"grid.constant({shortest(value) if math.isfinite(value) else self.symbols.python(value)})"
+
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str:
+        return f"casts.{'round_to' if op == 'round' else op}({value}, {self.symbols.of(cast)})"
+
+    def decode(self, bits: str, format: Format) -> str:
+        return f"casts.decode({bits}, {self.symbols.of(format)})"
+
+    def reduce(self, value: str, number: int, reduction: Reduction, node: Node) -> str:
+        levels = ", ".join(map(self.symbols.of, (reduction.over, node.level)))
+        return f'grid.reduce("{reduction.statistic}", {value}, {levels})'

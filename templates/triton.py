@@ -1,0 +1,55 @@
+"""Programs as Triton, in terms of runtime/triton/device."""
+
+import math
+from typing import ClassVar
+
+from qgen.dsl.formats import Cast, Format, f32_bits
+from qgen.dsl.program import Node, Reduction
+from qgen.templates.names import shortest
+from qgen.templates.printer import Printer
+
+HOMES = {
+    "arithmetic": "ceil divide exponent floor maximum minimum negated number number_of_bits pow2 pow2_ceil "
+    "pow2_floor quotient round_away round_even trunc",
+    "formats": "decode encode round_to",
+    "kernel": "load_part",
+    "statistics": "given reduce",
+}
+"""The skeleton's functions that generated code may call, by module."""
+
+
+class TritonPrinter(Printer):
+    spelling: ClassVar[dict[str, str]] = {
+        "x": "x",
+        "codes": "load_part(tile, 0, PLAN)",
+        "field": "load_part(tile, {part}, PLAN)",
+        "given": "given({0}, tile, {number}, PLAN)",
+        "round_input": "round_to({0}, PLAN.dtype, PLAN)",
+        "neg": "negated({0})",
+        "not": "(~{0})",
+        "abs": "tl.abs({0})",
+        "sqrt": "tl.sqrt_rn({0})",
+        "where": "tl.where({all})",
+        "div": "divide({all})",
+        "min": "minimum({all}, PLAN)",
+        "max": "maximum({all}, PLAN)",
+        **{name: name + "({0})" for name in ("exponent", "pow2_floor", "pow2_ceil")},
+        "quotient": "quotient({0}, {1}, PLAN)",
+        "quotient_not_nan": "quotient({0}, {1}, PLAN, NOT_NAN=True)",
+        "function": "NAME({all}, PLAN)",
+    }
+
+    def constant(self, value: float) -> str:
+        if f32_bits(value) == 0 or (math.isfinite(value) and 2.0**-125 <= abs(value) <= 2.0**127):
+            return f"number({shortest(value)})"
+        return f"number_of_bits(0x{f32_bits(value):08X})"
+
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str:
+        name, known = "round_to" if op == "round" else op, ", NOT_NAN=True" if not_nan else ""
+        return f"{name}({value}, {self.symbols.of(cast)}FACTS, PLAN{known})"
+
+    def decode(self, bits: str, format: Format) -> str:
+        return f"decode({bits}, {self.symbols.of(format)}FACTS, PLAN)"
+
+    def reduce(self, value: str, number: int, reduction: Reduction, node: Node) -> str:
+        return f'reduce({value}, tile, {number}, "{reduction.statistic}", PLAN)'

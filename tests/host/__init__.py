@@ -1,0 +1,58 @@
+"""A stand-in for the CUDA driver that compiles kernels with the host's C++ compiler and runs them there."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+from qgen.runtime import cache
+from qgen.runtime.cuda import backend, driver, source
+
+HERE = Path(__file__).parent
+COMPILE = ("g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pipe", "-ffp-contract=off", "-fno-strict-aliasing")
+# Static data must stay within its own kernel's library, and the machine reports what the sanitizers find.
+KERNEL_OPTIONS = ("-O0", "-fvisibility=hidden", "-fsanitize=alignment,bounds", "-fno-gnu-unique", "-nostdlib")
+
+
+def _library(text, options, mode=ctypes.RTLD_LOCAL):
+    path = cache.folder() / "host" / f"{cache.digest(text, *options)}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, "kernel.so")
+            command = [*COMPILE, *options, "-o", draft, "-x", "c++", "-"]
+            done = subprocess.run(command, input=text, text=True, capture_output=True)
+            assert done.returncode == 0, done.stderr[:4000]
+            draft.replace(path)
+    return ctypes.CDLL(str(path), mode)
+
+
+@functools.cache
+def _machine():
+    return _library((HERE / "machine.cpp").read_text(), ("-O2", "-U_FORTIFY_SOURCE"), ctypes.RTLD_GLOBAL)
+
+
+def _load(preamble, body, name, device):
+    _machine()
+    entry = f"""
+template <class A> void call(void (*kernel)(A), const void* a) {{ kernel(*static_cast<const A*>(a)); }}
+extern "C" __attribute__((visibility("default"))) void entry(const void* a) {{ call({name}, a); }}
+"""
+    shim = preamble.replace(source.header("hardware"), (HERE / "shim.h").read_text())
+    return _library(shim + body + entry, KERNEL_OPTIONS).entry
+
+
+def _launcher(function, blocks, threads, changing, fixed, device):
+    def launch(*values):
+        argument = ctypes.create_string_buffer(changing.pack(*values) + fixed, changing.size + len(fixed) + 512)
+        faults = _machine().launch(function, blocks, threads, argument)
+        assert not faults, f"{faults} misaligned accesses, indices out of bounds or divergent barriers"
+
+    return launch
+
+
+def install():
+    """From now on the "cuda" backend runs CPU tensors, and only those."""
+    driver.load, driver.launcher = _load, _launcher
+    backend.obstacle = lambda device: None
