@@ -64,7 +64,7 @@ class Dependencies:
     def _cycle(self, names: list[str]) -> SpecError:
         spoken = [_SPOKEN.get(name, name) for name in names]
         hint = (
-            "only a choice may look at its own outcome" if set(names) & set(_SPOKEN) else "rename one value"
+            "only a choice may look at its own outcome" if set(names) & set(_SPOKEN) else "break the circle"
         )
         return SpecError(
             f"{spoken[0]} depends on itself: {' -> '.join(spoken)}", self._places[names[0]], hint

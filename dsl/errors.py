@@ -3,7 +3,8 @@
 import difflib
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -61,6 +62,17 @@ class SpecError(ValueError):
         carets = "^" * max(1, min(self.at.end - self.at.start, len(quoted) - indent))
         pointer = f"{quoted}\n    {' ' * indent}{carets} " if quoted.strip() else ""
         return f"{self.at}: {self.message}\n    {pointer}{self.hint}".rstrip()
+
+
+@contextmanager
+def blaming(use: Location) -> Iterator[None]:
+    """A fault that shows in a built-in rule or parent is reported where the user's own text uses it."""
+    try:
+        yield
+    except SpecError as error:
+        if use.source.builtin or not error.at.source.builtin:
+            raise
+        raise SpecError(f"{error.message} (in {error.at})", use, error.hint) from None
 
 
 def listing(names: Iterable[str], last: str = "or") -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from qgen.dsl import limits, syntax, terms, vocabulary
-from qgen.dsl.errors import SpecError, beyond_limit, listing, unknown
+from qgen.dsl.errors import SpecError, beyond_limit, blaming, listing, unknown
 from qgen.dsl.expressions import Call, Expr, FormatValue, Items, Keyword, Name, Operation, arguments, head
 from qgen.dsl.formats import Format
 from qgen.dsl.levels import Level
@@ -119,7 +119,8 @@ class Expander:
         if isinstance(rule.body, tuple):
             hint = "it can only be the whole of a scale_rule"
             raise SpecError(f"the rule {rule.name} holds statements, so it has no value", expr.at, hint)
-        return self.expr(rule.body, inner, depth + 1)
+        with blaming(expr.at):
+            return self.expr(rule.body, inner, depth + 1)
 
     def format_named(self, name: Name, scope: Scope, depth: int = 0) -> FormatValue | None:
         for spelling in (name.text, terms.plain_spelling(name.text)):

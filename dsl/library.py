@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 from qgen.dsl import inherit, sources, syntax
-from qgen.dsl.errors import Location, Source, SpecError
+from qgen.dsl.errors import Location, Source, SpecError, blaming
 from qgen.dsl.expand import Expander, Scope
 from qgen.dsl.expressions import Expr, Name
 from qgen.dsl.lower import lower
@@ -40,14 +40,9 @@ class Library:
         return self._schemes[reference]
 
     def _checked(self, use: Expr) -> Scheme:
-        try:
+        with blaming(use.at):
             scheme = resolve(use, self._namespace)
             lower(scheme)
-        except SpecError as error:
-            if not error.at.source.builtin:
-                raise
-            # The fault shows in a built-in rule or parent, but the remedy is in what the user wrote.
-            raise SpecError(f"{error.message} (in {error.at})", use.at, error.hint) from None
         return scheme
 
     def _check(self) -> None:

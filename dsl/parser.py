@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,6 +25,9 @@ Heading = tuple[Name, tuple[syntax.Parameter, ...]]
 
 _STARTS = ("file", "expr", "typed", "trial", "items", "archs", "heading")
 _OPERATORS = {"DOTS", "OR", "AND", "COMPARE", "SIGN", "TIMES", "POWER"}
+_TERMS = {"NAME", "NUMBER", "NOT", "LBRACE", *_OPERATORS}
+# A statement is itself a few rules deep. Resolving holds expressions to the exact limits.
+_DEEPEST = limits.NESTING + 10
 _DESCRIBED = {"_NL": "the end of the line", "$END": "the end", "NAME": "a name", "STRING": "a description"}
 
 
@@ -36,17 +40,30 @@ def parse_part(part: str, text: str, source: Source, offsets: Sequence[int]) -> 
     return _parse(text.replace("\n", " "), part, _Builder(source, offsets))
 
 
+class _Runaway(Exception):
+    """Stops the parser at a token, long before the end of a text that must be refused."""
+
+    def __init__(self, what: str, limit: int, token: Token) -> None:
+        self.what, self.limit, self.token = what, limit, token
+
+
 class _LineJoiner(PostLex):
     # NAME is always on offer so that `order` is never read as `or` and `der`.
     always_accept = ("_NL", "NAME")
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        depth, previous = 0, ""
+        depth, length, previous = 0, 0, ""
         for token in stream:
             depth += (token.type == "OPEN") - (token.type == "CLOSE")
-            if token.type != "_NL" or not (depth or previous == "COMMA"):
-                previous = token.type
-                yield token
+            if token.type == "_NL" and (depth or previous == "COMMA"):
+                continue
+            length = 0 if token.type in ("_NL", "SEMICOLON") else length + (token.type in _TERMS)
+            if depth > _DEEPEST:
+                raise _Runaway("this nests too deeply", limits.NESTING, token)
+            if length > 2 * limits.TERMS:
+                raise _Runaway("too many terms", limits.TERMS, token)
+            previous = token.type
+            yield token
 
 
 @cache
@@ -62,6 +79,9 @@ def _parse(text: str, start: str, builder: "_Builder") -> Any:
         raise _stray(text[error.pos_in_stream or 0], builder.span(error.pos_in_stream or 0, 1)) from None
     except UnexpectedToken as error:
         raise _unexpected(error, text, builder) from None
+    except _Runaway as error:
+        at = builder.at(error.token)
+        raise beyond_limit(error.what, error.limit, at, "name its parts with let") from None
     _check_nesting(tree, builder)
     try:
         return builder.transform(tree)
@@ -83,28 +103,45 @@ def _stray(char: str, at: Location) -> SpecError:
 
 def _unexpected(error: UnexpectedToken, text: str, builder: "_Builder") -> SpecError:
     token, expected = error.token, set(error.accepts or error.expected)
-    at = builder.span(len(text.rstrip()), 0) if token.type == "$END" else builder.at(token)
+    start = len(text.rstrip()) if token.type == "$END" else token.start_pos or 0
+    # After an unclosed bracket, the parser stumbles far from the fault.
+    opening = _unclosed(text)
+    if opening is not None and opening < start and (token.type == "$END" or text[opening] == "("):
+        closing = ")" if text[opening] == "(" else "}"
+        return SpecError(f"this {text[opening]} is never closed", builder.span(opening, 1), f"add {closing}")
+    at = builder.span(start, len(token))
     if "NUMBER" in expected:
         hint = "expected a value"
     else:
         if expected & _OPERATORS:
             expected -= {*_OPERATORS, "OPEN", "SEMICOLON"}
         words = {_DESCRIBED.get(name) or repr(_lark().get_terminal(name).pattern.value) for name in expected}
-        hint = f"expected {listing(sorted(words))}"
+        hint = f"expected {listing(sorted(words) or ['the end'])}"
     found = {"_NL": "end of line", "$END": "end of text"}.get(token.type, repr(token.value[:40]))
     return SpecError(f"unexpected {found}", at, hint)
 
 
+def _unclosed(text: str) -> int | None:
+    """The position of the first ( that nothing closes, or else of the first such {."""
+    waiting: dict[str, list[int]] = {")": [], "}": []}
+    for match in re.finditer(r'#.*|"(?:[^"\\\n]|\\.)*"?|[(){}]', text):
+        if match[0] in "({":
+            waiting[")" if match[0] == "(" else "}"].append(match.start())
+        elif waiting.get(match[0]):
+            waiting[match[0]].pop()
+    return next(iter(waiting[")"] + waiting["}"]), None)
+
+
 def _check_nesting(tree: Tree[Token], builder: "_Builder") -> None:
-    layer = [tree]
-    # A statement is itself a few rules deep. Resolving holds expressions to the exact limit.
-    for _ in range(limits.NESTING + 10):
-        layer = [child for parent in layer for child in parent.children if isinstance(child, Tree)]
-        if not layer:
-            return
-    tokens = (child for part in layer[0].iter_subtrees_topdown() for child in part.children)
-    at = next((builder.at(token) for token in tokens if isinstance(token, Token)), builder.span(0, 0))
-    raise beyond_limit("this nests too deeply", limits.NESTING, at, "name its parts with let")
+    stack = [(tree, 0)]
+    while stack:
+        part, depth = stack.pop()
+        tokens = [child for child in part.children if isinstance(child, Token)]
+        if depth > _DEEPEST and tokens:
+            at = builder.at(tokens[0])
+            raise beyond_limit("this nests too deeply", limits.NESTING, at, "name its parts with let")
+        inner = depth + (part.data != "parenthesized")
+        stack += [(child, inner) for child in part.children if isinstance(child, Tree)]
 
 
 class _Block(NamedTuple):

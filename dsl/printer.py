@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import count
 
 from qgen.dsl import model, terms
 from qgen.dsl.expressions import Call, Expr, FormatValue, Items, Name, Number, Operation
@@ -21,8 +22,9 @@ def to_text(scheme: model.Scheme) -> str:
     default, *others = (printer.statements(variant) for variant in scheme.variants)
     lines = [json.dumps(scheme.description)] if scheme.description else []
     lines += default
+    unchanged = set(default)
     for variant, statements in zip(scheme.variants[1:], others, strict=True):
-        changed = [f"    {statement}" for statement in statements if statement not in default]
+        changed = [f"    {statement}" for statement in statements if statement not in unchanged]
         lines += [f"on {', '.join(variant.archs)} {{", *changed, "}"]
     body = "".join(f"    {line}\n" for line in lines)
     formats = "".join(f"format {name} = {format_text(format)}\n" for format, name in printer.declared.items())
@@ -82,6 +84,8 @@ class _Printer:
     def __init__(self, scheme: model.Scheme) -> None:
         self.declared: dict[Format, str] = {}
         self._values = {definition.name for variant in scheme.variants for definition in variant.definitions}
+        self._taken = {"f32", *self._values}
+        self._suffixes = count(2)
 
     def format(self, format: Format) -> str:
         """Declares the format, so that the text depends on no library, under a name that nothing hides."""
@@ -89,10 +93,10 @@ class _Printer:
         if plain not in self._values and format in (F32, terms.named_integer(plain)):
             return plain
         if format not in self.declared:
-            name, count = format.name, 1
-            while name in (*self._values, *self.declared.values(), "f32") or terms.named_integer(name):
-                count += 1
-                name = f"{format.name[:56]}_{count}"
+            name = format.name
+            while name in self._taken or terms.named_integer(name):
+                name = f"{format.name[:56]}_{next(self._suffixes)}"
+            self._taken.add(name)
             self.declared[format] = name
         return self.declared[format]
 

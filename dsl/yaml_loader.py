@@ -40,7 +40,7 @@ class _Composer(yaml.BaseLoader):
     def __init__(self, source: Source) -> None:
         # YAML forbids tabs where people type them. One space for each keeps every column true.
         super().__init__(re.sub("[\t\xa0]", " ", source.text))
-        self._source, self._depth = source, 0
+        self._source, self._depth, self._aliased = source, 0, 0
         self._measures: dict[Node, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -56,7 +56,8 @@ class _Composer(yaml.BaseLoader):
             raise SpecError("this alias is inside its own anchor", at, "use extends to build on a scheme")
         size, height = self._measures[node]
         self._check_depth(height, at)
-        if size > limits.CHARACTERS:
+        self._aliased += size if isinstance(event, yaml.AliasEvent) else 0
+        if len(self._source.text) + self._aliased > limits.CHARACTERS:
             raise beyond_limit("aliases expand to too many characters", limits.CHARACTERS, at, "use extends")
         return node
 
@@ -257,7 +258,7 @@ class _Reader:
         place = max(at.start, text.find("\n", at.start, at.end)) if node.style in ("|", ">") else at.start
         found = []
         for char in node.value:
-            typed = -1 if char.isspace() else text.find(char, place, at.end)
+            typed = -1 if char.isspace() else text.find(char, place, min(at.end, place + 1000))
             found.append(max(typed, place))
             place = max(typed + 1, place)
         return [*found, place]
