@@ -83,6 +83,8 @@ def _compose(source: Source) -> list[Node]:
     except yaml.MarkedYAMLError as error:
         start = error.problem_mark.index if error.problem_mark else 0
         hint = "check the indentation, and quote a value that holds ': ' or starts with a symbol"
+        if re.search(r"^ *\t", source.text, re.MULTILINE) and re.search("^ ", source.text, re.MULTILINE):
+            hint = "this file indents with both tabs and spaces; keep to one"
         at = Location(source, start, start + 1)
         raise SpecError(f"not valid YAML: {error.problem}", at, hint) from None
     except yaml.reader.ReaderError as error:

@@ -156,6 +156,7 @@ def test_bad_declarations(text, message, hint):
         (SHORT_IN_YAML + "  let: {a: {value: 1, §pre: row}}", "unknown key", "did you mean per?"),
         (SHORT_IN_YAML + " §encode: x", "not valid YAML", "indentation"),
         (SHORT_IN_YAML.replace("s:", "§my-fp8:"), "cannot be a name", "letters"),
+        ("s:\n\tdtype: int8\n  granularity§: row", "not valid YAML", "both tabs and spaces"),
         ("§dtype: int8\ngranularity: row", "not a scheme", "name"),
         ("§- a\n- b", "must be a mapping", "key: value"),
         ("s: &a {scale_rule: §*a}", "its own anchor", "extends"),
