@@ -32,7 +32,9 @@ class BuildError(ValueError):
 
 def built_in_files() -> Files:
     found = library.builtins()
-    return _files([lower(found.scheme(name)) for name in found.names]) | {Path("__init__.py"): render_index(found.names)}
+    return _files([lower(found.scheme(name)) for name in found.names]) | {
+        Path("__init__.py"): render_index(found.names)
+    }
 
 
 def spec_files(specs: Iterable[str | os.PathLike[str]]) -> Files:

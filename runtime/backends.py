@@ -28,6 +28,16 @@ class Backend(Protocol):
         """Compile what the job needs."""
 
 
+class Compiler(Backend, Protocol):
+    """A backend with kernels."""
+
+    def sources(self, job: Job) -> list[str]:
+        """Files that stand alone, and together hold the job's kernels."""
+
+    def compile_for(self, job: Job) -> list[bytes]:
+        """Each kernel's machine code for `job.arch`, which need not be present."""
+
+
 def load(name: str) -> Backend:
     if not isinstance(name, str) or name not in MODULES:
         raise ValueError(f"backend must be one of {', '.join(MODULES)}, not {name!r}")
@@ -49,7 +59,9 @@ def default(device: torch.device) -> str:
             break
         passed_over.append(f"{name}: {obstacle}")
     if passed_over:
-        warnings.warn(f"qgen uses its slower {name} backend on {device} ({'; '.join(passed_over)})", stacklevel=2)
+        warnings.warn(
+            f"qgen uses its slower {name} backend on {device} ({'; '.join(passed_over)})", stacklevel=2
+        )
     log.info("backend for %s: %s", device, name)
     return name
 

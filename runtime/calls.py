@@ -45,7 +45,9 @@ def quantizing(
     if variant.quantizer is None:
         raise ValueError(f"scheme {variant.scheme} is decode-only: its spec does not say how to quantize")
     given_values.check_names(variant, given)
-    planned = {name: given_values.plan(variant.arguments[name], v, shape, device) for name, v in given.items()}
+    planned = {
+        name: given_values.plan(variant.arguments[name], v, shape, device) for name, v in given.items()
+    }
     buffers = storage.buffers(variant, shape, scale_layout)
     parts = storage.allocate(buffers, torch.device("meta")) if out is None else out._parts
     job = Job(
@@ -83,7 +85,9 @@ def _plain(tensor: torch.Tensor) -> Plain:
     matrix, row, column = shapes.matrix_strides(tensor.shape, tensor.stride())
     leading = zip(tensor.shape[:-2], tensor.stride(), strict=False)
     scattered = tuple(pair for pair in leading if pair[0] > 1) if matrix is None else ()
-    return Plain(Operand((matrix or 0, row, column), tensor.element_size(), tensor.data_ptr() % 16), scattered)
+    return Plain(
+        Operand((matrix or 0, row, column), tensor.element_size(), tensor.data_ptr() % 16), scattered
+    )
 
 
 def _stored(q: QuantizedTensor) -> Quantized:
@@ -93,7 +97,9 @@ def _stored(q: QuantizedTensor) -> Quantized:
 def _quantized(variant: Variant, scale_layout: str, parts: Sequence[torch.Tensor]) -> Quantized:
     layouts = field_layouts(variant, scale_layout)
     strides = [shapes.matrix_strides(parts[0].shape, parts[0].stride())]
-    strides += [lay.strides(f, t) for f, lay, t in zip(variant.separate_fields, layouts, parts[1:], strict=True)]
+    strides += [
+        lay.strides(f, t) for f, lay, t in zip(variant.separate_fields, layouts, parts[1:], strict=True)
+    ]
     sizes = [1, *(field_dtype(field.format).itemsize for field in variant.separate_fields)]
     operands = []
     for name, part, (matrix, row, column), size in zip(variant.names, parts, strides, sizes, strict=True):
@@ -123,7 +129,11 @@ def _check_out(
     if out.device != device:
         raise ValueError(f"out is on {out.device}, but the tensor to quantize is on {device}")
     held = tuple(out.shape)
-    padded = len(held) == len(shape) > 1 and held[-2] > shape[-2] and (*held[:-2], *shape[-2:-1], held[-1]) == shape
+    padded = (
+        len(held) == len(shape) > 1
+        and held[-2] > shape[-2]
+        and (*held[:-2], *shape[-2:-1], held[-1]) == shape
+    )
     if held != shape and not padded:
         raise ValueError(f"out must have shape {list(shape)}, or that with more rows; not {list(held)}")
     for name, part in out.parts.items():

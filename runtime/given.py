@@ -33,7 +33,9 @@ def check_names(variant: Variant, given: Mapping[str, object]) -> None:
             raise TypeError(f"{variant.scheme} needs the input {declared.name}")
 
 
-def plan(argument: Input | Field, value: Any, shape: Shape, device: torch.device) -> tuple[Operand | None, Convert]:
+def plan(
+    argument: Input | Field, value: Any, shape: Shape, device: torch.device
+) -> tuple[Operand | None, Convert]:
     """How a kernel sees values like this one, and how to get them so. Nothing here waits for the device."""
     name = argument.name
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -69,7 +71,10 @@ def plan(argument: Input | Field, value: Any, shape: Shape, device: torch.device
         return Operand((0, 0, 0), 4), lambda tensor: widen(tensor).clone()
     matrix, row, column = strides(cells, shapes.contiguous_strides(cells))
     dense = Operand((matrix or 0, row, column), 4)
-    return dense, lambda tensor: widen(tensor).view(view).expand(cells).clone(memory_format=torch.contiguous_format)
+    return (
+        dense,
+        lambda tensor: widen(tensor).view(view).expand(cells).clone(memory_format=torch.contiguous_format),
+    )
 
 
 def _widener(argument: Input | Field, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:

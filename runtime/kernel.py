@@ -88,7 +88,9 @@ class Kernel:
 
     @property
     def variants(self) -> list[Variant]:
-        return list(dict.fromkeys(end.variant for end in (self.source, self.sink) if isinstance(end, Storage)))
+        return list(
+            dict.fromkeys(end.variant for end in (self.source, self.sink) if isinstance(end, Storage))
+        )
 
     @property
     def vector(self) -> int:

@@ -134,7 +134,9 @@ def _needs_rows(field: Field) -> str | None:
 
 
 ROW_MAJOR = Layout()
-LAYOUTS = {each.name: each for each in (ROW_MAJOR, ColumnMajor(), TmaAligned(), PackedExponents(), Swizzled())}
+LAYOUTS = {
+    each.name: each for each in (ROW_MAJOR, ColumnMajor(), TmaAligned(), PackedExponents(), Swizzled())
+}
 
 
 def field_layouts(variant: Variant, name: str) -> tuple[Layout, ...]:

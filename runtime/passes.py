@@ -35,7 +35,9 @@ def chain(job: Job, schedule: Schedule, launches: list[Run], zeros: Callable[[in
         for each, launch in zip(schedule.passes, launches, strict=True):
             launch(operands)
             for fold in each.folds:
-                totals = grid.reduce(fold.reduce.statistic, operands[fold.parts], fold.patch, fold.reduce.level)
+                totals = grid.reduce(
+                    fold.reduce.statistic, operands[fold.parts], fold.patch, fold.reduce.level
+                )
                 operands[fold.totals] = totals.contiguous()
 
     return run

@@ -21,7 +21,10 @@ def segments(positions: tuple[int, ...], start: int = 0) -> tuple[Segment, ...]:
     """One segment where each bit of the index adds its own stride, as in most formats; else by halves."""
     bits = (len(positions) - 1).bit_length()
     strides = [positions[1 << bit] - positions[0] for bit in range(bits)]
-    if any(at != positions[0] + sum(s for b, s in enumerate(strides) if i >> b & 1) for i, at in enumerate(positions)):
+    if any(
+        at != positions[0] + sum(s for b, s in enumerate(strides) if i >> b & 1)
+        for i, at in enumerate(positions)
+    ):
         half = 1 << (bits - 1)
         return segments(positions[:half], start) + segments(positions[half:], start + half)
     terms: list[tuple[int, int, int]] = []

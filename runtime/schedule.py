@@ -112,7 +112,10 @@ class _Scheduler:
             matrices == 1
             or any(level.rows != level.matrices for level in levels)
             or any(r.ordered and r.level.matrices == ALL for r in self.quantizer.statistics)
-            or any(end.scattered if isinstance(end, Plain) else any(x.row_digits for x in end.layouts) for end in ends)
+            or any(
+                end.scattered if isinstance(end, Plain) else any(x.row_digits for x in end.layouts)
+                for end in ends
+            )
         ):
             return size
         placed = list(zip(self._levels_of_operands(), self.operands, strict=True))
@@ -151,7 +154,9 @@ class _Scheduler:
     def _cells(self, index: int, level: Level, layout: Layout = ROW_MAJOR) -> Cells:
         operand = self.operands[index]
         assert operand is not None
-        packed = level.columns == 1 and not layout.column_digits and self._has_vectors(index, 8 * operand.itemsize)
+        packed = (
+            level.columns == 1 and not layout.column_digits and self._has_vectors(index, 8 * operand.itemsize)
+        )
         return Cells(index, level, operand.itemsize, packed, layout.row_digits, layout.column_digits)
 
     def _alignment(self, index: int) -> int:
@@ -159,7 +164,9 @@ class _Scheduler:
         operand = self.operands[index]
         assert operand is not None
         matrix, row, column = operand.strides
-        return math.gcd(16, operand.address, matrix * operand.itemsize, row * operand.itemsize) * (column == 1)
+        return math.gcd(16, operand.address, matrix * operand.itemsize, row * operand.itemsize) * (
+            column == 1
+        )
 
     def _has_vectors(self, index: int, bits: int) -> bool:
         vector = min(self.chunk, 16)
@@ -168,9 +175,15 @@ class _Scheduler:
     def _aligned(self) -> bool:
         def whole(end: Plain | Quantized, index: int) -> bool:
             if isinstance(end, Quantized):
-                return self._has_vectors(index, end.variant.bits) if not end.variant.record else self._alignment(index) > 0
+                return (
+                    self._has_vectors(index, end.variant.bits)
+                    if not end.variant.record
+                    else self._alignment(index) > 0
+                )
             size = end.values.itemsize
-            return self._has_vectors(index, 8 * size) and all(step * size % 16 == 0 for _, step in end.scattered)
+            return self._has_vectors(index, 8 * size) and all(
+                step * size % 16 == 0 for _, step in end.scattered
+            )
 
         ends = whole(self.job.source, 0) and whole(self.job.sink, len(self.job.source.operands))
         return ends and self.size[2] % min(self.chunk, 16) == 0
@@ -240,7 +253,12 @@ class _Scheduler:
         return self._cells(self._add(Operand((matrix, row, column), 4)), level)
 
     def _finish(
-        self, tiling: Tiling, uses: dict[int, InTile | Emit | Cells], folds: list[Fold], before: int, after: int
+        self,
+        tiling: Tiling,
+        uses: dict[int, InTile | Emit | Cells],
+        folds: list[Fold],
+        before: int,
+        after: int,
     ) -> Pass:
         matrices, rows, columns = self.size
         if isinstance(self.sink, Storage) and not after:  # some tile must own each row of padding
@@ -273,7 +291,11 @@ class _Scheduler:
             if name not in places:
                 yield None
             else:
-                yield self._cells(places[name], argument.level) if self.job.given[name] else ByValue(places[name])
+                yield (
+                    self._cells(places[name], argument.level)
+                    if self.job.given[name]
+                    else ByValue(places[name])
+                )
 
 
 def _in_tile(tiling: Tiling, level: Level) -> InTile:

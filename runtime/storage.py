@@ -43,7 +43,9 @@ def adopt(
         raise TypeError(f"{missing[0]} is missing: {takes}")
     layouts = (ROW_MAJOR, *field_layouts(variant, scale_layout))
     adopted = []
-    for name, layout, buffer in zip(variant.names, layouts, buffers(variant, shape, scale_layout), strict=True):
+    for name, layout, buffer in zip(
+        variant.names, layouts, buffers(variant, shape, scale_layout), strict=True
+    ):
         tensor = parts[name]
         check_tensor(tensor, name)
         if tensor.device != parts["codes"].device:

@@ -101,7 +101,9 @@ class QuantizedTensor:
     def _copy(self, scale_layout: str, device: torch.device) -> "QuantizedTensor":
         variant, size = self.variant, shapes.matrices_of(self.shape)
         fields = storage.allocate(storage.buffers(variant, tuple(self.shape), scale_layout)[1:], device)
-        layouts = zip(field_layouts(variant, self.scale_layout), field_layouts(variant, scale_layout), strict=True)
+        layouts = zip(
+            field_layouts(variant, self.scale_layout), field_layouts(variant, scale_layout), strict=True
+        )
         for field, (old, new), source, target in zip(
             variant.separate_fields, layouts, self._parts[1:], fields, strict=True
         ):

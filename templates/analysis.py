@@ -59,7 +59,8 @@ class Analysis:
         for index in reversed(range(len(self.nodes))):
             users = self.users[index]
             if index not in self.results and all(
-                _has_no_nan(self.nodes[user]) or (self.nodes[user].op == "where" and user in found) for user in users
+                _has_no_nan(self.nodes[user]) or (self.nodes[user].op == "where" and user in found)
+                for user in users
             ):
                 found.add(index)
         return found

@@ -23,12 +23,17 @@ def format_type(name: str, format: Format) -> str:
     if isinstance(format, FloatFormat):
         unusual = "" if format.signed and format.zero else f", {format.signed}, {format.zero}".lower()
         return f"Float<{format.exponent}, {format.mantissa}, {format.bias}, Specials::{format.specials}{unusual}>"
-    return f"Table<{name}data, {format.bits}, {str(format.ranked == tuple(range(len(format.ranked)))).lower()}>"
+    return (
+        f"Table<{name}data, {format.bits}, {str(format.ranked == tuple(range(len(format.ranked)))).lower()}>"
+    )
 
 
 def table_entries(format: TableFormat) -> list[list[str]]:
     """Values, thresholds and ranked codes. The skeleton puts NaN and infinity where a row ends early."""
-    return [[number(float(v)) for v in row] or ["0.0f"] for row in (format.values, format.thresholds, format.ranked)]
+    return [
+        [number(float(v)) for v in row] or ["0.0f"]
+        for row in (format.values, format.thresholds, format.ranked)
+    ]
 
 
 class CudaPrinter(Printer):
@@ -51,7 +56,9 @@ class CudaPrinter(Printer):
 
     def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str:
         known = ", Operand::not_nan" if not_nan else ""
-        return f"{op}<{self.symbols.of(cast.format)}{known}>({value}, {number(cast.low)}, {number(cast.high)})"
+        return (
+            f"{op}<{self.symbols.of(cast.format)}{known}>({value}, {number(cast.low)}, {number(cast.high)})"
+        )
 
     def decode(self, bits: str, format: Format) -> str:
         return f"decode<{self.symbols.of(format)}>({bits})"

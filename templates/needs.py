@@ -33,7 +33,9 @@ def dependencies(program: Program) -> Dependencies:
             behind = frozenset({name})
         shown.append(behind)
     results = frozenset[int | str]().union(*(shown[index] for index in program.results))
-    return Dependencies(reduces, {name: _ordered(needs) for name, needs in givable.items()}, _ordered(results))
+    return Dependencies(
+        reduces, {name: _ordered(needs) for name, needs in givable.items()}, _ordered(results)
+    )
 
 
 def _ordered(needs: frozenset[int | str]) -> Needs:

@@ -41,7 +41,9 @@ def statistics(program: Program) -> list[int]:
 
 
 def givable(branch: Branch) -> list[str]:
-    given = {node.detail for node in branch.quantize.nodes if node.op == "given"} if branch.quantize else set()
+    given = (
+        {node.detail for node in branch.quantize.nodes if node.op == "given"} if branch.quantize else set()
+    )
     return [field.name for field in branch.fields if field.name in given]
 
 
@@ -106,7 +108,9 @@ class Printer(ABC):
             return self.reduce(bare[0], self.statistics.index(index), detail, node)
         if isinstance(detail, str):
             number = (self.fields if op == "field" else self.arguments).index(detail)
-            return self.spelling["field" if op == "field" else "given"].format(*bare, number=number, part=number + 1, name=detail)
+            return self.spelling["field" if op == "field" else "given"].format(
+                *bare, number=number, part=number + 1, name=detail
+            )
         pattern = self.spelling.get(op) or self.spelling["function"].replace("NAME", op)
         return pattern.format(*(bare if "(" in pattern[1:] else args), all=", ".join(bare))
 

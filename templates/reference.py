@@ -31,7 +31,9 @@ class ReferencePrinter(Printer):
         return set()
 
     def operand(self, text: str, operand: Node, user: Node) -> str:
-        return self._spread(text, operand.level, user.detail.over if isinstance(user.detail, Reduction) else user.level)
+        return self._spread(
+            text, operand.level, user.detail.over if isinstance(user.detail, Reduction) else user.level
+        )
 
     def result(self, text: str, node: Node, place: int) -> str:
         return self._spread(text, node.level, self.branch.fields[place - 1].level if place else ELEMENT)

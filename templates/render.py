@@ -35,7 +35,9 @@ def _environment() -> jinja2.Environment:
 
 def render(lowered: Lowered) -> dict[str, str]:
     """Each file's text, by its name."""
-    digest = hashlib.sha256(f"{lowered.name}\0{lowered.text}".encode("utf-8", "surrogatepass")).hexdigest()[:12]
+    digest = hashlib.sha256(f"{lowered.name}\0{lowered.text}".encode("utf-8", "surrogatepass")).hexdigest()[
+        :12
+    ]
     stamp = f"{STAMP} for {names.title(lowered)}. Edit the spec, not this file."
     contexts = {
         "__init__.py": _package,
@@ -44,7 +46,9 @@ def render(lowered: Lowered) -> dict[str, str]:
         "reference.py": _reference,
     }
     return {
-        name: _environment().get_template(name).render(scheme=lowered, digest=digest, stamp=stamp, **context(lowered))
+        name: _environment()
+        .get_template(name)
+        .render(scheme=lowered, digest=digest, stamp=stamp, **context(lowered))
         for name, context in contexts.items()
     }
 
@@ -65,7 +69,9 @@ def _printers(lowered: Lowered, printer: type[Printer], symbols: names.Symbols) 
 
 def _code(branches: list[dict[str, Any]]) -> str:
     functions = [function for each in branches for function in each["functions"].values()]
-    return "\n".join(text for f in functions for text in (*(value for _, value in f.loads + f.statements), *f.results))
+    return "\n".join(
+        text for f in functions for text in (*(value for _, value in f.loads + f.statements), *f.results)
+    )
 
 
 def _definitions(symbols: names.Symbols) -> list[tuple[str, str]]:
@@ -90,16 +96,24 @@ def _triton(lowered: Lowered) -> dict[str, Any]:
     code = _code(branches)
     called = set(re.findall(r"(?<![.\w])\w+(?=\()", code))
     used = {name: thing for name, thing in symbols.defined if re.search(rf"\b{name}FACTS", code)}
-    facts = [(name, "cast_facts" if isinstance(thing, Cast) else "format_facts") for name, thing in used.items()]
+    facts = [
+        (name, "cast_facts" if isinstance(thing, Cast) else "format_facts") for name, thing in used.items()
+    ]
     definitions = _definitions(symbols)
-    calls = {module: [name for name in home.split() if name in called] for module, home in triton.HOMES.items()}
+    calls = {
+        module: [name for name in home.split() if name in called] for module, home in triton.HOMES.items()
+    }
     return {
         "branches": branches,
         "definitions": definitions,
         "facts": facts,
         "imports": [
             *symbols.imports(),
-            *(_import(f"qgen.runtime.triton.device.{module}", found) for module, found in calls.items() if found),
+            *(
+                _import(f"qgen.runtime.triton.device.{module}", found)
+                for module, found in calls.items()
+                if found
+            ),
             _import("qgen.runtime.triton.facts", sorted({maker for _, maker in facts})),
         ],
     }
@@ -117,9 +131,16 @@ def _reference(lowered: Lowered) -> dict[str, Any]:
 def _package(lowered: Lowered) -> dict[str, Any]:
     symbols, variants = names.Symbols(), []
     for branch in lowered.branches:
-        parts: dict[str, Any] = {name: symbols.python(getattr(branch, name)) for name in ("archs", "formats", "levels")}
-        parts |= {name: [symbols.python(item) for item in getattr(branch, name)] for name in ("fields", "inputs")}
-        parts |= {"branch": branch, "pieces": [symbols.python(p) for p in branch.record.pieces] if branch.record else []}
+        parts: dict[str, Any] = {
+            name: symbols.python(getattr(branch, name)) for name in ("archs", "formats", "levels")
+        }
+        parts |= {
+            name: [symbols.python(item) for item in getattr(branch, name)] for name in ("fields", "inputs")
+        }
+        parts |= {
+            "branch": branch,
+            "pieces": [symbols.python(p) for p in branch.record.pieces] if branch.record else [],
+        }
         if branch.record:
             symbols.imported.add("Record")
         if branch.quantize:

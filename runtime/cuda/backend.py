@@ -60,7 +60,9 @@ def _launcher(job: Job, planned: Schedule, each: Pass) -> Run:
     strides = [n * o.itemsize if o else 0 for o in planned.operands for n in (o.strides if o else range(3))]
     divisors = *_divisor(each.tiles[2]), *_divisor(each.tiles[1])
     fixed = struct.pack(f"={len(strides) + 2}q7I4x", *strides, rows, columns, *divisors, blocks)
-    launch = driver.launcher(_function(kernel, unroll, job.device), blocks, threads, changing, fixed, job.device)
+    launch = driver.launcher(
+        _function(kernel, unroll, job.device), blocks, threads, changing, fixed, job.device
+    )
 
     if all(planned.operands):
         return lambda operands: launch(*map(torch.Tensor.data_ptr, operands))
@@ -75,7 +77,9 @@ def _divisor(value: int) -> tuple[int, int, int]:
 @functools.lru_cache(1024)
 def _zeros(count: int, device: torch.device) -> Callable[[], torch.Tensor]:
     blocks = -(-count // CLEAR_THREADS)
-    launch = driver.launcher(_clear(device), blocks, CLEAR_THREADS, struct.Struct("=Q"), struct.pack("=Q", count), device)
+    launch = driver.launcher(
+        _clear(device), blocks, CLEAR_THREADS, struct.Struct("=Q"), struct.pack("=Q", count), device
+    )
 
     def zeros() -> torch.Tensor:
         keys = torch.empty(count, dtype=torch.int32, device=device)

@@ -47,7 +47,11 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def load(preamble: str, body: str, name: str, device: torch.device) -> c_void_p:
-    binary, module, function = nvrtc.cubin(preamble + body, str(arch_of(device)), name), c_void_p(), c_void_p()
+    binary, module, function = (
+        nvrtc.cubin(preamble + body, str(arch_of(device)), name),
+        c_void_p(),
+        c_void_p(),
+    )
     with _context(device.index):
         _call("cuModuleLoadData", byref(module), binary)
         _call("cuModuleGetFunction", byref(function), module, name.encode())
@@ -61,7 +65,9 @@ def launcher(
     argument = ctypes.create_string_buffer(bytes(changing.size) + fixed)
     arguments = (c_void_p * 1)(ctypes.addressof(argument))
     attribute = _Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
-    config = _Config((blocks, 1, 1), (threads, 1, 1), 0, None, ctypes.pointer(attribute), dependent_launch(device))
+    config = _Config(
+        (blocks, 1, 1), (threads, 1, 1), 0, None, ctypes.pointer(attribute), dependent_launch(device)
+    )
     index, config_pointer, lock = device.index, byref(config), threading.Lock()
     fill, start = changing.pack_into, _library().cuLaunchKernelEx
     current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice

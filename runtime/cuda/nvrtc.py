@@ -47,7 +47,9 @@ def _compile(source: str, options: tuple[str, ...], name: str) -> bytes:
         if status:
             text = bytearray(*_result(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, text)
-            raise CompileError(f"NVRTC could not compile {name}:\n{text.decode(errors='replace').rstrip(chr(0))}")
+            raise CompileError(
+                f"NVRTC could not compile {name}:\n{text.decode(errors='replace').rstrip(chr(0))}"
+            )
         binary = bytearray(*_result(nvrtc.nvrtcGetCUBINSize(program)))
         _result(nvrtc.nvrtcGetCUBIN(program, binary))
         return bytes(binary)

@@ -58,7 +58,11 @@ def _level(level: Level) -> str:
 
 
 def _cells(cells: Cells) -> str:
-    digits = [_list("Digit", cells.row_digits), _list("Digit", cells.column_digits)] if cells.column_digits or cells.row_digits else []
+    digits = (
+        [_list("Digit", cells.row_digits), _list("Digit", cells.column_digits)]
+        if cells.column_digits or cells.row_digits
+        else []
+    )
     return _type("Cells", cells.operand, _level(cells.level), cells.itemsize, cells.packed, *digits)
 
 
@@ -158,13 +162,17 @@ extern "C" __global__ void __launch_bounds__({size}) {kernel.name}(const __grid_
             if cells is None:
                 fields.append(self._placed(storage, field.name, field.level))
             elif field.format.bits < 8 * cells.itemsize:
-                fields.append(_type("Narrow", _cells(cells), field.format.bits, is_signed_integer(field.format)))
+                fields.append(
+                    _type("Narrow", _cells(cells), field.format.bits, is_signed_integer(field.format))
+                )
             else:
                 fields.append(_cells(cells))
         if variant.record is None:
             return _type("Dense", storage.operand, variant.bits, _type("List", *fields))
         shape = variant.record.span, variant.record.size, storage.alignment
-        return _type("Records", storage.operand, *shape, self._placed(storage, CODES, ELEMENT), _type("List", *fields))
+        return _type(
+            "Records", storage.operand, *shape, self._placed(storage, CODES, ELEMENT), _type("List", *fields)
+        )
 
     def _placed(self, storage: Storage, source: str, level: Level) -> str:
         record, names = storage.variant.record, []

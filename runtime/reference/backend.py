@@ -81,7 +81,9 @@ def _encode(job: Job, sink: Quantized, x: Tensor, rest: Iterator[Any]) -> dict[s
             given[name] = Grid(size, job.device).constant(value)
         elif 0 not in (cells := variant.arguments[name].level.cells(*job.size)):
             given[name] = value.detach().as_strided(cells, operand.strides)
-    found = variant.function("reference", "quantize")(Grid(size, job.device, VALUE_FORMATS[job.dtype], given), x)
+    found = variant.function("reference", "quantize")(
+        Grid(size, job.device, VALUE_FORMATS[job.dtype], given), x
+    )
     return dict(zip((CODES, *(field.name for field in variant.fields)), found, strict=True))
 
 

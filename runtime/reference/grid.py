@@ -35,7 +35,9 @@ class Grid:
         """Repeat each cell's value for the finer cells within it. Broadcasting does where there is one."""
         for axis, count in enumerate(fine.cells(*self.size)):
             if v.shape[axis] not in (1, count):
-                v = v.repeat_interleave(coarse.extents[axis] // fine.extents[axis], axis).narrow(axis, 0, count)
+                v = v.repeat_interleave(coarse.extents[axis] // fine.extents[axis], axis).narrow(
+                    axis, 0, count
+                )
         return v
 
     def reduce(self, statistic: Statistic, v: Tensor, over: Level, level: Level) -> Tensor:

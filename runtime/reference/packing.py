@@ -99,7 +99,11 @@ def read_from_records(codes: Tensor, variant: Variant, field: Field | None, size
     parts = []
     for piece in record.pieces_of(field.name if field else CODES):
         first, shift, touched = _places(piece, rows.device)
-        spanned = (records[..., (first + i).clamp(max=record.size - 1)].long() << 8 * i for i in range(touched))
-        parts.append(((functools.reduce(torch.bitwise_or, spanned) >> shift) & ((1 << piece.width) - 1)) << piece.low)
+        spanned = (
+            records[..., (first + i).clamp(max=record.size - 1)].long() << 8 * i for i in range(touched)
+        )
+        parts.append(
+            ((functools.reduce(torch.bitwise_or, spanned) >> shift) & ((1 << piece.width) - 1)) << piece.low
+        )
     count = field.level.cells(*size)[2] if field else size[2]
     return functools.reduce(torch.bitwise_or, parts).int().flatten(-2)[..., :count]

@@ -31,8 +31,12 @@ def obstacle(device: torch.device) -> str | None:
 
 def prepare(job: Job) -> Run:
     planned = schedule(job, shapes)
-    launches = [(_interpreter if interpreting() else _launcher)(job, planned, each) for each in planned.passes]
-    return passes.chain(job, planned, launches, lambda n: torch.zeros(n, dtype=torch.int32, device=job.device))
+    launches = [
+        (_interpreter if interpreting() else _launcher)(job, planned, each) for each in planned.passes
+    ]
+    return passes.chain(
+        job, planned, launches, lambda n: torch.zeros(n, dtype=torch.int32, device=job.device)
+    )
 
 
 def sources(job: Job) -> list[str]:
@@ -47,7 +51,10 @@ def compile_for(job: Job) -> list[bytes]:
     from qgen.runtime.triton.compiler import compiled
 
     kernels, arch = [each.kernel for each in schedule(job, shapes).passes], str(job.arch)
-    return [compiled(k, shapes.threads(job, k.tiling, k.gathers), arch, capability(arch) >= 90).kernel for k in kernels]
+    return [
+        compiled(k, shapes.threads(job, k.tiling, k.gathers), arch, capability(arch) >= 90).kernel
+        for k in kernels
+    ]
 
 
 def _sizes(planned: Schedule, each: Pass) -> tuple[Any, ...]:

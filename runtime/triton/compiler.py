@@ -40,7 +40,9 @@ def options(threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
 
 
 @functools.cache
-def compiled(kernel: Kernel, threads: int, arch: str, dependent_launch: bool, device_index: int | None = None) -> Any:
+def compiled(
+    kernel: Kernel, threads: int, arch: str, dependent_launch: bool, device_index: int | None = None
+) -> Any:
     """Triton loads the result on the device that is current at its first launch, so each has its own."""
     log.info("compiling %s with Triton for %s", kernel.name, arch)
     index = "i64" if kernel.wide else "i32"
@@ -66,7 +68,10 @@ def _target(arch: str) -> GPUTarget:
 
 def _multiples(kernel: Kernel) -> dict[tuple[int, ...], int]:
     """What each argument is known to be a multiple of, by its place in the signature."""
-    arrays: list[object] = [*kernel.given, *(use.to if isinstance(use, Emit) else use for use in kernel.statistics)]
+    arrays: list[object] = [
+        *kernel.given,
+        *(use.to if isinstance(use, Emit) else use for use in kernel.statistics),
+    ]
     row_alignment = {}
     for end in (kernel.source, kernel.sink):
         if isinstance(end, Storage):

@@ -71,7 +71,9 @@ def _table(format: TableFormat) -> Static:
         kind="table",
         bits=format.bits,
         values=_entries(format.value(code) for code in range(size)),
-        steps=tuple(_entries(thresholds[(size >> step + 1) - 1 :: size >> step]) for step in range(format.bits)),
+        steps=tuple(
+            _entries(thresholds[(size >> step + 1) - 1 :: size >> step]) for step in range(format.bits)
+        ),
         ranked=None if format.ranked == tuple(range(len(format.ranked))) else Static(entries=ranked),
     )
 

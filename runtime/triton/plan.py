@@ -67,7 +67,9 @@ class _Facts:
         )
 
     def level(self, level: Level) -> Static:
-        return Static(matrices=level.matrices, rows=level.rows, columns=level.columns, shape=self.shape(level))
+        return Static(
+            matrices=level.matrices, rows=level.rows, columns=level.columns, shape=self.shape(level)
+        )
 
     def cells(self, cells: Cells, format: Format | None = None) -> Static:
         return Static(
@@ -76,7 +78,9 @@ class _Facts:
             level=self.level(cells.level),
             packed=cells.packed,
             bits=format.bits if format else 32,
-            extends_sign=format is not None and is_signed_integer(format) and format.bits < 8 * cells.itemsize,
+            extends_sign=format is not None
+            and is_signed_integer(format)
+            and format.bits < 8 * cells.itemsize,
             row_digits=cells.row_digits,
             column_digits=cells.column_digits,
             down=multiple(cells.row_digits),
@@ -93,7 +97,11 @@ class _Facts:
             case InTile():
                 return self._in_tile(use, reduce)
             case Emit():
-                within, patch, to = self._in_tile(use.within, reduce), self.level(use.patch), self.cells(use.to)
+                within, patch, to = (
+                    self._in_tile(use.within, reduce),
+                    self.level(use.patch),
+                    self.cells(use.to),
+                )
                 return Static(kind="emit", ordered=reduce.ordered, within=within, patch=patch, to=to)
             case Cells():
                 return Static(kind="fetch", ordered=reduce.ordered, cells=self.cells(use))
@@ -101,16 +109,30 @@ class _Facts:
 
     def _in_tile(self, use: InTile, reduce: Reduce) -> Static:
         shape, folds, in_chunk = list(self.shape(reduce.over)), [], ceil_log2(self.tiling.chunk)
-        for axis, bits in ((2, min(use.column_bits, in_chunk)), (1, use.column_bits - in_chunk), (0, use.row_bits)):
+        for axis, bits in (
+            (2, min(use.column_bits, in_chunk)),
+            (1, use.column_bits - in_chunk),
+            (0, use.row_bits),
+        ):
             if bits > 0 and shape[axis] > 1:
                 outer, inner = math.prod(shape[: axis + 1]) >> bits, math.prod(shape[axis + 1 :])
                 shape[axis] = 1 if (whole := shape[axis] == 1 << bits) else shape[axis]
-                folds.append(Static(axis=axis, bits=bits, whole=whole, outer=outer, inner=inner, shape=tuple(shape)))
+                folds.append(
+                    Static(axis=axis, bits=bits, whole=whole, outer=outer, inner=inner, shape=tuple(shape))
+                )
         # A plain tensor reads as zero where it ends, which changes no magnitude.
-        padded = reduce.of_input and isinstance(self.kernel.source, Values) and reduce.statistic in ("amax", "peak")
+        padded = (
+            reduce.of_input
+            and isinstance(self.kernel.source, Values)
+            and reduce.statistic in ("amax", "peak")
+        )
         identity = f32_bits(IDENTITY[reduce.statistic])
         return Static(
-            kind="in tile", over=self.level(reduce.over), folds=tuple(folds), masked=not padded, identity=identity
+            kind="in tile",
+            over=self.level(reduce.over),
+            folds=tuple(folds),
+            masked=not padded,
+            identity=identity,
         )
 
     def end(self, end: Values | Storage) -> Static:
@@ -118,22 +140,30 @@ class _Facts:
             vector = 16 // self.kernel.dtype.itemsize if self.kernel.aligned else 1
             return Static(kind="values", operand=end.operand, offsets=end.offsets, offset_multiple=vector)
         variant, count = end.variant, 8 // math.gcd(end.variant.bits, 8)
-        dense = Static(kind="dense", operand=end.operand, bits=variant.bits, count=count, size=count * variant.bits // 8)
+        dense = Static(
+            kind="dense", operand=end.operand, bits=variant.bits, count=count, size=count * variant.bits // 8
+        )
         parts = [self._placed(end, CODES) if variant.record else dense]
         for field, cells in zip(variant.fields, end.fields, strict=True):
             parts.append(self.cells(cells, field.format) if cells else self._placed(end, field.name))
-        return Static(kind="quantized", parts=tuple(parts), records=self._records(end) if variant.record else None)
+        return Static(
+            kind="quantized", parts=tuple(parts), records=self._records(end) if variant.record else None
+        )
 
     def _placed(self, end: Storage, source: str) -> Static:
         assert end.variant.record is not None
-        return Static(kind="placed", pieces=tuple(self._piece(end, p) for p in end.variant.record.pieces_of(source)))
+        return Static(
+            kind="placed", pieces=tuple(self._piece(end, p) for p in end.variant.record.pieces_of(source))
+        )
 
     def _run(self, piece: Piece) -> placement.Run | None:
         """A run of several values must lie in the slots as it does in the row."""
         run = placement.byte_run(piece)
         if run is None or run.count == 1:
             return run
-        gapless = min([1 << self.tiling.columns.bits, *(extent & -extent for _, extent in self.tiling.columns.gaps)])
+        gapless = min(
+            [1 << self.tiling.columns.bits, *(extent & -extent for _, extent in self.tiling.columns.gaps)]
+        )
         return run if piece.source == CODES and run.count * run.step <= gapless else None
 
     def _piece(self, end: Storage, piece: Piece) -> Static:
@@ -158,7 +188,9 @@ class _Facts:
         assert record is not None
         runs = [piece for piece in record.pieces if self._run(piece)]
         filled = {(at + bit) // 8 for piece in runs for at in piece.positions for bit in range(piece.width)}
-        stretches = [list(g) for done, g in itertools.groupby(range(record.size), filled.__contains__) if not done]
+        stretches = [
+            list(g) for done, g in itertools.groupby(range(record.size), filled.__contains__) if not done
+        ]
         count = -(-self.tiling.columns.extent // record.span)
         return Static(
             operand=end.operand,

@@ -23,11 +23,21 @@ def text(job: Job, planned: Schedule) -> str:
     parts = [_body((folder / f"{name}.py").read_text(encoding="utf-8"), imports, {}) for name in SKELETON]
     for variant in job.variants:
         generated = (variant.scheme.folder / "triton_kernels.py").read_text(encoding="utf-8")
-        parts.append(_body(generated, imports, variant.function("triton_kernels", "quantize" if variant.quantizer else "dequantize").fn.__globals__))
+        parts.append(
+            _body(
+                generated,
+                imports,
+                variant.function(
+                    "triton_kernels", "quantize" if variant.quantizer else "dequantize"
+                ).fn.__globals__,
+            )
+        )
     for number, each in enumerate(planned.passes, 1):
         kernel, overlap = each.kernel, capability(arch) >= 90
         ends = zip(("dequantize", "quantize"), (kernel.source, kernel.sink), strict=True)
-        functions = ", ".join(name + end.variant.suffix if isinstance(end, Storage) else "None" for name, end in ends)
+        functions = ", ".join(
+            name + end.variant.suffix if isinstance(end, Storage) else "None" for name, end in ends
+        )
         options = compiler.options(shapes.threads(job, kernel.tiling, kernel.gathers), arch, overlap)
         parts.append(
             f"PLAN_{number} = {_literal(plan(kernel, arch, overlap))}\n\n\n"
@@ -53,7 +63,9 @@ def _body(module: str, imports: dict[str, None], values: dict[str, object]) -> s
             if isinstance(value := values.get(name := ast.unparse(node.targets[0])), Static):
                 kept.append(f"{name} = {_literal(value)}")
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            kept.append("\n".join(lines[min(n.lineno for n in (node, *node.decorator_list)) - 1 : node.end_lineno]))
+            kept.append(
+                "\n".join(lines[min(n.lineno for n in (node, *node.decorator_list)) - 1 : node.end_lineno])
+            )
     return "\n\n\n".join(kept)
 
 

@@ -7,10 +7,19 @@ import tempfile
 from pathlib import Path
 
 from qgen.runtime import cache
-from qgen.runtime.cuda import backend, driver, source
+from qgen.runtime.cuda import driver, source
 
 HERE = Path(__file__).parent
-COMPILE = ("g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pipe", "-ffp-contract=off", "-fno-strict-aliasing")
+COMPILE = (
+    "g++",
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-w",
+    "-pipe",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+)
 # Static data must stay within its own kernel's library, and the machine reports what the sanitizers find.
 KERNEL_OPTIONS = ("-O0", "-fvisibility=hidden", "-fsanitize=alignment,bounds", "-fno-gnu-unique", "-nostdlib")
 
@@ -45,7 +54,9 @@ extern "C" __attribute__((visibility("default"))) void entry(const void* a) {{ c
 
 def _launcher(function, blocks, threads, changing, fixed, device):
     def launch(*values):
-        argument = ctypes.create_string_buffer(changing.pack(*values) + fixed, changing.size + len(fixed) + 512)
+        argument = ctypes.create_string_buffer(
+            changing.pack(*values) + fixed, changing.size + len(fixed) + 512
+        )
         faults = _machine().launch(function, blocks, threads, argument)
         assert not faults, f"{faults} misaligned accesses, indices out of bounds or divergent barriers"
 
@@ -55,4 +66,4 @@ def _launcher(function, blocks, threads, changing, fixed, device):
 def install():
     """From now on the "cuda" backend runs CPU tensors, and only those."""
     driver.load, driver.launcher = _load, _launcher
-    backend.obstacle = lambda device: None
+    driver.obstacle = lambda device: None

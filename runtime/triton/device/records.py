@@ -76,12 +76,16 @@ def store_run(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, PLAN: tl.c
         words = words.to(tl.int64 if RUN.size > 4 else tl.int32) << shift
         SETS: tl.constexpr = column.numel // (RUN.count * RUN.step)
         words = tl.sum(tl.reshape(words, (row.shape[0], SETS, RUN.count, RUN.step)), 2)
-        slot = tl.arange(0, SETS)[None, :, None] * (RUN.count * RUN.step) + tl.arange(0, RUN.step)[None, None, :]
+        slot = (
+            tl.arange(0, SETS)[None, :, None] * (RUN.count * RUN.step) + tl.arange(0, RUN.step)[None, None, :]
+        )
         chunk, real = skip_gaps(slot // PLAN.chunk, PLAN.across)
         column = tile[4] + chunk * PLAN.chunk + slot % PLAN.chunk
         index = (column % RECORDS.span).to(tl.int32)
     for byte in tl.static_range(RUN.size):
-        found, exists = record_byte(tile, RECORDS, row, column, ((position(index, PIECE) - RUN.lead) >> 3) + byte, PLAN)
+        found, exists = record_byte(
+            tile, RECORDS, row, column, ((position(index, PIECE) - RUN.lead) >> 3) + byte, PLAN
+        )
         tl.store(found, (words >> (8 * byte)).to(tl.int8), exists & real)
 
 
@@ -112,6 +116,8 @@ def store_records(tile, RECORDS: tl.constexpr, results, PLAN: tl.constexpr):
         for byte in range(RECORDS.other_bytes[r][0], RECORDS.other_bytes[r][1]):
             total = tl.zeros((1, 1, 1), tl.int32)
             for i in tl.static_range(len(RECORDS.others)):
-                total += share_of_byte(tile, RECORDS, RECORDS.others[i], results[RECORDS.others[i].source], byte, PLAN)
+                total += share_of_byte(
+                    tile, RECORDS, RECORDS.others[i], results[RECORDS.others[i].source], byte, PLAN
+                )
             found, exists = record_byte(tile, RECORDS, row, tile[4] + record * RECORDS.span, byte, PLAN)
             tl.store(found, total.to(tl.int8), exists & (record < RECORDS.count))

@@ -94,7 +94,9 @@ def reduce_patches(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl
         size = key_of(v, "amax")
         largest = fold_all(size, USE, "key", PLAN)
         order = tl.reshape(tl.arange(0, v.numel), v.shape)
-        first = fold_all(tl.where(size == largest, 2 * (v.numel - order) - (bits_of(v) >> 31), 0), USE, "key", PLAN)
+        first = fold_all(
+            tl.where(size == largest, 2 * (v.numel - order) - (bits_of(v) >> 31), 0), USE, "key", PLAN
+        )
         return from_bits(largest | (first << 31))
     elif PLAN.ptx:
         return fold_all(tl.abs(v) if STATISTIC == "amax" else v, USE, STATISTIC, PLAN)

@@ -48,7 +48,11 @@ def cell_of(place, EXTENT: tl.constexpr):
 def cells(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
     """The cell at each place, whether it exists, and whether the place is its first."""
     row, column, real = places(tile, LEVEL, PLAN)
-    matrix, down, across = cell_of(tile[2], LEVEL.matrices), cell_of(row, LEVEL.rows), cell_of(column, LEVEL.columns)
+    matrix, down, across = (
+        cell_of(tile[2], LEVEL.matrices),
+        cell_of(row, LEVEL.rows),
+        cell_of(column, LEVEL.columns),
+    )
     exists = (down * LEVEL.rows < tile[5]) & (across * LEVEL.columns < tile[6])
     leads = real
     if LEVEL.matrices != 1:
@@ -62,7 +66,9 @@ def cells(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
 
 @triton.jit
 def row_address(tile, OPERAND: tl.constexpr, matrix, row):
-    return tile[0][OPERAND] + (matrix.to(tl.int64) * tile[1][OPERAND][0] + row.to(tl.int64) * tile[1][OPERAND][1])
+    return tile[0][OPERAND] + (
+        matrix.to(tl.int64) * tile[1][OPERAND][0] + row.to(tl.int64) * tile[1][OPERAND][1]
+    )
 
 
 @triton.jit
@@ -101,7 +107,9 @@ def store_cells(tile, CELLS: tl.constexpr, bits, PLAN: tl.constexpr):
     matrix, row, column, exists, leads = cells(tile, LEVEL, PLAN)
     if CELLS.extends_sign:
         bits = bits << (32 - CELLS.bits) >> (32 - CELLS.bits)
-    wanted = leads & (row // CELLS.down * CELLS.down * LEVEL.rows < tile[5]) & (column * LEVEL.columns < tile[6])
+    wanted = (
+        leads & (row // CELLS.down * CELLS.down * LEVEL.rows < tile[5]) & (column * LEVEL.columns < tile[6])
+    )
     if CELLS.down > 1:
         bits = tl.where(exists, bits, 0)
     tl.store(cell_address(tile, CELLS, matrix, row, column), bits, wanted)
