@@ -1,0 +1,24 @@
+"""A scheme's properties in words, for `list` and `show`."""
+
+import math
+
+import qgen
+from qgen.dsl.levels import ALL
+from qgen.runtime.scheme import Variant
+from qgen.runtime.shapes import round_up
+
+SIDE = 4096
+BITS_MEANING = f"Bits per value count codes and fields as stored, for a tensor of about {SIDE} x {SIDE}."
+
+
+def bits_per_value(variant: Variant) -> str:
+    rows = math.lcm(*(level.rows for level in variant.levels if level.rows != ALL))
+    spans = [level.columns for level in variant.levels if level.columns != ALL]
+    columns = math.lcm(*spans, variant.record.span if variant.record else 1)
+    shape = round_up(SIDE, rows), round_up(SIDE, columns)
+    q = qgen.empty(variant.scheme, shape, device="meta", arch=next(iter(variant.archs), None))
+    return f"{8 * q.nbytes / math.prod(shape):.2f}"
+
+
+def code_format(variant: Variant) -> str:
+    return " or ".join(format.name for format in variant.formats)

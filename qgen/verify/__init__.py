@@ -1,0 +1,1 @@
+"""Trying a scheme on the inputs that break quantizers."""
