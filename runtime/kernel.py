@@ -78,7 +78,7 @@ class Kernel:
     aligned: bool
     """Rows are contiguous and are made of whole, aligned vectors."""
     wide: bool
-    """Row and column numbers need 64 bits."""
+    """Row and column numbers or strides need 64 bits."""
     gathers: bool
     """It only leaves statistics for a later pass."""
     follows_own: bool

@@ -14,6 +14,7 @@ from qgen.runtime import backends, calls, graph_ops
 from qgen.runtime.calls import Call, Source
 from qgen.runtime.job import Job, Quantized, Run
 from qgen.runtime.reference import backend as reference
+from qgen.runtime.schedule import Unfusable
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.storage import check_tensor
 from qgen.runtime.tensor import QuantizedTensor, assemble
@@ -120,7 +121,14 @@ def _encode(
     plan = _find(key)
     if plan is None:
         call = calls.quantizing(source, scheme, dtype, scale_layout, arch, out, given)
-        plan = _keep(key, _quantize_plan(call, source.shape, scale_layout, backend))
+        try:
+            plan = _keep(key, _quantize_plan(call, source.shape, scale_layout, backend))
+        except Unfusable:
+            assert isinstance(source, QuantizedTensor)
+            x = dequantize(source, dtype, backend=backend, arch=arch)
+            return quantize(
+                x, scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, **given
+            )
     return plan(operands, out, given)  # type: ignore[no-any-return]
 
 
@@ -166,6 +174,11 @@ def _allocator(call: Call) -> Callable[[], list[torch.Tensor]]:
     return lambda: [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in wanted]
 
 
+def forget_plans() -> None:
+    """Plan every call afresh, as after a change of settings. Kernels stay compiled."""
+    _plans.clear()
+
+
 def _present(given: Mapping[str, Given]) -> dict[str, Given]:
     return {name: value for name, value in given.items() if value is not None}
 
@@ -192,7 +205,7 @@ def _find(key: Hashable) -> Callable[..., Any] | None:
 
 def _keep(key: Hashable, plan: Callable[..., Any]) -> Callable[..., Any]:
     if len(_plans) >= MAX_PLANS:
-        _plans.clear()  # kernels stay compiled, so planning again is cheap
+        forget_plans()
     _plans[key] = plan
     return plan
 

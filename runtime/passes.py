@@ -11,14 +11,17 @@ from qgen.runtime.reference.grid import Grid
 from qgen.runtime.schedule import Schedule
 from qgen.runtime.shapes import round_up
 
+Zeros = Callable[[int], Callable[[], torch.Tensor]]
+"""Given a count, a function that makes so many int32 zeros on the job's device."""
 
-def chain(job: Job, schedule: Schedule, launches: list[Run], zeros: Callable[[int], torch.Tensor]) -> Run:
-    """`zeros` makes so many int32 zeros on the job's device."""
+
+def chain(job: Job, schedule: Schedule, launches: list[Run], zeros: Zeros) -> Run:
     own = len(job.source.operands) + len(job.sink.operands) + len(job.given)
     if len(schedule.operands) == own:
         return launches[0]
     grid, spare = Grid(schedule.size, job.device), [None] * (len(schedule.operands) - own)
     *starts, total = itertools.accumulate((round_up(n, 4) for n in schedule.keys.values()), initial=0)
+    fresh_keys = zeros(total) if total else None
     folds = [fold for each in schedule.passes for fold in each.folds]
 
     def run(operands: list[Any]) -> None:
@@ -28,8 +31,8 @@ def chain(job: Job, schedule: Schedule, launches: list[Run], zeros: Callable[[in
         for fold in folds:
             parts = torch.empty(fold.patch.cells(*grid.size), dtype=torch.float32, device=job.device)
             operands[fold.parts] = operands[fold.totals] = parts
-        if total:
-            keys = zeros(total)
+        if fresh_keys:
+            keys = fresh_keys()
             for index, start in zip(schedule.keys, starts, strict=True):
                 operands[index] = keys[start:] if start else keys
         for each, launch in zip(schedule.passes, launches, strict=True):

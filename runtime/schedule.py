@@ -250,7 +250,9 @@ class _Scheduler:
 
     def _scratch(self, level: Level) -> Cells:
         matrix, row, column = shapes.contiguous_strides(level.cells(*self.size))
-        return self._cells(self._add(Operand((matrix, row, column), 4)), level)
+        return self._cells(
+            self._add(Operand((0 if level.matrices == ALL else matrix, row, column), 4)), level
+        )
 
     def _finish(
         self,
@@ -273,7 +275,7 @@ class _Scheduler:
             given=tuple(self._given()),
             statistics=tuple(uses.get(i) for i in range(len(self.quantizer.statistics))),
             aligned=self._aligned(),
-            wide=max(rows, columns) >= 1 << 30,
+            wide=max(rows, columns, *self._spans()) >= 1 << 30,
             gathers=after > 0,
             follows_own=before > 0 or bool(self.keys),
             backwards=after % 2 == 1,  # each pass starts where the last left data in the cache
@@ -283,6 +285,11 @@ class _Scheduler:
         if math.prod(tiles) >= 1 << 31:
             raise ValueError(f"a tensor of {matrices} matrices of {rows} by {columns} needs too many tiles")
         return Pass(kernel, tiles, tuple(folds))
+
+    def _spans(self) -> Iterable[int]:
+        """The byte counts that a kernel holds in a row or column number's type."""
+        yield from (variant.row_bytes(self.size[2]) for variant in self.job.variants)
+        yield from (max(o.strides[1:]) * o.itemsize // 2 for o in self.operands if o)
 
     def _given(self) -> Iterable[Cells | ByValue | None]:
         first = len(self.job.source.operands) + len(self.job.sink.operands)

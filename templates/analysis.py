@@ -1,11 +1,16 @@
 """Facts about a program that let every target take a faster way to the same bits."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from qgen.dsl.formats import Cast, FloatFormat, IntFormat, TableFormat
 from qgen.dsl.levels import ELEMENT
-from qgen.dsl.program import Node, Program
+from qgen.dsl.program import Node, Program, Reduction
 
+Test = Callable[[Node, int], bool]
+"""Takes a node and the position of one of its operands."""
+
+WHOLE = ("round_even", "round_away", "trunc")
 NEAR, FAR = 2.0**-38, 2.0**38
 """A fast quotient is exact between these, with room for the operations that it passes through."""
 
@@ -31,20 +36,15 @@ class Analysis:
         }
 
     def _blind(self, only_integers: bool) -> set[int]:
-        blind: set[int] = set()
-        for index in reversed(range(len(self.nodes))):
-            if index not in self.results and all(
-                _is_narrow_cast(self.nodes[user], only_integers)
-                or (user in blind and self._keeps_scale(self.nodes[user], index, only_integers))
-                for user in self.users[index]
-            ):
-                blind.add(index)
-        return blind
+        return self._seen_only_by(
+            lambda user, _: _is_narrow_cast(user, only_integers),
+            lambda user, operand: self._keeps_scale(user, operand, only_integers),
+        )
 
     def _keeps_scale(self, node: Node, operand: int, only_integers: bool) -> bool:
         """Whether a tiny or huge `operand` gives a result that is the same, or as tiny or huge."""
         others = [self.nodes[argument] for argument in node.args if argument != operand]
-        if node.op in ("neg", "abs", "round_even", "round_away", "trunc", "round_input", "where"):
+        if node.op in ("neg", "abs", "round_input", "where", *WHOLE):
             return True
         if node.op == "round":
             return isinstance(node.detail, Cast) and node.detail.high == float("inf")
@@ -55,25 +55,60 @@ class Analysis:
     @cached_property
     def nan_is_zero(self) -> set[int]:
         """Values whose NaN would only be cast to what +0 is cast to."""
-        found: set[int] = set()
-        for index in reversed(range(len(self.nodes))):
-            users = self.users[index]
-            if index not in self.results and all(
-                _has_no_nan(self.nodes[user]) or (self.nodes[user].op == "where" and user in found)
-                for user in users
+        return self._seen_only_by(
+            lambda user, operand: _has_no_nan(user), lambda user, _: self._keeps_zero(user)
+        )
+
+    def _keeps_zero(self, node: Node) -> bool:
+        """Whether +0 gives +0, and only NaN gives NaN."""
+        adds_zero = node.op == "add" and any(self.nodes[argument].detail == 0 for argument in node.args)
+        return adds_zero or node.op in ("where", *WHOLE)
+
+    @cached_property
+    def products(self) -> set[int]:
+        """Products of the input and a shared value, for which zero can stand in for NaN."""
+        return {
+            index
+            for index in self.nan_is_zero
+            if self.nodes[index].op == "mul"
+            and self.nodes[self.nodes[index].args[0]].op == "x"
+            and self.nodes[self.nodes[index].args[1]].level != ELEMENT
+        }
+
+    @cached_property
+    def never_nan(self) -> set[int]:
+        """Values that are not NaN, given that the quotients and products in `nan_is_zero` return zero for it."""
+        found = self.quotients & self.nan_is_zero | self.products
+        for index, node in enumerate(self.nodes):
+            numbers = node.args[1:] if node.op == "where" else node.args
+            if (
+                (node.op == "const" and node.detail == node.detail)
+                or (self._keeps_zero(node) and found.issuperset(numbers))
+                or (node.op == "round" and _has_no_nan(node))
             ):
                 found.add(index)
         return found
 
     @cached_property
-    def never_nan(self) -> set[int]:
-        """Values that are not NaN, given that the quotients in `nan_is_zero` return zero for it."""
-        found = self.quotients & self.nan_is_zero
-        for index, node in enumerate(self.nodes):
-            if (
-                (node.op == "const" and node.detail == node.detail)
-                or (node.op == "where" and found.issuperset(node.args[1:]))
-                or (node.op == "round" and _has_no_nan(node))
+    def any_zero(self) -> set[int]:
+        """Values whose -0 nothing can tell from +0."""
+
+        def hides(user: Node, operand: int) -> bool:
+            magnitude = isinstance(user.detail, Reduction) and user.detail.statistic == "amax"
+            return magnitude or user.op == "abs" or (user.op == "mul" and user.args == (operand, operand))
+
+        def passes(user: Node, operand: int) -> bool:
+            return user.op in ("add", "sub", "mul", "neg") or (user.op == "div" and user.args[1] != operand)
+
+        return self._seen_only_by(hides, passes)
+
+    def _seen_only_by(self, ends: Test, passes: Test) -> set[int]:
+        """The values whose every use either `ends`, or `passes` them on to another such value."""
+        found: set[int] = set()
+        for index in reversed(range(len(self.nodes))):
+            if index not in self.results and all(
+                ends(self.nodes[user], index) or (user in found and passes(self.nodes[user], index))
+                for user in self.users[index]
             ):
                 found.add(index)
         return found

@@ -47,15 +47,18 @@ class CudaPrinter(Printer):
         "neg": "(-{0})",
         "not": "(!{0})",
         "quotient": "quotient({0}, {1})",
-        "quotient_not_nan": "quotient<Operand::not_nan>({0}, {1})",
+        "quotient_or_zero": "quotient<Operand::not_nan>({0}, {1})",
+        "product_or_zero": "product_or_zero({0}, {1})",
         "function": "NAME({all})",
     }
 
     def constant(self, value: float) -> str:
         return f"one({number(value)})"
 
-    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str:
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool, any_zero: bool) -> str:
         known = ", Operand::not_nan" if not_nan else ""
+        if any_zero:
+            known = (known or ", Operand::any") + ", Zeros::any_sign"
         return (
             f"{op}<{self.symbols.of(cast.format)}{known}>({value}, {number(cast.low)}, {number(cast.high)})"
         )

@@ -93,15 +93,16 @@ class Printer(ABC):
     def _expression(self, index: int, args: list[str]) -> str:
         node = self.program.nodes[index]
         op, detail = node.op, node.detail
-        if op in self.operators and index not in self.fast_quotients():
-            return f"({args[0]} {self.operators[op]} {args[1]})"
         bare = [_bare(text) for text in args]
-        if index in self.fast_quotients():
-            return self.quotient(*bare, not_nan=index in self.analysis.never_nan)
+        if shortcut := self.spelling.get(self._shortcut(index)):
+            return shortcut.format(*bare)
+        if op in self.operators:
+            return f"({args[0]} {self.operators[op]} {args[1]})"
         if isinstance(detail, float):
             return self.constant(detail)
         if isinstance(detail, Cast):
-            return self.cast(op, bare[0], detail, not_nan=node.args[0] in self.analysis.never_nan)
+            not_nan, any_zero = node.args[0] in self.analysis.never_nan, index in self.analysis.any_zero
+            return self.cast(op, bare[0], detail, not_nan, any_zero)
         if isinstance(detail, Format):
             return self.decode(bare[0], detail)
         if isinstance(detail, Reduction):
@@ -114,11 +115,11 @@ class Printer(ABC):
         pattern = self.spelling.get(op) or self.spelling["function"].replace("NAME", op)
         return pattern.format(*(bare if "(" in pattern[1:] else args), all=", ".join(bare))
 
-    def fast_quotients(self) -> set[int]:
-        return self.analysis.quotients
-
-    def quotient(self, numerator: str, divisor: str, not_nan: bool) -> str:
-        return self.spelling["quotient_not_nan" if not_nan else "quotient"].format(numerator, divisor)
+    def _shortcut(self, index: int) -> str:
+        """A faster form of the operation, for the targets that spell it."""
+        if index in self.analysis.quotients:
+            return "quotient_or_zero" if index in self.analysis.never_nan else "quotient"
+        return "product_or_zero" if index in self.analysis.products else ""
 
     def operand(self, text: str, operand: Node, user: Node) -> str:
         return text
@@ -130,7 +131,7 @@ class Printer(ABC):
     def constant(self, value: float) -> str: ...
 
     @abstractmethod
-    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str: ...
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool, any_zero: bool) -> str: ...
 
     @abstractmethod
     def decode(self, bits: str, format: Format) -> str: ...

@@ -27,9 +27,6 @@ class ReferencePrinter(Printer):
         "function": "arithmetic.NAME({all})",
     }
 
-    def fast_quotients(self) -> set[int]:
-        return set()
-
     def operand(self, text: str, operand: Node, user: Node) -> str:
         return self._spread(
             text, operand.level, user.detail.over if isinstance(user.detail, Reduction) else user.level
@@ -46,7 +43,7 @@ class ReferencePrinter(Printer):
     def constant(self, value: float) -> str:
         return f"grid.constant({shortest(value) if math.isfinite(value) else self.symbols.python(value)})"
 
-    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str:
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool, any_zero: bool) -> str:
         return f"casts.{'round_to' if op == 'round' else op}({value}, {self.symbols.of(cast)})"
 
     def decode(self, bits: str, format: Format) -> str:

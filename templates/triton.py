@@ -10,7 +10,7 @@ from qgen.templates.printer import Printer
 
 HOMES = {
     "arithmetic": "ceil divide exponent floor maximum minimum negated number number_of_bits pow2 pow2_ceil "
-    "pow2_floor quotient round_away round_even trunc",
+    "pow2_floor product_or_zero quotient round_away round_even trunc",
     "formats": "decode encode round_to",
     "kernel": "load_part",
     "statistics": "given reduce",
@@ -35,7 +35,8 @@ class TritonPrinter(Printer):
         "max": "maximum({all}, PLAN)",
         **{name: name + "({0})" for name in ("exponent", "pow2_floor", "pow2_ceil")},
         "quotient": "quotient({0}, {1}, PLAN)",
-        "quotient_not_nan": "quotient({0}, {1}, PLAN, NOT_NAN=True)",
+        "quotient_or_zero": "quotient({0}, {1}, PLAN, NOT_NAN=True)",
+        "product_or_zero": "product_or_zero({0}, {1})",
         "function": "NAME({all}, PLAN)",
     }
 
@@ -44,8 +45,9 @@ class TritonPrinter(Printer):
             return f"number({shortest(value)})"
         return f"number_of_bits(0x{f32_bits(value):08X})"
 
-    def cast(self, op: str, value: str, cast: Cast, not_nan: bool) -> str:
+    def cast(self, op: str, value: str, cast: Cast, not_nan: bool, any_zero: bool) -> str:
         name, known = "round_to" if op == "round" else op, ", NOT_NAN=True" if not_nan else ""
+        known += ", ANY_ZERO=True" if any_zero else ""
         return f"{name}({value}, {self.symbols.of(cast)}FACTS, PLAN{known})"
 
     def decode(self, bits: str, format: Format) -> str:

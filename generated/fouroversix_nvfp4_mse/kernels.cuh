@@ -22,9 +22,9 @@ struct Arithmetic {
     const auto ratio_2_ = one(1.0f) / encode_scale_;
     const auto ratio_3_ = one(1.0f) / (ratio_2_ * scale_);
     const auto chosen_ = where(abs(ratio_3_) == one(infinity()), one(0.0f), ratio_3_);
-    const auto product_2_ = x * where(scale_ == one(0.0f), one(0.0f), chosen_);
+    const auto product_2_ = product_or_zero(x, where(scale_ == one(0.0f), one(0.0f), chosen_));
     const auto total_ = product_2_ + one(0.0f);
-    const auto code_ = round<E2M1_>(total_, -6.0f, 6.0f);
+    const auto code_ = round<E2M1_, Operand::not_nan, Zeros::any_sign>(total_, -6.0f, 6.0f);
     const auto ratio_4_ = ((code_ * scale_) * global_scale_) / one(1536.0f);
     const auto error_ = ratio_4_ - x;
     const auto sum_ = tile.template reduce<2, Sum>(error_ * error_);
@@ -34,14 +34,14 @@ struct Arithmetic {
     const auto ratio_5_ = one(1.0f) / (ratio_2_ * scale_2_);
     const auto chosen_2_ = where(abs(ratio_5_) == one(infinity()), one(0.0f), ratio_5_);
     const auto chosen_3_ = where(scale_2_ == one(0.0f), one(0.0f), chosen_2_);
-    const auto total_2_ = (x * chosen_3_) + one(0.0f);
-    const auto code_2_ = round<E2M1_>(total_2_, -6.0f, 6.0f);
+    const auto total_2_ = product_or_zero(x, chosen_3_) + one(0.0f);
+    const auto code_2_ = round<E2M1_, Operand::not_nan, Zeros::any_sign>(total_2_, -6.0f, 6.0f);
     const auto ratio_6_ = ((code_2_ * scale_2_) * global_scale_) / one(1536.0f);
     const auto error_2_ = ratio_6_ - x;
     const auto sum_2_ = tile.template reduce<3, Sum>(error_2_ * error_2_);
     const auto test_ = sum_2_ < sum_;
     const auto chosen_4_ = where(test_, unrounded_scale_2_, unrounded_scale_);
-    const auto codes_ = encode<E2M1_>(where(test_, total_2_, total_), -6.0f, 6.0f);
+    const auto codes_ = encode<E2M1_, Operand::not_nan>(where(test_, total_2_, total_), -6.0f, 6.0f);
     const auto scale_bits_ = encode<E4M3FN_>(chosen_4_, -448.0f, 448.0f);
     tile.store(codes_, global_scale_bits_, scale_bits_);
   }

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits
+from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, product_or_zero
 from qgen.runtime.triton.device.formats import decode, encode, round_to
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -40,8 +40,8 @@ def quantize(x, tile, PLAN: tl.constexpr):
     ratio_3_ = divide(number(1.0), ratio_2_ * scale_)
     chosen_ = tl.where(tl.abs(ratio_3_) == number_of_bits(0x7F800000), number(0.0), ratio_3_)
     chosen_2_ = tl.where(scale_ == number(0.0), number(0.0), chosen_)
-    total_ = (x * chosen_2_) + number(0.0)
-    code_ = round_to(total_, TO_E2M1_FACTS, PLAN)
+    total_ = product_or_zero(x, chosen_2_) + number(0.0)
+    code_ = round_to(total_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
     ratio_4_ = divide((code_ * scale_) * global_scale_, number(1536.0))
     error_ = ratio_4_ - x
     sum_ = reduce(error_ * error_, tile, 2, "sum", PLAN)
@@ -51,14 +51,14 @@ def quantize(x, tile, PLAN: tl.constexpr):
     ratio_5_ = divide(number(1.0), ratio_2_ * scale_2_)
     chosen_3_ = tl.where(tl.abs(ratio_5_) == number_of_bits(0x7F800000), number(0.0), ratio_5_)
     chosen_4_ = tl.where(scale_2_ == number(0.0), number(0.0), chosen_3_)
-    total_2_ = (x * chosen_4_) + number(0.0)
-    code_2_ = round_to(total_2_, TO_E2M1_FACTS, PLAN)
+    total_2_ = product_or_zero(x, chosen_4_) + number(0.0)
+    code_2_ = round_to(total_2_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
     ratio_6_ = divide((code_2_ * scale_2_) * global_scale_, number(1536.0))
     error_2_ = ratio_6_ - x
     sum_2_ = reduce(error_2_ * error_2_, tile, 3, "sum", PLAN)
     test_ = sum_2_ < sum_
     chosen_5_ = tl.where(test_, unrounded_scale_2_, unrounded_scale_)
-    codes_ = encode(tl.where(test_, total_2_, total_), TO_E2M1_FACTS, PLAN)
+    codes_ = encode(tl.where(test_, total_2_, total_), TO_E2M1_FACTS, PLAN, NOT_NAN=True)
     scale_bits_ = encode(chosen_5_, TO_E4M3FN_FACTS, PLAN)
     return (codes_, global_scale_bits_, scale_bits_)
 

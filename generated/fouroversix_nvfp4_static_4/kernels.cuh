@@ -20,8 +20,8 @@ struct Arithmetic {
     const auto scale_ = decode<E4M3FN_>(scale_bits_);
     const auto ratio_2_ = one(1.0f) / ((one(1.0f) / encode_scale_) * scale_);
     const auto chosen_ = where(abs(ratio_2_) == one(infinity()), one(0.0f), ratio_2_);
-    const auto product_ = x * where(scale_ == one(0.0f), one(0.0f), chosen_);
-    const auto codes_ = encode<E2M1_>(product_ + one(0.0f), -6.0f, 6.0f);
+    const auto product_ = product_or_zero(x, where(scale_ == one(0.0f), one(0.0f), chosen_));
+    const auto codes_ = encode<E2M1_, Operand::not_nan>(product_ + one(0.0f), -6.0f, 6.0f);
     tile.store(codes_, global_scale_bits_, scale_bits_);
   }
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits
+from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, product_or_zero
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -39,7 +39,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     ratio_2_ = divide(number(1.0), divide(number(1.0), encode_scale_) * scale_)
     chosen_ = tl.where(tl.abs(ratio_2_) == number_of_bits(0x7F800000), number(0.0), ratio_2_)
     chosen_2_ = tl.where(scale_ == number(0.0), number(0.0), chosen_)
-    codes_ = encode((x * chosen_2_) + number(0.0), TO_E2M1_FACTS, PLAN)
+    codes_ = encode(product_or_zero(x, chosen_2_) + number(0.0), TO_E2M1_FACTS, PLAN, NOT_NAN=True)
     return (codes_, global_scale_bits_, scale_bits_)
 
 

@@ -12,7 +12,7 @@ struct Arithmetic {
     const auto d_ = amax_ / one(127.0f);
     const auto ratio_ = one(1.0f) / d_;
     const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);
-    const auto codes_ = encode<INT8_>(round_away(x * chosen_), -128.0f, 127.0f);
+    const auto codes_ = encode<INT8_, Operand::not_nan>(round_away(product_or_zero(x, chosen_)), -128.0f, 127.0f);
     const auto scale_bits_ = encode<F16_>(d_, -infinity(), infinity());
     tile.store(codes_, scale_bits_);
   }

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, round_away
+from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, product_or_zero, round_away
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import reduce
@@ -27,7 +27,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     d_ = divide(amax_, number(127.0))
     ratio_ = divide(number(1.0), d_)
     chosen_ = tl.where(tl.abs(ratio_) == number_of_bits(0x7F800000), number(0.0), ratio_)
-    codes_ = encode(round_away(x * chosen_, PLAN), TO_INT8_FACTS, PLAN)
+    codes_ = encode(round_away(product_or_zero(x, chosen_), PLAN), TO_INT8_FACTS, PLAN, NOT_NAN=True)
     scale_bits_ = encode(d_, TO_F16_FACTS, PLAN)
     return (codes_, scale_bits_)
 

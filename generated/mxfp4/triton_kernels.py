@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, pow2_floor
+from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, pow2_floor, product_or_zero
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -27,7 +27,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     chosen_ = tl.where(tl.abs(amax_) < number_of_bits(0x7F800000), pow2_floor(amax_) * number(0.25), number_of_bits(0x7FC00000))
     scale_bits_ = encode(given(chosen_, tile, 0, PLAN), TO_E8M0_FACTS, PLAN)
     scale_ = decode(scale_bits_, E8M0_FACTS, PLAN)
-    codes_ = encode(x * divide(number(1.0), scale_), TO_E2M1_FACTS, PLAN)
+    codes_ = encode(product_or_zero(x, divide(number(1.0), scale_)), TO_E2M1_FACTS, PLAN, NOT_NAN=True)
     return (codes_, scale_bits_)
 
 

@@ -21,7 +21,7 @@ struct Arithmetic {
     const auto block_step_ = scale_ * global_scale_;
     const auto chosen_2_ = where(block_step_ == one(0.0f), one(infinity()), block_step_);
     const auto ratio_ = quotient<Operand::not_nan>(x, chosen_2_);
-    const auto code_ = round<E2M1_, Operand::not_nan>(ratio_, -6.0f, 6.0f);
+    const auto code_ = round<E2M1_, Operand::not_nan, Zeros::any_sign>(ratio_, -6.0f, 6.0f);
     const auto error_ = (code_ * block_step_) - x;
     const auto sum_ = tile.template reduce<2, Sum>(error_ * error_);
     const auto unrounded_scale_2_ = tile.template given<1>((chosen_ * one(0.25f)) / global_scale_);
@@ -30,7 +30,7 @@ struct Arithmetic {
     const auto block_step_2_ = scale_2_ * global_scale_;
     const auto chosen_3_ = where(block_step_2_ == one(0.0f), one(infinity()), block_step_2_);
     const auto ratio_2_ = quotient<Operand::not_nan>(x, chosen_3_);
-    const auto code_2_ = round<E2M1_, Operand::not_nan>(ratio_2_, -6.0f, 6.0f);
+    const auto code_2_ = round<E2M1_, Operand::not_nan, Zeros::any_sign>(ratio_2_, -6.0f, 6.0f);
     const auto error_2_ = (code_2_ * block_step_2_) - x;
     const auto sum_2_ = tile.template reduce<3, Sum>(error_2_ * error_2_);
     const auto test_ = sum_2_ < sum_;

@@ -39,7 +39,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     block_step_ = scale_ * global_scale_
     chosen_2_ = tl.where(block_step_ == number(0.0), number_of_bits(0x7F800000), block_step_)
     ratio_3_ = quotient(x, chosen_2_, PLAN, NOT_NAN=True)
-    code_ = round_to(ratio_3_, TO_E2M1_FACTS, PLAN, NOT_NAN=True)
+    code_ = round_to(ratio_3_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
     error_ = (code_ * block_step_) - x
     sum_ = reduce(error_ * error_, tile, 2, "sum", PLAN)
     unrounded_scale_2_ = given(divide(chosen_ * number(0.25), global_scale_), tile, 1, PLAN)
@@ -48,7 +48,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     block_step_2_ = scale_2_ * global_scale_
     chosen_3_ = tl.where(block_step_2_ == number(0.0), number_of_bits(0x7F800000), block_step_2_)
     ratio_4_ = quotient(x, chosen_3_, PLAN, NOT_NAN=True)
-    code_2_ = round_to(ratio_4_, TO_E2M1_FACTS, PLAN, NOT_NAN=True)
+    code_2_ = round_to(ratio_4_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
     error_2_ = (code_2_ * block_step_2_) - x
     sum_2_ = reduce(error_2_ * error_2_, tile, 3, "sum", PLAN)
     test_ = sum_2_ < sum_

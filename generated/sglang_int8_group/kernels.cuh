@@ -13,7 +13,7 @@ struct Arithmetic {
     const auto unrounded_scale_ = tile.template given<1>(max(amax_, eps_) / one(127.0f));
     const auto scale_bits_ = encode<F32_>(unrounded_scale_, -infinity(), infinity());
     const auto scale_ = decode<F32_>(scale_bits_);
-    const auto codes_ = encode<INT8_>(trunc(quotient(x, scale_)), -128.0f, 127.0f);
+    const auto codes_ = encode<INT8_, Operand::not_nan>(trunc(quotient<Operand::not_nan>(x, scale_)), -128.0f, 127.0f);
     tile.store(codes_, scale_bits_);
   }
 

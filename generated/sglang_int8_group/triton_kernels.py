@@ -28,7 +28,8 @@ def quantize(x, tile, PLAN: tl.constexpr):
     ratio_ = divide(maximum(amax_, eps_, PLAN), number(127.0))
     scale_bits_ = encode(given(ratio_, tile, 1, PLAN), TO_F32_FACTS, PLAN)
     scale_ = decode(scale_bits_, F32_FACTS, PLAN)
-    codes_ = encode(trunc(quotient(x, scale_, PLAN), PLAN), TO_INT8_FACTS, PLAN)
+    value_ = trunc(quotient(x, scale_, PLAN, NOT_NAN=True), PLAN)
+    codes_ = encode(value_, TO_INT8_FACTS, PLAN, NOT_NAN=True)
     return (codes_, scale_bits_)
 
 

@@ -15,7 +15,7 @@ struct Arithmetic {
     const auto scale_ = decode<F32_>(scale_bits_);
     const auto ratio_ = one(1.0f) / scale_;
     const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);
-    const auto codes_ = encode<INT8_>(trunc(x * chosen_), -128.0f, 127.0f);
+    const auto codes_ = encode<INT8_, Operand::not_nan>(trunc(product_or_zero(x, chosen_)), -128.0f, 127.0f);
     tile.store(codes_, scale_bits_);
   }
 

@@ -10,7 +10,8 @@ struct Arithmetic {
   static QG_FN void quantize(const Tile& tile, const Values& x) {
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto bounded_ = max(amax_, one(1e-10f));
-    const auto codes_ = encode<INT8_>(round_away(x * (one(127.0f) / bounded_)), -128.0f, 127.0f);
+    const auto value_ = round_away(product_or_zero(x, one(127.0f) / bounded_));
+    const auto codes_ = encode<INT8_, Operand::not_nan>(value_, -128.0f, 127.0f);
     const auto scale_bits_ = encode<F32_>(bounded_ / one(127.0f), -infinity(), infinity());
     tile.store(codes_, scale_bits_);
   }

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.runtime.triton.device.arithmetic import divide, maximum, number, round_away
+from qgen.runtime.triton.device.arithmetic import divide, maximum, number, product_or_zero, round_away
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import reduce
@@ -25,8 +25,8 @@ TO_F32_FACTS = cast_facts(TO_F32_)
 def quantize(x, tile, PLAN: tl.constexpr):
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     bounded_ = maximum(amax_, number(1e-10), PLAN)
-    value_ = round_away(x * divide(number(127.0), bounded_), PLAN)
-    codes_ = encode(value_, TO_INT8_FACTS, PLAN)
+    product_ = product_or_zero(x, divide(number(127.0), bounded_))
+    codes_ = encode(round_away(product_, PLAN), TO_INT8_FACTS, PLAN, NOT_NAN=True)
     scale_bits_ = encode(divide(bounded_, number(127.0)), TO_F32_FACTS, PLAN)
     return (codes_, scale_bits_)
 

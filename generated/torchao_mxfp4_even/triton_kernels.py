@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, maximum, number, number_of_bits, pow2_floor
+from qgen.runtime.triton.device.arithmetic import (
+    divide,
+    maximum,
+    number,
+    number_of_bits,
+    pow2_floor,
+    product_or_zero,
+)
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -30,7 +37,8 @@ def quantize(x, tile, PLAN: tl.constexpr):
     scale_bits_ = encode(given(chosen_2_, tile, 0, PLAN), TO_E8M0_FACTS, PLAN)
     scale_ = decode(scale_bits_, E8M0_FACTS, PLAN)
     bounded_ = maximum(scale_, number_of_bits(0x00800000), PLAN)
-    codes_ = encode(x * divide(number(1.0), bounded_), TO_E2M1_FACTS, PLAN)
+    product_ = product_or_zero(x, divide(number(1.0), bounded_))
+    codes_ = encode(product_, TO_E2M1_FACTS, PLAN, NOT_NAN=True)
     return (codes_, scale_bits_)
 
 

@@ -12,8 +12,8 @@ struct Arithmetic {
     const auto chosen_ = where(abs(amax_) < one(infinity()), pow2_floor(amax_) * one(0.25f), one(not_a_number()));
     const auto scale_bits_ = encode<E8M0_>(tile.template given<0>(chosen_), 0x1.0000000000000p-127f, 1.7014118e+38f);
     const auto scale_ = decode<E8M0_>(scale_bits_);
-    const auto product_ = x * (one(1.0f) / max(scale_, one(1.1754944e-38f)));
-    const auto codes_ = encode<E2M1_>(product_, -6.0f, 6.0f);
+    const auto product_ = product_or_zero(x, one(1.0f) / max(scale_, one(1.1754944e-38f)));
+    const auto codes_ = encode<E2M1_, Operand::not_nan>(product_, -6.0f, 6.0f);
     tile.store(codes_, scale_bits_);
   }
 

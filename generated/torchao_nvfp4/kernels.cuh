@@ -18,7 +18,8 @@ struct Arithmetic {
     const auto bounded_ = max((amax_2_ / one(6.0f)) / global_scale_, one(0.015625f));
     const auto scale_bits_ = encode<E4M3FN_>(tile.template given<1>(bounded_), -448.0f, 448.0f);
     const auto scale_ = decode<E4M3FN_>(scale_bits_);
-    const auto codes_ = encode<E2M1_>(x * ((one(1.0f) / global_scale_) / scale_), -6.0f, 6.0f);
+    const auto product_ = product_or_zero(x, (one(1.0f) / global_scale_) / scale_);
+    const auto codes_ = encode<E2M1_, Operand::not_nan>(product_, -6.0f, 6.0f);
     tile.store(codes_, global_scale_bits_, scale_bits_);
   }
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, maximum, number
+from qgen.runtime.triton.device.arithmetic import divide, maximum, number, product_or_zero
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -38,7 +38,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     scale_bits_ = encode(unrounded_scale_, TO_E4M3FN_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
     ratio_3_ = divide(divide(number(1.0), global_scale_), scale_)
-    codes_ = encode(x * ratio_3_, TO_E2M1_FACTS, PLAN)
+    codes_ = encode(product_or_zero(x, ratio_3_), TO_E2M1_FACTS, PLAN, NOT_NAN=True)
     return (codes_, global_scale_bits_, scale_bits_)
 
 

@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.runtime.triton.device.arithmetic import divide, maximum, number, number_of_bits, trunc
+from qgen.runtime.triton.device.arithmetic import (
+    divide,
+    maximum,
+    number,
+    number_of_bits,
+    product_or_zero,
+    trunc,
+)
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -30,7 +37,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     scale_ = decode(scale_bits_, F32_FACTS, PLAN)
     ratio_2_ = divide(number(1.0), scale_)
     chosen_ = tl.where(tl.abs(ratio_2_) == number_of_bits(0x7F800000), number(0.0), ratio_2_)
-    codes_ = encode(trunc(x * chosen_, PLAN), TO_INT8_FACTS, PLAN)
+    codes_ = encode(trunc(product_or_zero(x, chosen_), PLAN), TO_INT8_FACTS, PLAN, NOT_NAN=True)
     return (codes_, scale_bits_)
 
 

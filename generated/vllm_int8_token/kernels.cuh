@@ -11,7 +11,7 @@ struct Arithmetic {
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto ratio_ = one(127.0f) / amax_;
     const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);
-    const auto codes_ = encode<INT8_>(x * chosen_, -128.0f, 127.0f);
+    const auto codes_ = encode<INT8_, Operand::not_nan>(product_or_zero(x, chosen_), -128.0f, 127.0f);
     const auto scale_bits_ = encode<F32_>(amax_ / one(127.0f), -infinity(), infinity());
     tile.store(codes_, scale_bits_);
   }

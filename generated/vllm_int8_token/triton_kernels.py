@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits
+from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, product_or_zero
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import reduce
@@ -26,7 +26,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(number(127.0), amax_)
     chosen_ = tl.where(tl.abs(ratio_) == number_of_bits(0x7F800000), number(0.0), ratio_)
-    codes_ = encode(x * chosen_, TO_INT8_FACTS, PLAN)
+    codes_ = encode(product_or_zero(x, chosen_), TO_INT8_FACTS, PLAN, NOT_NAN=True)
     scale_bits_ = encode(divide(amax_, number(127.0)), TO_F32_FACTS, PLAN)
     return (codes_, scale_bits_)
 

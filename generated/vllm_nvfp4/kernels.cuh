@@ -19,7 +19,7 @@ struct Arithmetic {
     const auto scale_ = decode<E4M3FN_>(scale_bits_);
     const auto ratio_ = one(1.0f) / (scale_ * (one(1.0f) / global_scale_));
     const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);
-    const auto codes_ = encode<E2M1_>(x * chosen_, -6.0f, 6.0f);
+    const auto codes_ = encode<E2M1_, Operand::not_nan>(product_or_zero(x, chosen_), -6.0f, 6.0f);
     tile.store(codes_, global_scale_bits_, scale_bits_);
   }
 

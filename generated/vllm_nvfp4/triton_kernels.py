@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, maximum, number, number_of_bits
+from qgen.runtime.triton.device.arithmetic import divide, maximum, number, number_of_bits, product_or_zero
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -37,7 +37,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
     ratio_2_ = divide(number(1.0), scale_ * divide(number(1.0), global_scale_))
     chosen_ = tl.where(tl.abs(ratio_2_) == number_of_bits(0x7F800000), number(0.0), ratio_2_)
-    codes_ = encode(x * chosen_, TO_E2M1_FACTS, PLAN)
+    codes_ = encode(product_or_zero(x, chosen_), TO_E2M1_FACTS, PLAN, NOT_NAN=True)
     return (codes_, global_scale_bits_, scale_bits_)
 
 

@@ -25,7 +25,7 @@ def obstacle(device: torch.device) -> str | None:
 def prepare(job: Job) -> Run:
     planned = schedule(job, shapes)
     launches = [_launcher(job, planned, each) for each in planned.passes]
-    return passes.chain(job, planned, launches, lambda count: _zeros(count, job.device)())
+    return passes.chain(job, planned, launches, functools.partial(_zeros, device=job.device))
 
 
 def sources(job: Job) -> list[str]:
@@ -74,7 +74,6 @@ def _divisor(value: int) -> tuple[int, int, int]:
     return value, -(-(1 << shift) // value), shift
 
 
-@functools.lru_cache(1024)
 def _zeros(count: int, device: torch.device) -> Callable[[], torch.Tensor]:
     blocks = -(-count // CLEAR_THREADS)
     launch = driver.launcher(

@@ -15,7 +15,7 @@ from qgen.runtime.kernel import ByValue, Cells, Emit, InTile, Kernel, Storage, V
 from qgen.runtime.scheme import Reduce, Variant
 
 SKELETON = (
-    "many", "arithmetic", "formats", "bytes", "tile", "cells", "values", "statistics", "quotient", "storage", "kernel",
+    "many", "arithmetic", "bytes", "formats", "tile", "cells", "values", "statistics", "division", "storage", "kernel",
 )  # fmt: skip
 FORMATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 

@@ -1,5 +1,6 @@
 """Running a job with Triton kernels, compiled or in Triton's interpreter."""
 
+import functools
 import importlib.util
 import math
 import os
@@ -34,9 +35,8 @@ def prepare(job: Job) -> Run:
     launches = [
         (_interpreter if interpreting() else _launcher)(job, planned, each) for each in planned.passes
     ]
-    return passes.chain(
-        job, planned, launches, lambda n: torch.zeros(n, dtype=torch.int32, device=job.device)
-    )
+    zeros = functools.partial(torch.zeros, dtype=torch.int32, device=job.device)
+    return passes.chain(job, planned, launches, lambda count: functools.partial(zeros, count))
 
 
 def sources(job: Job) -> list[str]:

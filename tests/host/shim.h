@@ -28,7 +28,6 @@ inline float __fadd_rn(float a, float b) { return gpu_result(a + b); }
 inline float __fsub_rn(float a, float b) { return gpu_result(a - b); }
 inline float __fmul_rn(float a, float b) { return gpu_result(a * b); }
 inline float __fdiv_rn(float a, float b) { return gpu_result(a / b); }
-inline float __frcp_rn(float a) { return gpu_result(1.0f / a); }
 inline float __fsqrt_rn(float a) { return gpu_result(sqrtf(a)); }
 inline float __fmaf_rn(float a, float b, float c) { return gpu_result(fmaf(a, b, c)); }
 inline float __int2float_rn(int n) { return float(n); }
@@ -36,6 +35,7 @@ inline int __float2int_rz(float v) { return v != v ? 0 : v >= 0x1p31f ? 0x7fffff
 inline int __float2int_rn(float v) { return __float2int_rz(rintf(v)); }
 inline int __float2int_rd(float v) { return __float2int_rz(floorf(v)); }
 inline unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
+inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 inline void atomicMax(unsigned* place, unsigned v) { *place = max(*place, v); }
 inline void atomicOr(unsigned* place, unsigned v) { *place |= v; }
 
@@ -106,7 +106,11 @@ inline u32 to_e4m3x2(float low, float high) { return narrow_pair<4, 3>(low, high
 inline u32 to_e5m2x2(float low, float high) { return narrow_pair<5, 2>(low, high, 57344); }
 inline u32 e4m3x2_to_f16x2(u32 pair) { return to_f16x2(widen_float(pair & 0xff, 4, 3), widen_float(pair >> 8 & 0xff, 4, 3)); }
 inline float from_f16(u32 bits) { return widen_float(bits & 0xffff, 5, 10); }
-inline int to_int8(float v) { return __float2int_rn(v == v ? fminf(fmaxf(v, -128), 127) : 0); }
+inline float reciprocal(float v) { return gpu_result(1.0f / v); }
+inline u8* advance(u8* address, u32 count, u32 stride) { return address + u64(count) * stride; }
+inline float is_greater(float a, float b) { return a > b; }
+inline u32 to_int8(float v) { return __float2int_rn(v == v ? fminf(fmaxf(v, -128), 127) : 0) & 0xff; }
+inline u32 to_int8x2(float low, float high, u32 above) { return to_int8(low) | to_int8(high) << 8 | above << 16; }
 
 }  // namespace hw
 }  // namespace qg

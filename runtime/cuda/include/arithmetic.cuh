@@ -40,20 +40,16 @@ QG_FN float round_away(float v) { return truncf(__fadd_rn(v, copysignf(0x1.fffff
 
 }  // namespace scalar
 
-#define QG_LIFT1(name, result)                                                         \
-  template <class T, int N>                                                            \
-  QG_FN auto name(const Many<T, N>& as) {                                              \
-    return tabulate<N>([&](int i) { const T a = as.at[i]; return result; });           \
+#define QG_LIFT1(name, result)                             \
+  template <class T, int U, int W>                         \
+  QG_FN auto name(const Many<T, U, W>& as) {               \
+    return each([](T a) { return result; }, as);           \
   }
 
-#define QG_LIFT2(name, result)                                                         \
-  template <class T, int M, int N>                                                     \
-  QG_FN auto name(const Many<T, M>& as, const Many<T, N>& bs) {                        \
-    constexpr int size = larger(M, N);                                                 \
-    return tabulate<size>([&](int i) {                                                 \
-      const T a = pick<size>(as, i), b = pick<size>(bs, i);                            \
-      return result;                                                                   \
-    });                                                                                \
+#define QG_LIFT2(name, result)                                          \
+  template <class T, int U, int W, int Ub, int Wb>                      \
+  QG_FN auto name(const Many<T, U, W>& as, const Many<T, Ub, Wb>& bs) { \
+    return each([](T a, T b) { return result; }, as, bs);               \
   }
 
 QG_LIFT1(operator-, -a)
@@ -72,7 +68,6 @@ QG_LIFT1(pow2_ceil, scalar::power_of_two(a, 0x7fffff))
 QG_LIFT2(operator+, __fadd_rn(a, b))
 QG_LIFT2(operator-, __fsub_rn(a, b))
 QG_LIFT2(operator*, __fmul_rn(a, b))
-QG_LIFT2(operator/, __fdiv_rn(a, b))
 QG_LIFT2(operator<, a < b)
 QG_LIFT2(operator<=, a <= b)
 QG_LIFT2(operator==, a == b)
@@ -82,10 +77,9 @@ QG_LIFT2(operator|, a || b)
 QG_LIFT2(min, hw::min(a, b))
 QG_LIFT2(max, hw::max(a, b))
 
-template <class T, int L, int M, int N>
-QG_FN auto where(const Many<bool, L>& truth, const Many<T, M>& a, const Many<T, N>& b) {
-  constexpr int size = larger(L, larger(M, N));
-  return tabulate<size>([&](int i) { return pick<size>(truth, i) ? pick<size>(a, i) : pick<size>(b, i); });
+template <class Truth, class A, class B>
+QG_FN auto where(const Truth& truths, const A& as, const B& bs) {
+  return each([](bool truth, decltype(as(0)) a, decltype(as(0)) b) { return truth ? a : b; }, truths, as, bs);
 }
 
 }  // namespace qg

@@ -21,6 +21,27 @@ struct Words {
   }
 };
 
+// Codes, along with the dense words that they came from or are bound for.
+template <int Bits, int U, int W>
+struct Packed : Many<u32, U, W> {
+  Words<Bits * W> words[U];
+
+  QG_FN Packed& unpack() {
+    QG_UNROLL for (int i = 0; i < U * W; ++i) this->at[i / W][i % W] = words[i / W].get(i % W * Bits, Bits);
+    return *this;
+  }
+};
+
+template <int Bits, int Chunk, int U, int W>
+QG_FN auto words_of(const Many<u32, U, W>& codes, int u, int count = Chunk) {
+  Words<Bits * Chunk> words;
+  QG_UNROLL for (int v = 0; v < Chunk; ++v) words.put(v * Bits, Bits, v < count ? codes(u, v) : 0);
+  return words;
+}
+
+template <int Bits, int Chunk, int U>
+QG_FN auto words_of(const Packed<Bits, U, Chunk>& codes, int u) { return codes.words[U > 1 ? u : 0]; }
+
 template <int Bytes> struct alignas(Bytes) Unit { u32 at[Bytes / 4]; };
 template <> struct Unit<2> { u16 at[1]; };
 template <> struct Unit<1> { u8 at[1]; };
@@ -51,14 +72,14 @@ QG_FN void store_aligned(const Words<Bits>& words, u8* address) {
 
 // The slow way: the first `count` units, `stride` bytes apart.
 template <int Width, int Bits>
-QG_FN void load_strided(Words<Bits>& words, const u8* address, i64 stride, int count) {
+QG_FN void load_strided(Words<Bits>& words, const u8* address, u64 stride, int count) {
   QG_UNROLL for (int i = 0; i < Bits / 8 / Width; ++i) {
     if (i < count) load_unit<Width>(words, i * Width, address + i * stride);
   }
 }
 
 template <int Width, int Bits>
-QG_FN void store_strided(const Words<Bits>& words, u8* address, i64 stride, int count) {
+QG_FN void store_strided(const Words<Bits>& words, u8* address, u64 stride, int count) {
   QG_UNROLL for (int i = 0; i < Bits / 8 / Width; ++i) {
     if (i < count) reinterpret_cast<Unit<Width>*>(address + i * stride)->at[0] = words.get(8 * Width * i, 8 * Width);
   }

@@ -23,37 +23,38 @@ struct Cells {
   template <class Tile>
   static QG_FN u8* address(const Tile& tile, typename Tile::Cell c) {
     const u32 inner = take_digits(RowDigits{}, c.row) + take_digits(ColumnDigits{}, c.column);
-    return tile.template address<I>(c.matrix, c.row) + c.column * tile.template column_stride<I>() + inner;
+    if constexpr (L::rows == all && L::columns == all) return tile.starts[I];
+    return tile.template address<I>(c.row, c.column, tile.template column_stride<I>()) + inner;
   }
 
   template <class Tile>
   static QG_FN auto load(const Tile& tile) {
-    constexpr int width = Tile::template width<L>;
-    Many<u32, Tile::unroll * width> values;
-    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      Words<8 * Bytes * width> words;
+    constexpr int chunks = Tile::template chunks<L>, width = Tile::template width<L>;
+    Words<8 * Bytes * width> words[chunks];
+    QG_UNROLL for (int u = 0; u < chunks; ++u) {
       QG_UNROLL for (int v = 0; v < (Packed ? 1 : width); ++v) {
         const auto cell = tile.template cell<L>(u, v);
         if (!tile.template exists<L>(cell)) continue;
-        if constexpr (Packed) load_aligned(words, address(tile, cell));
-        else load_unit<Bytes>(words, v * Bytes, address(tile, cell));
+        if constexpr (Packed) load_aligned(words[u], address(tile, cell));
+        else load_unit<Bytes>(words[u], v * Bytes, address(tile, cell));
       }
-      QG_UNROLL for (int v = 0; v < width; ++v) values.at[u * width + v] = words.get(8 * Bytes * v, 8 * Bytes);
     }
-    return values;
+    return tabulate<chunks, width>([&](int u, int v) { return words[u].get(8 * Bytes * v, 8 * Bytes); });
   }
 
   // Also zeroes the padding that completes the layout's digits.
-  template <class Tile, int N>
-  static QG_FN void store(const Tile& tile, const Many<u32, N>& values) {
-    constexpr int width = Tile::template width<L>, down = multiple(RowDigits{}), across = multiple(ColumnDigits{});
-    QG_UNROLL for (int i = 0; i < Tile::unroll * width; ++i) {
-      auto cell = tile.template cell<L>(i / width, i % width);
-      const bool wanted = tile.template exists<L>({cell.matrix, cell.row / down * down, cell.column});
-      if (!wanted || !tile.template leads<L>(i / width, i % width)) continue;
-      put(tile, cell, down == 1 || tile.template exists<L>(cell) ? pick<Tile::unroll * width>(values, i) : 0);
-      if (across > 1 && (L::columns == all || (cell.column + 1) * L::columns >= tile.columns)) {
-        while (++cell.column % across) put(tile, cell, 0);
+  template <class Tile, class Value>
+  static QG_FN void store(const Tile& tile, const Value& values) {
+    constexpr int down = multiple(RowDigits{}), across = multiple(ColumnDigits{});
+    QG_UNROLL for (int u = 0; u < Tile::template chunks<L>; ++u) {
+      if (!tile.template leads<L>(u)) continue;
+      QG_UNROLL for (int v = 0; v < Tile::template width<L>; ++v) {
+        auto cell = tile.template cell<L>(u, v);
+        if (!tile.template exists<L>({cell.row / down * down, cell.column})) continue;
+        put(tile, cell, down == 1 || tile.template exists<L>(cell) ? values(u, v) : 0);
+        if (across > 1 && (L::columns == all || (cell.column + 1) * L::columns >= tile.columns)) {
+          while (++cell.column % across) put(tile, cell, 0);
+        }
       }
     }
   }

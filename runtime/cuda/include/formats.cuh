@@ -8,6 +8,9 @@ enum class Specials { ieee, nan, fnuz, none };
 // What the compiler has proved of a cast's operand.
 enum class Operand { any, not_nan };
 
+// Whether anything can tell a rounded -0 from +0.
+enum class Zeros { keep_sign, any_sign };
+
 QG_FN float clamp(float v, float low, float high) {
   return low == -high ? hw::limit(v, high) : hw::min(hw::max(v, low), high);
 }
@@ -31,6 +34,8 @@ struct Float {
   static constexpr bool is_e4m3 = is(4, 3, Specials::nan);
   static constexpr bool in_hardware = is_bf16 || is_f16 || (hw::has_fp8 && (is_e4m3 || is_e5m2));
   static constexpr bool by_addition = Mantissa > 0 && (1 << Exponent) - Bias + dropped < 127;
+  // How many codes are made at once, filling a word.
+  static constexpr int together = in_hardware || (by_addition && Signed && Kind == Specials::none && 8 % bits == 0) ? 32 / bits : 1;
 
   static QG_FN float finite_value(u32 magnitude) {
     if constexpr (!Zero) return from_bits(::max((magnitude + (127 - Bias)) << 23, 0x400000u));
@@ -88,6 +93,25 @@ struct Float {
   }
 
   template <Operand Known>
+  static QG_FN u32 encode_together(const float* values, float low, float high) {
+    if constexpr (in_hardware) {
+      const u32 pair = encode_pair(values[0], values[1], low, high);
+      return bits == 16 ? pair : __byte_perm(pair, encode_pair(values[2], values[3], low, high), 0x5410);
+    } else {
+      // A sum's bits above its code start at bit 23, out of the way of a half word. One shift gathers each sign.
+      u32 halves[2] = {}, signs = 0;
+      QG_UNROLL for (int i = together - 1; i >= 0; --i) {
+        float v = values[i];
+        const float a = clamped_magnitude<Known>(v, low, high);
+        u32& half = halves[i / (together / 2)];
+        half = (half << bits) + bits_of(__fadd_rn(a, magic(a)));
+        signs = __funnelshift_l(bits_of(v), signs, bits);
+      }
+      return __byte_perm(halves[0], halves[1], 0x5410) | (signs & ~0u / ones(bits) << (bits - 1));
+    }
+  }
+
+  template <Operand Known>
   static QG_FN u32 encode(float v, float low, float high) {
     if constexpr (is_f32) return v == v ? bits_of(v) : nan_bits;
     else if constexpr (in_hardware) return encode_pair(v, 0.0f, low, high) & ones(bits);
@@ -120,12 +144,14 @@ struct Float {
     }
   }
 
-  template <Operand Known>
+  template <Operand Known, Zeros Sign>
   static QG_FN float round(float v, float low, float high) {
     if constexpr (is_f32) return v;
     else if constexpr (by_addition && Kind == Specials::none) {
-      const float a = clamped_magnitude<Known>(v, low, high);
-      return copysignf(__fsub_rn(__fadd_rn(a, magic(a)), magic(a)), v);
+      const float held = clamp(nan_to_zero<Known>(v), low, high), lift = 1.5f * (1 << dropped);
+      const float binade = from_bits(bits_of(fmaxf(fabsf(held), two_to(min_exponent))) & exponent_bits);
+      const float rounded = __fmaf_rn(binade, -lift, __fmaf_rn(binade, lift, held));
+      return Sign == Zeros::keep_sign ? copysignf(rounded, held) : rounded;
     } else return decode(encode<Known>(v, low, high));
   }
 };
@@ -133,37 +159,49 @@ struct Float {
 using F32 = Float<8, 23, 127, Specials::ieee>;
 using BF16 = Float<8, 7, 127, Specials::ieee>;
 using F16 = Float<5, 10, 15, Specials::ieee>;
+using E4M3 = Float<4, 3, 7, Specials::nan>;
 
 template <int Bits, bool Signed>
 struct Int {
-  static constexpr int bits = Bits;
+  static constexpr int bits = Bits, together = 8 % Bits == 0 && Bits > 1 ? 32 / Bits : 1;
   static constexpr bool in_hardware = false;
   // Small integers sit in the low bits of this sum, which spares the slow conversion unit.
   static constexpr float magic = 0x1.8p23f;
+  static constexpr u32 offset = Signed ? 1u << (Bits - 1) : 0;
 
   template <Operand Known>
   static QG_FN u32 encode(float v, float low, float high) {
     if constexpr (Bits > 16) return __float2int_rn(clamp(v, low, high));
-    if (Bits == 8 && low == -128.0f && high == 127.0f) return hw::to_int8(v) & 0xff;
     return bits_of(biased<Known>(v, low, high)) & ones(Bits);
+  }
+
+  // Codes are offset to be positive, so that they can be summed into place without masks.
+  template <Operand Known>
+  static QG_FN u32 encode_together(const float* v, float low, float high) {
+    if (Bits == 8 && low == -128.0f && high == 127.0f) return hw::to_int8x2(v[0], v[1], hw::to_int8x2(v[2], v[3], 0));
+    u32 halves[2] = {};
+    QG_UNROLL for (int i = together - 1; i >= 0; --i) {
+      u32& half = halves[i / (together / 2)];
+      half = (half << Bits) + bits_of(biased<Known>(v[i], low, high, offset));
+    }
+    return __byte_perm(halves[0], halves[1], 0x5410) ^ ~0u / ones(Bits) * offset;
   }
 
   static QG_FN float decode(u32 code) {
     if constexpr (Bits > 16) return __int2float_rn(code);
-    constexpr u32 half = Signed ? 1u << (Bits - 1) : 0;
-    return __fsub_rn(from_bits(code ^ (bits_of(magic) | half)), magic + half);
+    return __fsub_rn(from_bits(code ^ (bits_of(magic) | offset)), magic + offset);
   }
 
-  template <Operand Known>
+  template <Operand Known, Zeros Sign>
   static QG_FN float round(float v, float low, float high) {
     if constexpr (Bits > 16) return decode(encode<Known>(v, low, high));
     return __fsub_rn(biased<Known>(v, low, high), magic);
   }
 
   template <Operand Known>
-  static QG_FN float biased(float v, float low, float high) {
+  static QG_FN float biased(float v, float low, float high, u32 extra = 0) {
     if (low < 0.0f) v = nan_to_zero<Known>(v);  // else fmaxf does as much
-    return __fadd_rn(fminf(fmaxf(v, low), high), magic);
+    return __fadd_rn(fminf(fmaxf(v, low), high), magic + extra);
   }
 };
 
@@ -171,7 +209,7 @@ struct Int {
 // The lookups of a warp scatter, so they go to shared memory.
 template <class Data, int Bits, bool Sorted>
 struct Table {
-  static constexpr int bits = Bits, size = 1 << Bits;
+  static constexpr int bits = Bits, size = 1 << Bits, together = 1;
   static constexpr bool in_hardware = false;
 
   static QG_FN float* entries() {
@@ -183,7 +221,7 @@ struct Table {
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
       entries()[i] = Data::value(i);
       entries()[size + i] = Data::threshold(i);
-      if (!Sorted) entries()[2 * size + i] = Data::code(i);
+      if (!Sorted) entries()[2 * size + i] = from_bits(u32(Data::code(i)));
     }
     __syncthreads();
   }
@@ -193,44 +231,51 @@ struct Table {
     v = nan_to_zero<Known>(v);
     if (low > Data::min || high < Data::max) v = clamp(v, low, high);
     const char* thresholds = reinterpret_cast<const char*>(entries() + size - 1);
-    u32 offset = 0;  // in bytes, so that a step is a load, a comparison and an addition
+    // The offset in bytes is summed as a subnormal float, which makes a step a load, a comparison and an FMA.
+    float offset = 0.0f;
     QG_UNROLL for (u32 step = 2 * size; step >= 4; step /= 2) {
-      if (v > *reinterpret_cast<const float*>(thresholds + offset + step)) offset += step;
+      const float threshold = *reinterpret_cast<const float*>(thresholds + bits_of(offset) + step);
+      offset = __fmaf_rn(hw::is_greater(v, threshold), from_bits(step), offset);
     }
-    return Sorted ? offset / 4 : u32(entries()[2 * size + offset / 4]);
+    const u32 rank = bits_of(offset) / 4;
+    return Sorted ? rank : bits_of(entries()[2 * size + rank]);
   }
 
   static QG_FN float decode(u32 code) { return entries()[code]; }
 
-  template <Operand Known>
+  template <Operand Known, Zeros Sign>
   static QG_FN float round(float v, float low, float high) { return decode(encode<Known>(v, low, high)); }
 };
 
-template <class Format, Operand Known = Operand::any, int N>
-QG_FN Many<u32, N> encode(const Many<float, N>& v, float low, float high) {
-  if constexpr (Format::in_hardware && N % 2 == 0) {
-    const auto pairs = tabulate<N / 2>([&](int i) { return Format::encode_pair(v.at[2 * i], v.at[2 * i + 1], low, high); });
-    return tabulate<N>([&](int i) { return (pairs.at[i / 2] >> (i % 2 * Format::bits)) & ones(Format::bits); });
-  } else {
-    return tabulate<N>([&](int i) { return Format::template encode<Known>(v.at[i], low, high); });
-  }
-}
-
-template <class Format, int N>
-QG_FN Many<float, N> decode(const Many<u32, N>& codes) {
-  if constexpr (Format::in_hardware && Format::bits == 8 && N % 2 == 0) {
-    if constexpr (Format::is_e4m3) {
-      const auto pairs = tabulate<N / 2>([&](int i) { return hw::e4m3x2_to_f16x2(codes.at[2 * i] | codes.at[2 * i + 1] << 8); });
-      return tabulate<N>([&](int i) { return hw::from_f16(pairs.at[i / 2] >> (i % 2 * 16)); });
+template <class Format, Operand Known = Operand::any, int U, int W>
+QG_FN auto encode(const Many<float, U, W>& values, float low, float high) {
+  if constexpr (W % Format::together == 0 && Format::together > 1) {
+    Packed<Format::bits, U, W> codes;
+    QG_UNROLL for (int i = 0; i < U * W; i += Format::together) {
+      const u32 word = Format::template encode_together<Known>(&values.at[i / W][i % W], low, high);
+      codes.words[i / W].put(i % W * Format::bits, Format::together * Format::bits, word);
     }
+    return codes.unpack();
+  } else {
+    return each([=](float value) { return Format::template encode<Known>(value, low, high); }, values);
   }
-  return tabulate<N>([&](int i) { return Format::decode(codes.at[i]); });
 }
 
-template <class Format, Operand Known = Operand::any, int N>
-QG_FN Many<float, N> round(const Many<float, N>& v, float low, float high) {
-  if constexpr (Format::in_hardware) return decode<Format>(encode<Format>(v, low, high));
-  else return tabulate<N>([&](int i) { return Format::template round<Known>(v.at[i], low, high); });
+template <class Format, class Codes>
+QG_FN auto decode(const Codes& codes) {
+  constexpr int U = Codes::chunks, W = Codes::width;
+  if constexpr (same<Format, E4M3> && hw::has_fp8 && W > 1) {
+    const auto pairs = tabulate<U, W / 2>([&](int u, int v) { return hw::e4m3x2_to_f16x2(words_of<8, W>(codes, u).get(16 * v, 16)); });
+    return tabulate<U, W>([&](int u, int v) { return hw::from_f16(pairs(u, v / 2) >> (v % 2 * 16)); });
+  } else {
+    return each([](u32 code) { return Format::decode(code); }, codes);
+  }
+}
+
+template <class Format, Operand Known = Operand::any, Zeros Sign = Zeros::keep_sign, int U, int W>
+QG_FN Many<float, U, W> round(const Many<float, U, W>& values, float low, float high) {
+  if constexpr (Format::in_hardware) return decode<Format>(encode<Format>(values, low, high));
+  else return each([=](float value) { return Format::template round<Known, Sign>(value, low, high); }, values);
 }
 
 }  // namespace qg

@@ -79,10 +79,27 @@ QG_FN float from_f16(u32 bits) {
   return r;
 }
 
-// To nearest even, saturating; NaN gives 0.
-QG_FN int to_int8(float v) {
-  int r;
-  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(r) : "f"(v));
+// Correctly rounded where neither `v` nor the result is subnormal: __frcp_rn without its range check.
+QG_FN float reciprocal(float v) {
+  float r;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(v));
+  return __fmaf_rn(r, __fmaf_rn(-v, r, 1.0f), r);
+}
+
+// One instruction, which the compiler would otherwise regroup into several.
+QG_FN u8* advance(u8* address, u32 count, u32 stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// 1 or 0.
+QG_BINARY(is_greater, float, "f", "set.gt.f32.f32")
+
+// Two bytes below the low half of `above`: to nearest even, saturating, and with 0 for NaN.
+QG_FN u32 to_int8x2(float low, float high, u32 above) {
+  u32 r;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)), "r"(above));
   return r;
 }
 

@@ -32,8 +32,8 @@ struct Encoded {
     template <int I, class Op, class Value>
     QG_FN auto reduce(const Value& value) const { return At<I, Statistics>::template apply<I, Op>(tile, value); }
 
-    template <int N>
-    QG_FN auto round_input(const Many<float, N>& v) const { return round<Format>(v, -infinity(), infinity()); }
+    template <class Value>
+    QG_FN auto round_input(const Value& v) const { return round<Format>(v, -infinity(), infinity()); }
 
     template <class... Value>
     QG_FN void store(const Value&... codes_then_fields) const { Storage::store(tile, codes_then_fields...); }

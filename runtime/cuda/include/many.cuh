@@ -1,31 +1,36 @@
-// What one thread holds of a value: one number, one for each of its chunks, or one for each element.
-// Operations broadcast the shorter operand, so a scheme's arithmetic reads as it does in the spec.
+// What one thread holds of a value: one number for each of its chunks and each element of a chunk, with a
+// size of 1 wherever it cannot vary. Operations broadcast, so a scheme's arithmetic reads as in its spec.
 
 namespace qg {
 
-template <class T, int N>
+template <class T, int Chunks, int Width>
 struct Many {
-  static constexpr int size = N;
-  T at[N];
+  static constexpr int chunks = Chunks, width = Width;
+  T at[Chunks][Width];
+
+  QG_FN T operator()(int u, int v = 0) const { return at[Chunks > 1 ? u : 0][Width > 1 ? v : 0]; }
 };
 
 template <class T>
-QG_FN Many<T, 1> one(T value) { return {{value}}; }
+QG_FN Many<T, 1, 1> one(T value) { return {{{value}}}; }
 
-QG_CONST int larger(int a, int b) { return a > b ? a : b; }
+template <int Chunks, int Width, class F>
+QG_FN auto tabulate(F f) {
+  Many<decltype(f(0, 0)), Chunks, Width> r;
+  QG_UNROLL for (int u = 0; u < Chunks; ++u) {
+    QG_UNROLL for (int v = 0; v < Width; ++v) r.at[u][v] = f(u, v);
+  }
+  return r;
+}
+
+QG_CONST int larger(int a) { return a; }
+template <class... More> QG_CONST int larger(int a, int b, More... more) { return larger(a > b ? a : b, more...); }
 QG_CONST int smaller(int a, int b) { return a < b ? a : b; }
-QG_CONST int log2(int n) { return n > 1 ? 1 + log2(n / 2) : 0; }
 QG_CONST u32 ones(int bits) { return bits >= 32 ? ~0u : (1u << bits) - 1; }
 
-// Entry `i` of `a`, stretched to N entries.
-template <int N, class T, int M>
-QG_FN T pick(const Many<T, M>& a, int i) { return a.at[i / (N / M)]; }
-
-template <int N, class F>
-QG_FN auto tabulate(F f) {
-  Many<decltype(f(0)), N> r;
-  QG_UNROLL for (int i = 0; i < N; ++i) r.at[i] = f(i);
-  return r;
+template <class F, class... Operand>
+QG_FN auto each(F f, const Operand&... operands) {
+  return tabulate<larger(Operand::chunks...), larger(Operand::width...)>([&](int u, int v) { return f(operands(u, v)...); });
 }
 
 template <class A, class B> constexpr bool same = false;

@@ -10,7 +10,6 @@ struct Amax {
   static constexpr bool ordered = false;
   static QG_FN float identity() { return 0.0f; }
   static QG_FN float combine(float a, float b) { return hw::max(fabsf(a), fabsf(b)); }
-  template <class F> static QG_FN u32 pairs(u32 a, u32 b) { return larger_pair<F>(a, b); }
   static QG_FN u32 key(float v) { return bits_of(v) & ~sign_bit; }
   static QG_FN float from_key(u32 key) { return from_bits(key); }
 };
@@ -45,32 +44,33 @@ struct Peak {
   static QG_FN float combine(float first, float second) { return Amax::key(second) > Amax::key(first) ? second : first; }
 };
 
-template <class Op, int N>
-QG_FN float fold(Many<float, N> v) {
+// The statistic of term(0) to term(N - 1): neighbouring pairs, then pairs of those.
+template <class Op, int N, class Term>
+QG_FN float fold(Term term) {
+  float v[N];
+  QG_UNROLL for (int i = 0; i < N; ++i) v[i] = term(i);
   QG_UNROLL for (int step = 1; step < N; step *= 2) {
-    QG_UNROLL for (int i = 0; i < N; i += 2 * step) v.at[i] = Op::combine(v.at[i], v.at[i + step]);
+    QG_UNROLL for (int i = 0; i < N; i += 2 * step) v[i] = Op::combine(v[i], v[i + step]);
   }
-  return same<Op, Amax> ? fabsf(v.at[0]) : v.at[0];
+  return same<Op, Amax> ? fabsf(v[0]) : v[0];
 }
 
 // The statistic of all of chunk `u`.
-template <class Op, int Unroll, int Chunk, int N>
-QG_FN float fold_chunk(const Many<float, N>& v, int u) {
-  return fold<Op>(tabulate<Chunk>([&](int i) { return pick<Unroll * Chunk>(v, u * Chunk + i); }));
+template <class Op, int Chunk, int U, int W>
+QG_FN float fold_chunk(const Many<float, U, W>& values, int u) {
+  return fold<Op, Chunk>([&](int v) { return values(u, v); });
 }
 
-template <class Op, int Unroll, int Chunk, class Format>
+template <class Op, int Chunk, class Format, int Unroll>
 QG_FN float fold_chunk(const Loaded<Format, Unroll, Chunk>& x, int u) {
   constexpr bool paired = Loaded<Format, Unroll, Chunk>::paired;
-  if constexpr (paired && !Op::ordered) {
-    const float found = fold_pairs<Format>(x.words[u], Op::template pairs<Format>);
-    return same<Op, Amax> ? fabsf(found) : found;
-  }
+  if constexpr (paired && same<Op, Amax>) return x.amax[u];
+  else if constexpr (paired && !Op::ordered) return fold_pairs<Format>(x.words[u], Op::template pairs<Format>);
   if constexpr (paired && same<Op, Peak>) {  // order matters only if both signs reach the largest magnitude
-    const float high = fold_chunk<Max, Unroll, Chunk>(x, u), low = fold_chunk<Min, Unroll, Chunk>(x, u);
+    const float high = fold_chunk<Max, Chunk>(x, u), low = fold_chunk<Min, Chunk>(x, u);
     if (high != -low) return high > -low ? high : low;
   }
-  return fold_chunk<Op, Unroll, Chunk>(static_cast<const Many<float, Unroll * Chunk>&>(x), u);
+  return fold<Op, Chunk>([&](int v) { return x(u, v); });
 }
 
 // Combines the lanes whose numbers differ only in the bits of `Mask`.
@@ -85,70 +85,74 @@ QG_FN float across_lanes(float v) {
   return v;
 }
 
-// The `i`th number made of the bits of `mask`.
-QG_CONST u32 deposit(u32 i, u32 mask) { return mask ? (i & 1 ? mask & -mask : 0) | deposit(i >> 1, mask & (mask - 1)) : 0; }
-QG_CONST int bits_set(u32 mask) { return mask ? 1 + bits_set(mask & (mask - 1)) : 0; }
+// Spreads the low bits of `n` over the bits of `mask`, or with `Gather` does the inverse.
+template <bool Gather = false>
+QG_CONST u32 deposit(u32 n, u32 mask) {
+  u32 result = 0, low = 1;
+  QG_UNROLL for (u32 bit = 1; bit < 32; bit *= 2) {
+    if (!(mask & bit)) continue;
+    if (n & (Gather ? bit : low)) result |= Gather ? low : bit;
+    low *= 2;
+  }
+  return result;
+}
+
+QG_CONST int combinations(u32 mask) { return deposit<true>(mask, mask) + 1; }
+
+// Combines the warps whose numbers differ only in the bits of `Mask`. `Id` sets apart the shared memory of
+// each use. With `Uniform`, a warp's lanes hold equal values.
+template <int Id, class Op, u32 Mask, bool Uniform, class Tile, int U, int W>
+QG_FN auto across_warps(const Many<float, U, W>& own) {
+  constexpr int sharing = Uniform ? 32 : 1;
+  __shared__ float shared[U][W][Tile::threads / sharing];
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  if (threadIdx.x % sharing == 0) {
+    QG_UNROLL for (int i = 0; i < U * W; ++i) shared[i / W][i % W][threadIdx.x / sharing] = own(i / W, i % W);
+  }
+  __syncthreads();
+  return tabulate<U, W>([&](int u, int v) {
+    if constexpr (Uniform) {  // lanes stand in for warps
+      const u32 other = (warp & ~Mask) | (lane & Mask);
+      const float part = !Tile::partial_warps || other < blockDim.x / 32 ? shared[u][v][other] : Op::identity();
+      return across_lanes<Op, same<Op, Amax> ? 31 : Mask>(part);
+    } else {
+      return fold<Op, combinations(Mask)>([&](int i) { return shared[u][v][((warp & ~Mask) | deposit(i, Mask)) * 32 + lane]; });
+    }
+  });
+}
 
 // Reduces values of level `Over` within patches of 2^RowBits by 2^ColumnBits slots.
-// Every thread of a patch gets its result. `Id` gives each statistic its own shared memory.
+// Every thread of a patch gets its result.
 template <int Id, class Op, class Over, int RowBits, int ColumnBits, class Tile, class Value>
 QG_FN auto reduce_patches(const Tile& tile, const Value& value) {
   constexpr int chunk = Tile::chunk, unroll = Tile::unroll, width = ColumnBits == 0 ? chunk : 1;
   constexpr u32 mask = (ones(ColumnBits) | ones(RowBits) << Tile::column_bits) / chunk;
   constexpr u32 lanes = mask % 32, chunks = mask / 32 % unroll, warps = mask / 32 / unroll;
+  constexpr u32 other_chunks = (unroll - 1) & ~chunks;
 
   // A finer cell counts once, through its first element.
   const auto term = [&](int u, int v) {
-    const bool counts = v < tile.count[u] && tile.template leads<Over>(u, v);
-    return counts ? pick<Tile::elements>(value, u * chunk + v) : Op::identity();
+    return v < tile.count[u] && tile.template leads<Over>(u, v) ? value(u, v) : Op::identity();
   };
-  auto r = tabulate<unroll * width>([&](int i) {
-    if constexpr (width > 1 || Over::columns != 1) return fold<Op>(one(term(i / width, i % width)));
-    else if constexpr (!Tile::aligned) return fold<Op>(tabulate<chunk>([&](int v) { return term(i, v); }));
+  const auto of_chunk = [&](int u, int v) {
+    if constexpr (width > 1 || Over::columns != 1) return term(u, v);
+    else if constexpr (!Tile::aligned) return fold<Op, chunk>([&](int i) { return term(u, i); });
     else {
-      const float whole = fold_chunk<Op, unroll, chunk>(value, i);
-      return tile.count[i] && tile.template leads<Over>(i) ? whole : Op::identity();
+      const float whole = fold_chunk<Op, chunk>(value, u);
+      return tile.count[u] && tile.template leads<Over>(u) ? whole : Op::identity();
     }
-  });
+  };
 
-  // Each patch's result gathers in the first of the thread's chunks that lies in it.
-  constexpr int patches = unroll >> bits_set(chunks), results = patches * width;
-  auto own = tabulate<results>([&](int i) {
-    const u32 first = deposit(i / width, ones(log2(unroll)) & ~chunks);
-    const float v = fold<Op>(tabulate<1 << bits_set(chunks)>([&](int j) {
-      const float part = r.at[(first | deposit(j, chunks)) * width + i % width];
+  // Where order is free, a thread combines its own chunks first, which saves shuffles.
+  auto patches = tabulate<combinations(other_chunks), width>([&](int patch, int v) {
+    const float own = fold<Op, combinations(chunks)>([&](int i) {
+      const float part = of_chunk(deposit(patch, other_chunks) | deposit(i, chunks), v);
       return Op::ordered ? across_lanes<Op, lanes>(part) : part;
-    }));
-    return Op::ordered ? v : across_lanes<Op, lanes>(v);
+    });
+    return Op::ordered ? own : across_lanes<Op, lanes>(own);
   });
-
-  if constexpr (warps != 0) {
-    constexpr int sharing = lanes == 31 ? 32 : 1;  // threads with equal results
-    __shared__ float shared[results][Tile::threads / sharing];
-    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    QG_UNROLL for (int i = 0; i < results; ++i) {
-      if (threadIdx.x % sharing == 0) shared[i][threadIdx.x / sharing] = own.at[i];
-    }
-    __syncthreads();
-    QG_UNROLL for (int i = 0; i < results; ++i) {
-      if constexpr (sharing == 32) {  // lanes stand in for warps
-        const u32 other = (warp & ~warps) | (lane & warps);
-        const float part = !Tile::partial_warps || other < blockDim.x / 32 ? shared[i][other] : Op::identity();
-        own.at[i] = across_lanes<Op, same<Op, Amax> ? 31 : warps>(part);
-      } else {
-        own.at[i] = fold<Op>(tabulate<1 << bits_set(warps)>([&](int j) {
-          return shared[i][((warp & ~warps) | deposit(j, warps)) * 32 + lane];
-        }));
-      }
-    }
-  }
-
-  QG_UNROLL for (int i = 0; i < results; ++i) {
-    QG_UNROLL for (int j = 0; j < 1 << bits_set(chunks); ++j) {
-      r.at[(deposit(i / width, ones(log2(unroll)) & ~chunks) | deposit(j, chunks)) * width + i % width] = own.at[i];
-    }
-  }
-  return r;
+  if constexpr (warps != 0) patches = across_warps<Id, Op, warps, lanes == 31, Tile>(patches);
+  return tabulate<other_chunks ? unroll : 1, width>([&](int u, int v) { return patches(deposit<true>(u, other_chunks), v); });
 }
 
 // How one pass treats one of the scheme's statistics.
@@ -171,13 +175,14 @@ struct Emit {
   template <int Id, class Op, class Tile, class Value>
   static QG_FN auto apply(const Tile& tile, const Value& value) {
     const auto parts = Reduce::template apply<Id, Op>(tile, value);
-    constexpr int width = decltype(parts)::size / Tile::unroll;
-    QG_UNROLL for (int i = 0; i < parts.size; ++i) {
-      const int u = i / width, v = i % width;
-      if (v >= tile.count[u] || !tile.template leads<Patch>(u, v)) continue;
-      u32* cell = reinterpret_cast<u32*>(Array::address(tile, tile.template cell<typename Array::Level>(u, v)));
-      if constexpr (Op::ordered) *cell = bits_of(parts.at[i]);
-      else atomicMax(cell, Op::key(parts.at[i]));
+    QG_UNROLL for (int u = 0; u < Tile::template chunks<Patch>; ++u) {
+      if (!tile.template leads<Patch>(u)) continue;
+      QG_UNROLL for (int v = 0; v < Tile::template width<Patch>; ++v) {
+        if (v >= tile.count[u]) continue;
+        u32* cell = reinterpret_cast<u32*>(Array::address(tile, tile.template cell<typename Array::Level>(u, v)));
+        if constexpr (Op::ordered) *cell = bits_of(parts(u, v));
+        else atomicMax(cell, Op::key(parts(u, v)));
+      }
     }
     return one(0.0f);
   }
@@ -189,7 +194,7 @@ struct Fetch {
   static QG_FN auto apply(const Tile& tile, const Value&) {
     const auto found = Array::load(tile);
     if constexpr (Op::ordered) return decode<F32>(found);
-    else return tabulate<decltype(found)::size>([&](int i) { return Op::from_key(found.at[i]); });
+    else return each([](u32 key) { return Op::from_key(key); }, found);
   }
 };
 

@@ -7,32 +7,33 @@ template <int I, int Bits, class Fields>
 struct Dense {
   template <class Tile>
   static QG_FN u8* address(const Tile& tile, int u) {
-    const i64 byte = i64(tile.column[u] / Tile::chunk) * (Tile::chunk * Bits / 8);
-    return tile.template address<I>(tile.matrix, tile.row[u]) + (Tile::aligned ? byte : byte * tile.template column_stride<I>());
+    const auto byte = tile.column[u] / Tile::chunk * (Tile::chunk * Bits / 8);
+    return tile.template address<I>(tile.row[u], byte, Tile::aligned ? 1 : tile.template column_stride<I>());
   }
 
   template <class Tile>
   static QG_FN auto load_codes(const Tile& tile) {
-    Words<Tile::chunk * Bits> words[Tile::unroll];
+    Packed<Bits, Tile::unroll, Tile::chunk> codes;
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      if constexpr (!Tile::aligned) load_strided<1>(words[u], address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
-      else if (tile.count[u]) load_aligned(words[u], address(tile, u));
+      if constexpr (!Tile::aligned) load_strided<1>(codes.words[u], address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
+      else if (tile.count[u]) load_aligned(codes.words[u], address(tile, u));
     }
-    return tabulate<Tile::elements>([&](int i) { return words[i / Tile::chunk].get(i % Tile::chunk * Bits, Bits); });
+    return codes.unpack();
   }
 
   template <int F, class Tile>
   static QG_FN auto load_field(const Tile& tile) { return At<F, Fields>::load(tile); }
 
-  template <class Tile, int N>
-  static QG_FN void store_codes(const Tile& tile, const Many<u32, N>& codes) {
+  template <class Tile, class Codes>
+  static QG_FN void store_codes(const Tile& tile, const Codes& codes) {
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      Words<Tile::chunk * Bits> words;
-      QG_UNROLL for (int v = 0; v < Tile::chunk; ++v) {
-        words.put(v * Bits, Bits, Tile::aligned || v < tile.count[u] ? pick<Tile::elements>(codes, u * Tile::chunk + v) : 0);
+      if constexpr (Tile::aligned) {
+        const auto words = words_of<Bits, Tile::chunk>(codes, u);
+        if (tile.count[u]) store_aligned(words, address(tile, u));
+      } else {
+        const auto words = words_of<Bits, Tile::chunk>(codes, u, tile.count[u]);
+        store_strided<1>(words, address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
       }
-      if constexpr (!Tile::aligned) store_strided<1>(words, address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
-      else if (tile.count[u]) store_aligned(words, address(tile, u));
     }
   }
 
@@ -51,13 +52,12 @@ template <class Array, int Bits, bool Extend>
 struct Narrow {
   template <class Tile>
   static QG_FN auto load(const Tile& tile) {
-    const auto entries = Array::load(tile);
-    return tabulate<decltype(entries)::size>([&](int i) { return entries.at[i] & ones(Bits); });
+    return each([](u32 entry) { return entry & ones(Bits); }, Array::load(tile));
   }
 
-  template <class Tile, int N>
-  static QG_FN void store(const Tile& tile, const Many<u32, N>& v) {
-    Array::store(tile, tabulate<N>([&](int i) { return Extend ? u32(int(v.at[i] << (32 - Bits)) >> (32 - Bits)) : v.at[i]; }));
+  template <class Tile, class Value>
+  static QG_FN void store(const Tile& tile, const Value& values) {
+    Array::store(tile, each([](u32 bits) { return Extend ? u32(int(bits << (32 - Bits)) >> (32 - Bits)) : bits; }, values));
   }
 };
 
@@ -73,8 +73,8 @@ struct Records {
   template <class P, int Width, int Step, class Tile>
   static QG_FN void load_piece(const Tile& tile, int u, u32* values) {
     const u32 start = P::position(u32(tile.column[u] % Span) / Step) - P::lead, shift = P::max_shift ? start % 8 : 0;
-    const i64 stride = Tile::aligned ? 1 : tile.template column_stride<I>();
-    const u8* first = tile.template address<I>(tile.matrix, tile.row[u]) + (i64(tile.column[u] / Span) * Size + start / 8) * stride;
+    const u64 stride = Tile::aligned ? 1 : tile.template column_stride<I>();
+    const u8* first = tile.template address<I>(tile.row[u], tile.column[u] / Span * Size + start / 8, stride);
     constexpr int bytes = (P::max_shift + P::extent + 8 * P::unit - 1) / (8 * P::unit) * P::unit;
     Words<8 * bytes> words;
     QG_UNROLL for (int byte = 0; byte < bytes; byte += P::unit) {
@@ -87,8 +87,8 @@ struct Records {
   template <class Tile, class L, class... Piece>
   static QG_FN auto load(Placed<L, Piece...>, const Tile& tile) {
     constexpr int width = Tile::template width<L>;
-    Many<u32, Tile::unroll * width> values = {};
-    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) (load_piece<Piece, width, L::columns>(tile, u, values.at + u * width), ...);
+    Many<u32, Tile::unroll, width> values = {};
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) (load_piece<Piece, width, L::columns>(tile, u, values.at[u]), ...);
     return values;
   }
 
@@ -105,7 +105,7 @@ struct Records {
   static QG_FN void stage_piece(const Tile& tile, int u, u32* stage, const Value& values) {
     Words<P::extent> words;
     QG_UNROLL for (int v = 0; v < Width; ++v) {
-      const u32 part = pick<Tile::unroll * Width>(values, u * Width + v) >> P::low & ones(P::width);
+      const u32 part = values(u, v) >> P::low & ones(P::width);
       words.put(P::position(v) - P::position(0) + P::lead, P::width, Tile::aligned || v < tile.count[u] ? part : 0);
     }
     const u32 row = tile.row[u] - tile.first_row, column = tile.column[u] - tile.first_column;
@@ -135,13 +135,13 @@ struct Records {
     put(Codes{}, tile, stage->at, codes);
     (put(Field{}, tile, stage->at, fields), ...);
     __syncthreads();
-    const i64 first = i64(tile.first_column / Span) * Size, end = i64((tile.columns + Span - 1) / Span) * Size;
-    const i64 stride = Tile::aligned ? 1 : tile.template column_stride<I>();
+    const typename Tile::Index first = tile.first_column / Span * Size, end = (tile.columns + Span - 1) / Span * Size;
+    const u64 stride = Tile::aligned ? 1 : tile.template column_stride<I>();
     for (u32 i = threadIdx.x; i < bytes / unit; i += blockDim.x) {
       const auto row = tile.first_row + i / (pitch / unit);
-      const i64 byte = first + i % (pitch / unit) * unit;
+      const auto byte = first + i % (pitch / unit) * unit;
       if (row >= tile.rows || byte >= end) continue;
-      *reinterpret_cast<Unit<unit>*>(tile.template address<I>(tile.matrix, row) + byte * stride) = reinterpret_cast<const Unit<unit>*>(stage)[i];
+      *reinterpret_cast<Unit<unit>*>(tile.template address<I>(row, byte, stride)) = reinterpret_cast<const Unit<unit>*>(stage)[i];
     }
   }
 

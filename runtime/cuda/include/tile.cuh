@@ -22,12 +22,12 @@ struct Divisor {
   }
 };
 
-// Strides are in bytes. A number passed by value takes the place of its pointer.
+// Strides are in bytes, and 0 for the matrices of a level that spans them. A number passed by value takes the place of its pointer.
 template <int Operands>
 struct Arguments {
   union { u8* pointer; float number; } operands[Operands];
-  struct { i64 matrix, row, column; } strides[Operands];
-  i64 rows, columns;
+  struct { u64 matrix, row, column; } strides[Operands];
+  u64 rows, columns;
   Divisor tiles_across, tiles_down;
   u32 tiles;
 };
@@ -47,15 +47,16 @@ QG_FN u32 skip_gaps(List<Gap<Bits, Extent>, Inner...>, u32 slot, bool& real) {
 template <class Plan>
 struct Tile {
   using Index = typename Plan::Index;
-  static constexpr int chunk = Plan::chunk, unroll = Plan::unroll, elements = chunk * unroll;
+  static constexpr int chunk = Plan::chunk, unroll = Plan::unroll;
   static constexpr int threads = Plan::threads, column_bits = Plan::column_bits;
   static constexpr int tile_rows = Plan::tile_rows, tile_columns = Plan::tile_columns;
   static constexpr bool aligned = Plan::aligned, partial_warps = Plan::partial_warps;
 
-  struct Cell { Index matrix, row, column; };
+  struct Cell { Index row, column; };
 
   const Arguments<Plan::operands>& arguments;
   Index rows, columns, matrix, first_row, first_column;
+  u8* starts[Plan::operands];  // of this matrix
   Index row[unroll], column[unroll];
   bool real[unroll];  // not in a gap
   int count[unroll];  // how many of the chunk's elements exist
@@ -66,6 +67,7 @@ struct Tile {
     first_column = Index(arguments.tiles_across.take_remainder(index)) * tile_columns;
     first_row = Index(arguments.tiles_down.take_remainder(index)) * tile_rows;
     matrix = index;
+    QG_UNROLL for (int i = 0; i < Plan::operands; ++i) starts[i] = arguments.operands[i].pointer + index * arguments.strides[i].matrix;
     QG_UNROLL for (int u = 0; u < unroll; ++u) {
       const u32 slot = (threadIdx.x / 32 * unroll * 32 | u * 32 | threadIdx.x % 32) * chunk;
       real[u] = true;
@@ -76,7 +78,10 @@ struct Tile {
     }
   }
 
-  // How many values of a level a chunk has.
+  // How many values of a level a thread has: among its chunks, and within a chunk.
+  static constexpr u32 slots_apart = (unroll - 1) * 32 * chunk;
+  template <class L> static constexpr int chunks =
+      ((slots_apart >> column_bits) && L::rows % tile_rows) || ((slots_apart & ones(column_bits)) && L::columns % tile_columns) ? unroll : 1;
   template <class L> static constexpr int width = L::columns == 1 ? chunk : 1;
 
   template <int Extent> static QG_FN Index cell_of(Index i) {
@@ -85,22 +90,30 @@ struct Tile {
   }
 
   template <class L> QG_FN Cell cell(int u, int v = 0) const {
-    return {cell_of<L::matrices>(matrix), cell_of<L::rows>(row[u]), cell_of<L::columns>(column[u] + v)};
+    return {cell_of<L::rows>(row[u]), cell_of<L::columns>(column[u] + v)};
   }
 
-  template <class L> QG_FN bool exists(const Cell& c) const { return c.row * L::rows < rows && c.column * L::columns < columns; }
+  template <class L> QG_FN bool exists(const Cell& c) const {
+    return (L::rows == all || c.row * L::rows < rows) && (L::columns == all || c.column * L::columns < columns);
+  }
 
   // Whether this element is the first of its cell.
   template <class L> QG_FN bool leads(int u, int v = 0) const {
     const Cell c = cell<L>(u, v);
-    return real[u] && matrix == c.matrix * L::matrices && row[u] == c.row * L::rows && column[u] + v == c.column * L::columns;
+    return real[u] && (L::matrices != all || matrix == 0) && row[u] == c.row * L::rows && column[u] + v == c.column * L::columns;
   }
 
-  template <int I> QG_FN u8* address(Index matrix, Index row) const {
-    return arguments.operands[I].pointer + matrix * arguments.strides[I].matrix + row * arguments.strides[I].row;
+  static QG_FN u8* advance(u8* address, Index count, Index stride) {
+    if constexpr (sizeof(Index) == 4) return hw::advance(address, count, stride);
+    else return address + count * stride;
   }
 
-  template <int I> QG_FN i64 column_stride() const { return arguments.strides[I].column; }
+  template <int I> QG_FN Index column_stride() const { return arguments.strides[I].column; }
+
+  // Operand I, `count` strides into a row.
+  template <int I> QG_FN u8* address(Index row, Index count, Index stride) const {
+    return advance(advance(starts[I], row, arguments.strides[I].row), count, stride);
+  }
 };
 
 }  // namespace qg

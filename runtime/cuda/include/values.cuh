@@ -4,9 +4,10 @@ namespace qg {
 
 // Elements as loaded. Their extremes are found two at a time while they are still 16 bits wide.
 template <class Format, int Unroll, int Chunk>
-struct Loaded : Many<float, Unroll * Chunk> {
+struct Loaded : Many<float, Unroll, Chunk> {
   static constexpr bool paired = Format::bits == 16 && Chunk > 1;
   Words<Format::bits * Chunk> words[Unroll];
+  float amax[Unroll];  // several steps ask for it
 };
 
 template <class Format>
@@ -28,9 +29,9 @@ struct Values {
 
   template <class Tile>
   static QG_FN u8* address(const Tile& tile, int u) {
-    u8* row = tile.template address<I>(tile.matrix, tile.row[u]);
-    if constexpr (Offsets >= 0) row += reinterpret_cast<const i64*>(tile.arguments.operands[Offsets].pointer)[tile.matrix] * bytes;
-    return row + tile.column[u] * (Tile::aligned ? i64(bytes) : tile.template column_stride<I>());
+    u8* found = tile.template address<I>(tile.row[u], tile.column[u], Tile::aligned ? bytes : tile.template column_stride<I>());
+    if constexpr (Offsets >= 0) found += reinterpret_cast<const i64*>(tile.arguments.operands[Offsets].pointer)[tile.matrix] * bytes;
+    return found;
   }
 
   // Elements that do not exist read as zero.
@@ -41,34 +42,32 @@ struct Values {
       if constexpr (!Tile::aligned) load_strided<bytes>(x.words[u], address(tile, u), tile.template column_stride<I>(), tile.count[u]);
       else if (tile.count[u]) load_aligned(x.words[u], address(tile, u));
     }
-    QG_UNROLL for (int i = 0; i < Tile::elements; ++i) {
-      x.at[i] = Format::decode(x.words[i / Tile::chunk].get(i % Tile::chunk * Format::bits, Format::bits));
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      QG_UNROLL for (int v = 0; v < Tile::chunk; ++v) x.at[u][v] = Format::decode(x.words[u].get(v * Format::bits, Format::bits));
+      if constexpr (decltype(x)::paired) x.amax[u] = fabsf(fold_pairs<Format>(x.words[u], larger_pair<Format>));
     }
     return x;
   }
 
-  template <class Tile, int N>
-  static QG_FN void store(const Tile& tile, const Many<float, N>& values) {
+  template <class Tile, class Value>
+  static QG_FN void store(const Tile& tile, const Value& values) {
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      const auto words = narrow(tabulate<Tile::chunk>([&](int v) { return pick<Tile::elements>(values, u * Tile::chunk + v); }));
+      const auto words = narrow(tabulate<1, Tile::chunk>([&](int, int v) { return values(u, v); }));
       if constexpr (!Tile::aligned) store_strided<bytes>(words, address(tile, u), tile.template column_stride<I>(), tile.count[u]);
       else if (tile.count[u]) store_aligned(words, address(tile, u));
     }
   }
 
   template <int N>
-  static QG_FN Words<Format::bits * N> narrow(const Many<float, N>& v) {
+  static QG_FN Words<Format::bits * N> narrow(const Many<float, 1, N>& v) {
     if constexpr (Format::bits == 16 && N > 1) {  // saturation is rare: look for it afterwards
       Words<16 * N> words;
       QG_UNROLL for (int i = 0; i < N / 2; ++i) {
-        words.at[i] = (Format::is_bf16 ? hw::to_bf16x2 : hw::to_f16x2)(v.at[2 * i], v.at[2 * i + 1]);
+        words.at[i] = (Format::is_bf16 ? hw::to_bf16x2 : hw::to_f16x2)(v(0, 2 * i), v(0, 2 * i + 1));
       }
       if (fabsf(fold_pairs<Format>(words, larger_pair<Format>)) < infinity()) return words;
     }
-    const auto codes = encode<Format>(v, -infinity(), infinity());
-    Words<Format::bits * N> words;
-    QG_UNROLL for (int i = 0; i < N; ++i) words.put(i * Format::bits, Format::bits, codes.at[i]);
-    return words;
+    return words_of<Format::bits, N>(encode<Format>(v, -infinity(), infinity()), 0);
   }
 };
 

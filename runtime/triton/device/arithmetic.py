@@ -158,6 +158,12 @@ def divide(n, d):
 
 
 @triton.jit
+def product_or_zero(a, b):
+    product = a * b
+    return tl.where(product == product, product, 0.0)
+
+
+@triton.jit
 def quotient(n, d, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
     """n / d for a narrow cast to see: exact within 2^-40..2^40, and on the right side outside.
 

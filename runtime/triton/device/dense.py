@@ -35,7 +35,7 @@ def byte_addresses(tile, DENSE: tl.constexpr, PLAN: tl.constexpr, BYTE: tl.const
 @triton.jit
 def load_dense(tile, DENSE: tl.constexpr, PLAN: tl.constexpr):
     runs = tl.zeros((1, 1, 1), tl.int64 if DENSE.size > 4 else tl.int32)
-    for byte in tl.static_range(DENSE.size):
+    for byte in tl.static_range(tl.constexpr(DENSE.size)):
         found, exists = byte_addresses(tile, DENSE, PLAN, byte)
         runs |= tl.load(found, exists, 0).to(tl.uint8, bitcast=True).to(runs.dtype) << (8 * byte)
     if DENSE.count == 1:
@@ -55,6 +55,6 @@ def store_dense(tile, DENSE: tl.constexpr, codes, PLAN: tl.constexpr):
         codes = tl.reshape(codes, (codes.shape[0], codes.shape[1], PLAN.chunk // DENSE.count, DENSE.count))
         codes = codes.to(tl.int64 if DENSE.size > 4 else tl.int32)
         runs = tl.sum(codes << (tl.arange(0, DENSE.count) * DENSE.bits), 3)
-    for byte in tl.static_range(DENSE.size):
+    for byte in tl.static_range(tl.constexpr(DENSE.size)):
         found, exists = byte_addresses(tile, DENSE, PLAN, byte)
         tl.store(found, (runs >> (8 * byte)).to(tl.int8), exists)

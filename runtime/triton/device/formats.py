@@ -149,7 +149,7 @@ def encode_table(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexp
     if not CAST.whole_range:
         held = saturated(held, CAST, PLAN)
     rank = tl.zeros(v.shape, tl.int32)
-    for step in tl.static_range(FORMAT.bits):
+    for step in tl.static_range(tl.constexpr(FORMAT.bits)):
         if step == 0:
             threshold = tl.full((1, 1, 1), FORMAT.steps[0].entries[0], tl.int32)
         elif step == 1:
@@ -183,14 +183,18 @@ def decode(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def round_to(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
+def round_to(
+    v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False, ANY_ZERO: tl.constexpr = False
+):
     FORMAT: tl.constexpr = CAST.format
     if FORMAT.kind == "float" and FORMAT.bits == 32:
         return v
     elif FORMAT.kind == "float" and FORMAT.by_addition and not FORMAT.has_nan:
         held = saturated(without_nan(v, NOT_NAN), CAST, PLAN)
-        magic = magic_for(tl.abs(held), FORMAT)
-        return with_sign_of((tl.abs(held) + magic) - magic, held)
+        binade = from_bits(bits_of(tl.maximum(tl.abs(held), FORMAT.least_normal)) & 0x7F800000)
+        LIFT: tl.constexpr = 1.5 * (1 << FORMAT.dropped)
+        rounded = tl.fma(binade, -LIFT, tl.fma(binade, LIFT, held))  # the products are exact
+        return rounded if ANY_ZERO else with_sign_of(rounded, held)
     elif FORMAT.kind == "int" and FORMAT.bits <= 16:
         return biased(v, CAST, PLAN, NOT_NAN) - 12582912.0
     else:

@@ -33,7 +33,7 @@ def load_piece(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, PLAN: tl.conste
     row, column, _ = places(tile, PIECE.level, PLAN)
     start = position((column % RECORDS.span).to(tl.int32) // PIECE.level.columns, PIECE)
     word = tl.zeros((1, 1, 1), tl.int64 if PIECE.touched > 4 else tl.int32)
-    for byte in tl.static_range(PIECE.touched):
+    for byte in tl.static_range(tl.constexpr(PIECE.touched)):
         found, exists = record_byte(tile, RECORDS, row, column, (start >> 3) + byte, PLAN)
         if 8 * byte >= PIECE.width:
             exists &= 8 * byte < (start & 7) + PIECE.width
@@ -82,7 +82,7 @@ def store_run(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, PLAN: tl.c
         chunk, real = skip_gaps(slot // PLAN.chunk, PLAN.across)
         column = tile[4] + chunk * PLAN.chunk + slot % PLAN.chunk
         index = (column % RECORDS.span).to(tl.int32)
-    for byte in tl.static_range(RUN.size):
+    for byte in tl.static_range(tl.constexpr(RUN.size)):
         found, exists = record_byte(
             tile, RECORDS, row, column, ((position(index, PIECE) - RUN.lead) >> 3) + byte, PLAN
         )

@@ -65,7 +65,7 @@ def fold(v, FOLD: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr):
     else:
         runs = tl.reshape(v, (FOLD.outer, 1 << FOLD.bits, FOLD.inner))
         if HOW == "sum":
-            for _ in tl.static_range(FOLD.bits):
+            for _ in tl.static_range(tl.constexpr(FOLD.bits)):
                 runs = add_pairs(runs, PLAN)
         else:
             runs = fold_axis(runs, 1, HOW)

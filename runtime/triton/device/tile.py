@@ -115,6 +115,6 @@ def store_cells(tile, CELLS: tl.constexpr, bits, PLAN: tl.constexpr):
     tl.store(cell_address(tile, CELLS, matrix, row, column), bits, wanted)
     if LEVEL.columns != 0:
         wanted &= (column + 1) * LEVEL.columns >= tile[6]
-    for step in tl.static_range(1, CELLS.across):
+    for step in tl.static_range(1, tl.constexpr(CELLS.across)):
         padding = wanted & (column % CELLS.across + step < CELLS.across)
         tl.store(cell_address(tile, CELLS, matrix, row, column + step), 0, padding)

@@ -1,0 +1,1 @@
+"""Timing qgen's kernels beside the memory limit and the installed peers."""

@@ -1,0 +1,82 @@
+"""What is timed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import qgen
+
+WIDTH = 7168
+TOKENS = (1, 64, 512, 4096, 32768)
+LARGE = (4096, 32768)
+
+
+@dataclass(frozen=True)
+class Case:
+    scheme: qgen.Scheme
+    op: str = "quantize"
+    shape: tuple[int, int] = (4096, WIDTH)
+    scale_layout: str = "row_major"
+    given: dict[str, float] = field(default_factory=dict)
+    remark: str = ""
+
+    @property
+    def label(self) -> str:
+        layout = "" if self.scale_layout == "row_major" else self.scale_layout
+        return ", ".join(filter(None, (self.scheme.name, self.remark, layout)))
+
+
+def both_ways(cases: Iterable[Case]) -> list[Case]:
+    """Each case's quantizer, if its scheme has one, and its dequantizer."""
+    found = []
+    for case in cases:
+        found += [case] if case.scheme.variants[0].quantizer else []
+        found += [] if case.given else [replace(case, op="dequantize")]
+    return found
+
+
+def at(cases: Iterable[Case], rows: Sequence[int], columns: Sequence[int] = (WIDTH,)) -> list[Case]:
+    return [replace(case, shape=(m, k)) for case in cases for k in columns for m in rows]
+
+
+def _named(*names: str) -> list[Case]:
+    return [Case(qgen.scheme(name)) for name in names]
+
+
+def _static() -> Case:
+    return Case(qgen.scheme("fp8_tensor"), given={"scale": 6 / 448}, remark="static")
+
+
+def peers() -> list[Case]:
+    """The quantizers that serving engines have."""
+    fp8, int8 = _named("fp8_group128", "fp8_token", "fp8_tensor"), _named("int8_token", "int8_token_asym")
+    return at([*fp8, _static(), *int8], TOKENS)
+
+
+def layouts() -> list[Case]:
+    """Each scale layout."""
+    pairs = [
+        ("fp8_group128", "column_major"),
+        ("fp8_group128", "tma_aligned"),
+        ("fp8_group128_ue8m0", "packed_ue8m0"),
+        ("mxfp8", "swizzled_128x4"),
+        ("mxfp4", "swizzled_128x4"),
+    ]
+    return at(both_ways(Case(qgen.scheme(name), scale_layout=layout) for name, layout in pairs), LARGE)
+
+
+def widths() -> list[Case]:
+    """Other widths, at 117 million values."""
+    cases = both_ways(_named("fp8_group128", "fp8_token", "fp8_tensor", "fp8_block128", "int8_token_asym"))
+    return [case for k in (128, 2880, 4096, 28672) for case in at(cases, [16384 * WIDTH // k], [k])]
+
+
+def formats() -> list[Case]:
+    """Every built-in scheme."""
+    given = {"global_scale": 6 / 1536}
+    extra = [
+        replace(case, given=given, remark="global scale given") for case in _named("nvfp4", "nvfp4_4over6")
+    ]
+    return at(both_ways([*_named(*qgen.schemes()), *extra]), LARGE)
+
+
+SUITES = {suite.__name__: suite for suite in (peers, layouts, widths, formats)}

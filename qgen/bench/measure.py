@@ -1,0 +1,105 @@
+"""Checking and timing one case."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import qgen
+from qgen.bench import peers, timing
+from qgen.bench.cases import Case
+from qgen.bench.limit import limit
+from qgen.dsl.levels import ALL
+from qgen.runtime import backends, calls
+from qgen.runtime.cuda import shapes
+from qgen.runtime.devices import dependent_launch
+from qgen.runtime.kernel import Emit
+from qgen.runtime.schedule import schedule
+
+UNCHAINED = "cuda, ordinary launch"
+
+
+class WrongResult(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    op: str
+    shape: tuple[int, int]
+    moved_bytes: int
+    limit: float | None
+    microseconds: dict[str, float]
+    """By backend or peer."""
+
+
+def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
+    given = {name: torch.full((1,), value, device=device) for name, value in case.given.items()}
+    x = torch.randn(case.shape, dtype=torch.bfloat16, device=device)
+    q = _quantized(case, x, given)
+    call: Callable[..., Any]
+    if case.op == "quantize":
+        inputs: list[Any] = [x, *(torch.randn_like(x) for _ in range(timing.set_count(x.nbytes) - 1))]
+        call = functools.partial(qgen.quantize, scheme=case.scheme, scale_layout=case.scale_layout, **given)
+        moved, expected = x.nbytes * _reads(case, x, given) + q.nbytes, q
+    else:
+        inputs = [_copy(q) for _ in range(timing.set_count(q.nbytes))]
+        call = functools.partial(qgen.dequantize, dtype=x.dtype)
+        moved, expected = x.nbytes + q.nbytes, call(q, backend="torch")
+
+    times = {}
+    for backend in ("cuda", "triton"):
+        if backends.load(backend).obstacle(device) is None:
+            run = functools.partial(call, backend=backend)
+            if not all(map(torch.equal, _bytes(run(inputs[0])), _bytes(expected))):
+                raise WrongResult(
+                    f"{case.label}: the {backend} backend does not {case.op} as the reference does"
+                )
+            times[backend] = timing.device_time(run, inputs, moved)
+            if backend == "cuda" and dependent_launch(device):
+                with timing.environment(QGEN_DEPENDENT_LAUNCH="0"):
+                    times[UNCHAINED] = timing.device_time(run, inputs, moved)
+    for name, peer in peers.installed(case.label).items() if with_peers and case.op == "quantize" else ():
+        theirs = qgen.QuantizedTensor(case.scheme, case.shape, **peer(x, **given))  # type: ignore[arg-type]
+        if not _error(theirs, x) <= 1.5 * _error(q, x):
+            raise WrongResult(f"{case.label}: {name}'s result is not a quantization of its input")
+        times[name] = timing.device_time(functools.partial(peer, **given), inputs, moved)
+    torch.cuda.empty_cache()  # finished graphs keep their pools until now
+    return Result(case.label, case.op, case.shape, moved, limit(moved, device), times)
+
+
+def _quantized(case: Case, x: torch.Tensor, given: dict[str, Any]) -> qgen.QuantizedTensor:
+    if case.scheme.variants[0].quantizer:
+        return qgen.quantize(x, case.scheme, scale_layout=case.scale_layout, backend="torch", **given)
+    q = qgen.empty(case.scheme, case.shape, scale_layout=case.scale_layout, device=x.device)
+    for part in q.parts.values():  # random bytes, kept low so that a float among them is finite
+        torch.empty(0, dtype=torch.uint8, device=x.device).set_(part.untyped_storage()).random_(64)
+    return q
+
+
+def _copy(q: qgen.QuantizedTensor) -> qgen.QuantizedTensor:
+    copy = qgen.empty(q.scheme, q.shape, scale_layout=q.scale_layout, device=q.device)
+    for name, part in copy.parts.items():
+        part.copy_(q.parts[name])
+    return copy
+
+
+def _reads(case: Case, x: torch.Tensor, given: dict[str, Any]) -> int:
+    """A statistic over a whole tensor or column counts the input again. A pass for a long row does not."""
+    job = calls.quantizing(x, case.scheme, x.dtype, case.scale_layout, given=given).job
+    statistics = job.variants[0].quantizer.statistics if job.variants[0].quantizer else ()
+    spanning = [ALL in (reduce.level.matrices, reduce.level.rows) for reduce in statistics]
+    passes = [zip(each.kernel.statistics, spanning, strict=True) for each in schedule(job, shapes).passes]
+    return 1 + sum(any(isinstance(use, Emit) and spans for use, spans in uses) for uses in passes)
+
+
+def _bytes(result: torch.Tensor | qgen.QuantizedTensor) -> list[torch.Tensor]:
+    parts = [result] if isinstance(result, torch.Tensor) else result.parts.values()
+    return [part.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8) for part in parts]
+
+
+def _error(q: qgen.QuantizedTensor, x: torch.Tensor) -> float:
+    return float((qgen.dequantize(q) - x).norm())

@@ -1,0 +1,51 @@
+"""What a call costs beside its kernels: host time, the first compile, and temporary memory."""
+
+import functools
+import tempfile
+import time
+from dataclasses import dataclass
+
+import torch
+
+import qgen
+from qgen.bench import peers, timing
+from qgen.bench.cases import Case
+
+
+@dataclass(frozen=True)
+class Overheads:
+    case: str
+    first_call_seconds: float
+    temporary_bytes: int
+    host_microseconds: dict[str, float]
+
+
+def overheads(case: Case, device: torch.device) -> Overheads:
+    """Of the default backend. The first call counts a compile only if this process has not run the case."""
+    given = {name: torch.full((1,), value, device=device) for name, value in case.given.items()}
+    x = torch.randn(case.shape, dtype=torch.bfloat16, device=device)
+    name = case.scheme.name if case.scheme.name in qgen.schemes() else case.scheme
+    call = functools.partial(qgen.quantize, scheme=name, **given)
+    torch.cuda.synchronize()
+    with tempfile.TemporaryDirectory() as empty, timing.environment(QGEN_CACHE_DIR=empty):
+        start = time.perf_counter()
+        call(x)
+        torch.cuda.synchronize()
+        first = time.perf_counter() - start
+
+    torch.cuda.reset_peak_memory_stats()
+    q = call(x)
+    temporary = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del q
+
+    eager = {
+        library: peer
+        for library, peer in peers.installed(case.label).items()
+        if library in ("vLLM", "sglang")
+    }
+    row = x[:1].clone()
+    times = {"qgen": timing.host_time(lambda: qgen.quantize(row, name, **given))}
+    times |= {
+        library: timing.host_time(functools.partial(peer, row, **given)) for library, peer in eager.items()
+    }
+    return Overheads(case.label, first, temporary, times)

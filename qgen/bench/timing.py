@@ -1,0 +1,82 @@
+"""How long a call takes on the GPU, and on the host."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from qgen.runtime import ops
+
+Input = TypeVar("Input")
+
+ROTATED_BYTES = 200_000_000
+MAX_SETS = 64
+REPLAYS = 11
+
+
+def set_count(input_bytes: int) -> int:
+    """Enough inputs that large ones come from memory rather than from the L2 cache."""
+    return max(2, min(MAX_SETS, -(-ROTATED_BYTES // input_bytes)))
+
+
+def device_time(call: Callable[[Input], Any], inputs: Sequence[Input], moved_bytes: int) -> float:
+    """Microseconds a call: the median over replays of a CUDA graph of calls on each input in turn."""
+    rounds = max(1, min(MAX_SETS, 3_000_000_000 // moved_bytes) // len(inputs))
+    call(inputs[0])
+    graph = torch.cuda.CUDAGraph()
+    # Outputs rotate too. One that was freed at once would be overwritten while still in the cache.
+    outputs: collections.deque[Any] = collections.deque(maxlen=len(inputs))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_side_stream()):
+        graph.capture_begin()
+        try:
+            outputs.extend(call(each) for _ in range(rounds) for each in inputs)
+        finally:
+            graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    graph.replay()
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks))
+    return float(1000 * milliseconds / (rounds * len(inputs)))
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def host_time(call: Callable[[], Any], calls: int = 200, batches: int = 25) -> float:
+    """Microseconds that an eager call keeps the CPU: the median over batches too short to fill the queue."""
+    times = []
+    for _ in range(batches):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls)
+    return 1e6 * statistics.median(times)
+
+
+@contextlib.contextmanager
+def environment(**settings: str) -> Iterator[None]:
+    """Plans remember the settings that they were made under, so they are dropped on the way in and out."""
+    before = dict(os.environ)
+    os.environ.update(settings)
+    ops.forget_plans()
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+        ops.forget_plans()

@@ -1,0 +1,112 @@
+"""Time schemes on the GPU, beside the memory limit and the installed peers. Results are checked first."""
+
+import argparse
+import dataclasses
+import json
+import statistics
+
+import torch
+
+from qgen.bench import cases
+from qgen.bench.measure import Result, measure
+from qgen.bench.overheads import Overheads, overheads
+from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
+from qgen.cli.output import progress, say, table
+from qgen.runtime.layouts import LAYOUTS
+
+OURS = ("cuda", "triton")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("schemes", nargs="*", metavar="SCHEME_OR_SPEC", help=SCHEME_HELP)
+    parser.add_argument(
+        "--suite",
+        action="append",
+        choices=[*cases.SUITES, "overheads"],
+        help="a fixed set of cases; with no schemes the default is peers",
+    )
+    parser.add_argument("--rows", type=positive, nargs="+", default=cases.LARGE, help="for the named schemes")
+    parser.add_argument("--columns", type=positive, nargs="+", default=[cases.WIDTH], help="likewise")
+    parser.add_argument("--scale-layout", choices=LAYOUTS, default="row_major", help="likewise")
+    parser.add_argument("--no-peers", action="store_true", help="time qgen and the limit alone")
+    parser.add_argument("--device", help="such as cuda:1")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    named = [cases.Case(scheme, scale_layout=args.scale_layout) for scheme in schemes_from(args.schemes)]
+    device = device_from(args.device)
+    if device.type != "cuda":
+        raise ValueError("bench times kernels on a GPU, and there is none to use; qgen eval runs anywhere")
+    suites = args.suite or ([] if named else ["peers"])
+    wanted = cases.at(cases.both_ways(named), args.rows, args.columns)
+    wanted += [case for suite in suites if suite in cases.SUITES for case in cases.SUITES[suite]()]
+    first_calls = [case for case in cases.peers() if case.shape[0] == 4096] if "overheads" in suites else []
+
+    costs, results = [], []
+    with torch.cuda.device(device), progress(len(first_calls) + len(wanted)) as advance:
+        for case in first_calls:  # before anything else compiles them
+            costs.append(overheads(case, device))
+            advance(case.label, 1)
+        for case in wanted:
+            results.append(measure(case, device, with_peers=not args.no_peers))
+            advance(case.label, 1)
+
+    if args.json:
+        found = {"results": results, "overheads": costs}
+        print(json.dumps({"device": device_name(device), **found}, default=dataclasses.asdict, indent=1))
+        return 0
+    say(f"{device_name(device)}, torch {torch.__version__}, random bf16 input")
+    if results:
+        print_times(results)
+    if costs:
+        _print_overheads(costs)
+    return 0
+
+
+def print_times(results: list[Result]) -> None:
+    timed = list(dict.fromkeys(name for result in results for name in result.microseconds))
+
+    def cell(result: Result, name: str) -> str:
+        if (time := result.microseconds.get(name)) is None:
+            return ""
+        return f"{time:.2f}" + (f" ({result.limit / time:.0%})" if result.limit and name in OURS else "")
+
+    rows = [
+        [
+            r.case,
+            r.op,
+            "{} x {}".format(*r.shape),
+            f"{r.limit:.2f}" if r.limit else "",
+            *(cell(r, n) for n in timed),
+        ]
+        for r in results
+    ]
+    say("\nMicroseconds a call, with the share of the limit:\n")
+    table(["case", "op", "shape", "limit", *timed], rows, numeric=["shape", "limit", *timed])
+    ours = next((name for name in OURS if name in timed), None)
+    for peer in (name for name in timed if not name.startswith(OURS)) if ours else ():
+        ratios = [r.microseconds[peer] / r.microseconds[str(ours)] for r in results if peer in r.microseconds]
+        mean = statistics.geometric_mean(ratios)
+        say(
+            f"{ours} is {mean:.2f}x {peer} in the geometric mean of {len(ratios)} cases, and {min(ratios):.2f}x at worst"
+        )
+
+
+def _print_overheads(costs: list[Overheads]) -> None:
+    callers = list(dict.fromkeys(name for cost in costs for name in cost.host_microseconds))
+    headings = ["case", "first call, s", "temporary bytes", *(f"{name} on the host, us" for name in callers)]
+    rows = [
+        [
+            cost.case,
+            f"{cost.first_call_seconds:.2f}",
+            str(cost.temporary_bytes),
+            *(
+                f"{cost.host_microseconds[name]:.1f}" if name in cost.host_microseconds else ""
+                for name in callers
+            ),
+        ]
+        for cost in costs
+    ]
+    say()
+    table(headings, rows, numeric=headings[1:])
