@@ -1,0 +1,382 @@
+"""sglang 0.4.6's quantizers. docs/migrating.md lists the scheme that each runs and where they differ.
+
+`fp8_dtype`, `fp8_max` and `fp8_min` are looked up when first read, so importing this touches no GPU. For the
+same reason `dtype` defaults to float8_e4m3fn, which stands for the device's FP8: float8_e4m3fnuz on gfx942.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgen.catalog import parse_spec
+from qgen.compat._common import (
+    Pair,
+    as_column,
+    check_beside,
+    check_dtype,
+    check_rank,
+    check_scale,
+    check_single,
+    check_values,
+    fp8_of,
+    group_size_of,
+    integer,
+    integer_pair,
+    layout_of,
+    padded_codes,
+    quantize_groups,
+    quantize_matrix,
+    sized,
+)
+from qgen.fnuz import halve_codes
+from qgen.runtime.dtypes import check_value_dtype
+from qgen.runtime.ops import dequantize, quantize, requantize
+from qgen.runtime.shapes import round_up
+from qgen.runtime.storage import check_tensor
+from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.tracing import constant_when_traced
+
+__all__ = [
+    "block_quant_dequant",
+    "block_quant_to_tensor_quant",
+    "channel_quant_to_tensor_quant",
+    "fp8_dtype",
+    "fp8_max",
+    "fp8_min",
+    "input_to_float8",
+    "is_fp8_fnuz",
+    "normalize_e4m3fn_to_e4m3fnuz",
+    "per_tensor_quant_mla_deep_gemm_masked_fp8",
+    "per_tensor_quant_mla_fp8",
+    "per_token_group_quant_fp8",
+    "per_token_group_quant_int8",
+    "per_token_group_quant_mla_deep_gemm_masked_fp8",
+    "per_token_quant_int8",
+    "requantize_with_max_scale",
+    "scaled_fp8_quant",
+    "sglang_per_token_group_quant_fp8",
+    "sglang_per_token_group_quant_int8",
+    "sglang_per_token_quant_fp8",
+    "static_quant_fp8",
+]
+
+fp8_dtype: torch.dtype
+fp8_max: float
+fp8_min: float
+
+_FORMATS = {
+    torch.float8_e4m3fn: "e4m3fn",
+    torch.float8_e4m3fnuz: "e4m3fnuz",
+    torch.float8_e5m2: "e5m2",
+    torch.float8_e5m2fnuz: "e5m2fnuz",
+}
+_PER_TENSOR = "sglang_fp8(level=tensor)"
+
+
+@constant_when_traced
+def is_fp8_fnuz() -> bool:
+    """Whether the first GPU's FP8 is e4m3fnuz. Only a ROCm build has to ask the device."""
+    rocm = torch.version.hip is not None and torch.cuda.is_available()
+    return rocm and fp8_of(torch.device("cuda", 0)) is torch.float8_e4m3fnuz
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("fp8_dtype", "fp8_max", "fp8_min"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    dtype, bound = (torch.float8_e4m3fnuz, 224.0) if is_fp8_fnuz() else (torch.float8_e4m3fn, 448.0)
+    return {"fp8_dtype": dtype, "fp8_max": bound, "fp8_min": -bound}[name]
+
+
+def per_token_group_quant_fp8(
+    x: Tensor,
+    group_size: int,
+    eps: float = 1e-10,
+    column_major_scales: bool = False,
+    scale_tma_aligned: bool = False,
+) -> Pair:
+    """FP8 codes and an fp32 scale for each group of a row. As in sglang, the layout changes the rounding."""
+    size = group_size_of(x, group_size)
+    scheme = sized("sglang_fp8_group_column_major" if column_major_scales else "sglang_fp8_group", size)
+    return quantize_groups(x, scheme, eps, layout_of(column_major_scales, scale_tma_aligned))
+
+
+def sglang_per_token_group_quant_fp8(
+    x: Tensor,
+    group_size: int,
+    eps: float = 1e-10,
+    column_major_scales: bool = False,
+    scale_tma_aligned: bool = False,
+) -> Pair:
+    """As `per_token_group_quant_fp8`, with the roundings of sglang's CUDA kernel."""
+    scheme = f"sglang_fp8(level=group({group_size_of(x, group_size)}))"
+    layout = layout_of(column_major_scales, scale_tma_aligned)
+    codes, scale = quantize(x, scheme, scale_layout=layout, eps=eps)._parts
+    return codes, scale
+
+
+def sglang_per_token_quant_fp8(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Pair:
+    """FP8 codes of a matrix, and an fp32 scale for each row."""
+    check_values(x, "x", 2)
+    if dtype is not torch.float8_e4m3fn:
+        check_dtype(dtype, fp8_of(x.device))
+    codes, scale = quantize(x, "sglang_fp8")._parts
+    return codes, scale
+
+
+def static_quant_fp8(x: Tensor, x_s: Tensor, repeat_scale: bool = False) -> Pair:
+    """FP8 codes under the one scale `x_s`, and that scale: itself, or repeated for each row."""
+    check_values(x, "x")
+    check_scale(x_s, "x_s", x)
+    check_single(x_s, "x_s")
+    if not repeat_scale:
+        return quantize(x, "vllm_fp8", scale=x_s).codes, x_s
+    codes, scale = quantize(x, "sglang_fp8", scale=x_s)._parts
+    return codes, as_column(scale)
+
+
+def scaled_fp8_quant(
+    input: Tensor,
+    scale: Tensor | None = None,
+    num_token_padding: int | None = None,
+    use_per_token_if_dynamic: bool = False,
+) -> Pair:
+    """FP8 codes and scales of a matrix: static if `scale` is given, else dynamic per tensor or per token.
+
+    The result has at least `num_token_padding` rows. The extra ones are uninitialised.
+    """
+    check_values(input, "input", 2)
+    codes = padded_codes(input, num_token_padding)
+    if scale is not None:
+        check_scale(scale, "scale", input)
+        check_single(scale, "scale")
+        return quantize_matrix(input, "vllm_fp8", codes, scale=scale)[0], scale
+    if use_per_token_if_dynamic:
+        return quantize_matrix(input, "sglang_fp8", codes, (1, 0))
+    return quantize_matrix(input, _PER_TENSOR, codes)
+
+
+def per_tensor_quant_mla_fp8(
+    x: Tensor,
+    x_s_out: Tensor | float | None = None,
+    eps: float | torch.dtype = 1e-12,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+) -> Pair:
+    """Contiguous FP8 codes of [heads, seq, d], and their one scale.
+
+    The scale is merged into `x_s_out` by maximum, so the caller normally zeroes that first. sglang 0.4.5's
+    form `(x, eps, dtype)` works too, and allocates the scale.
+    """
+    check_values(x, "x", 3)
+    if isinstance(x_s_out, (int, float)):
+        x_s_out, eps, dtype = None, x_s_out, eps if isinstance(eps, torch.dtype) else dtype
+    if isinstance(eps, torch.dtype):
+        raise TypeError(f"eps must be a number, not {eps}")
+    scheme = _in_format("sglang_fp8_mla", dtype, x)
+    if x_s_out is None:
+        codes, scale = quantize(x, scheme, eps=eps)._parts
+        return codes, scale
+    check_beside(x_s_out, "x_s_out", x)
+    check_dtype(x_s_out.dtype, torch.float32, "x_s_out")
+    if x_s_out.shape != (1,):
+        raise ValueError(f"x_s_out must have shape [1], not {list(x_s_out.shape)}")
+    codes, scale = quantize(x, scheme, eps=eps, previous_scale=x_s_out)._parts
+    return codes, x_s_out.copy_(scale)
+
+
+def per_token_group_quant_mla_deep_gemm_masked_fp8(
+    x: Tensor, group_size: int = 128, eps: float = 1e-12, dtype: torch.dtype = torch.float8_e4m3fn
+) -> tuple[Tensor, Tensor, Tensor, int, int]:
+    """Quantize [batch, m, k] for DeepGEMM's masked matmul: (codes, scales, masked_m, m, aligned_m).
+
+    Codes and column-major scales have `aligned_m` rows, a multiple of 256. Those from m on are uninitialised.
+    """
+    size = group_size_of(x, group_size, 3)
+    native = fp8_of(x.device)
+    if dtype is torch.float8_e4m3fn or dtype is native:
+        scheme, dtype = sized("sglang_fp8_group_column_major", size), native
+    elif dtype is torch.float8_e5m2 or dtype is torch.float8_e5m2fnuz:
+        scheme = _masked_scheme(size, _FORMATS[dtype])
+    else:
+        raise TypeError(f"dtype must be {native} or an e5m2 dtype, not {dtype}")
+    batch, rows, width = x.shape
+    aligned = round_up(rows, 256)
+    codes = x.new_empty((batch, aligned, width), dtype=dtype)
+    scale = x.new_empty((batch, width // size, aligned), dtype=torch.float32).transpose(1, 2)
+    out = QuantizedTensor(scheme, codes.shape, scale_layout="column_major", codes=codes, scale=scale)
+    quantize(x, scheme, out=out, eps=eps)
+    return codes, scale, x.new_full((batch,), rows, dtype=torch.int32), rows, aligned
+
+
+per_tensor_quant_mla_deep_gemm_masked_fp8 = per_token_group_quant_mla_deep_gemm_masked_fp8
+
+
+def per_token_quant_int8(x: Tensor) -> Pair:
+    """INT8 codes, with ties away from zero, and an fp32 scale for each row."""
+    check_values(x, "x")
+    codes, scale = quantize(x, "sglang_int8_token")._parts
+    return codes, scale
+
+
+def per_token_group_quant_int8(
+    x: Tensor, group_size: int, eps: float = 1e-10, dtype: torch.dtype = torch.int8
+) -> Pair:
+    """INT8 codes, truncated towards zero, and an fp32 scale for each group of a row."""
+    size = group_size_of(x, group_size)
+    check_dtype(dtype, torch.int8)
+    return quantize_groups(x, sized("sglang_int8_group", size), eps)
+
+
+def sglang_per_token_group_quant_int8(
+    x: Tensor, group_size: int, eps: float = 1e-10, dtype: torch.dtype = torch.int8
+) -> Pair:
+    """As `per_token_group_quant_int8`, with the roundings of sglang's CUDA kernel."""
+    size = group_size_of(x, group_size)
+    check_dtype(dtype, torch.int8)
+    return quantize_groups(x, sized("sglang_int8_group_cuda", size), eps)
+
+
+def input_to_float8(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Pair:
+    """Contiguous FP8 codes, and their one scale as a 0-dim tensor."""
+    check_tensor(x, "x")
+    codes, scale = quantize(x, _in_format("sglang_input_to_float8", dtype, x))._parts
+    return codes, scale.view(())
+
+
+def block_quant_to_tensor_quant(x_q_block: Tensor, x_s: Tensor, block_size: Sequence[int]) -> Pair:
+    """Requantize FP8 blocks under one scale, which has shape [1] on NVIDIA GPUs and is 0-dim elsewhere."""
+    return _to_tensor_quant(_blocks(x_q_block, x_s, block_size))
+
+
+def channel_quant_to_tensor_quant(x_q_channel: Tensor, x_s: Tensor) -> Pair:
+    """As `block_quant_to_tensor_quant`, from scales that broadcast along rows or along columns."""
+    _check_codes(x_q_channel, "x_q_channel")
+    check_rank(x_q_channel, "x_q_channel")
+    check_scale(x_s, "x_s", x_q_channel)
+    shape = x_q_channel.shape
+    if x_s.ndim == 0 or x_s.shape[-1] == 1:
+        name, cells = "fp8_token", (*shape[:-1], 1)
+    else:
+        name, cells = "fp8_column", (*shape[:-2], 1, shape[-1])[-len(shape) :]
+    pairs = zip(reversed(x_s.shape), reversed(cells), strict=False)
+    if x_s.ndim > len(cells) or any(n != 1 and n != cell for n, cell in pairs):
+        raise ValueError(
+            f"x_s must have a value for each row or each column of {list(shape)}, not shape {list(x_s.shape)}"
+        )
+    scale = x_s.float().expand(cells).contiguous()
+    scheme = _holding(name, "", x_q_channel)
+    return _to_tensor_quant(QuantizedTensor(scheme, shape, codes=x_q_channel, scale=scale))
+
+
+def block_quant_dequant(
+    x_q_block: Tensor, x_s: Tensor, block_size: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """The values of FP8 blocks, rounded once to `dtype`."""
+    check_value_dtype(dtype, "dtype")
+    return dequantize(_blocks(x_q_block, x_s, block_size), dtype)
+
+
+def normalize_e4m3fn_to_e4m3fnuz(
+    weight: Tensor, weight_scale: Tensor, input_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Turn `weight` into e4m3fnuz in place, and return that view of it with doubled copies of the scales."""
+    check_tensor(weight, "weight")
+    check_dtype(weight.dtype, torch.float8_e4m3fn, "weight")
+    check_tensor(weight_scale, "weight_scale")
+    if input_scale is not None:
+        check_tensor(input_scale, "input_scale")
+    converted = halve_codes(weight, weight.detach().view(torch.float8_e4m3fnuz))
+    return converted, weight_scale * 2.0, None if input_scale is None else input_scale * 2.0
+
+
+def requantize_with_max_scale(weight: Tensor, weight_scale: Tensor, logical_widths: Sequence[int]) -> Pair:
+    """Requantize each shard of rows in place, through fp16, to the largest scale: (that scale, weight).
+
+    It waits for the device, as the last scale says whether the checkpoint was fused already.
+    """
+    check_tensor(weight, "weight")
+    check_rank(weight, "weight", 2)
+    if weight.dtype is not torch.float8_e4m3fnuz:
+        check_dtype(weight.dtype, torch.float8_e4m3fn, "weight")
+    check_scale(weight_scale, "weight_scale", weight)
+    if not isinstance(logical_widths, (list, tuple)):
+        raise TypeError(f"logical_widths must be a list of integers, not {type(logical_widths).__name__}")
+    widths = [integer(width, "logical_widths") for width in logical_widths]
+    if not widths or min(widths) < 0 or sum(widths) != len(weight):
+        raise ValueError(f"logical_widths must add up to weight's {len(weight)} rows, not {widths}")
+    if weight_scale.numel() != len(widths):
+        raise ValueError(f"weight_scale must have {len(widths)} elements, not {weight_scale.numel()}")
+
+    largest, scales = weight_scale.max(), weight_scale.detach().reshape(-1, 1)
+    if scales[-1].item() > -448:  # the unloaded slots of a fused checkpoint hold the lowest float
+        # sglang multiplies fp16 values by a 0-dim scale, which torch first rounds to fp16 on a GPU.
+        scales = (scales.half() if weight.is_cuda else scales).float()
+        for shard, scale in zip(weight.detach().split(widths), scales, strict=True):
+            old = QuantizedTensor("fp8_tensor", shard.shape, codes=shard, scale=scale)
+            new = QuantizedTensor("vllm_fp8", shard.shape, codes=shard, scale=torch.empty_like(scale))
+            requantize(old, "vllm_fp8", dtype=torch.float16, out=new, scale=largest)
+    return largest, weight
+
+
+def _in_format(name: str, dtype: torch.dtype, x: Tensor) -> str:
+    """The scheme that fills the range of `dtype`. sglang ignores `dtype` on gfx942."""
+    if dtype is torch.float8_e4m3fn:
+        return name
+    if not isinstance(dtype, torch.dtype) or dtype not in _FORMATS:
+        raise TypeError(f"dtype must be an FP8 dtype, not {dtype}")
+    return name if fp8_of(x.device) is torch.float8_e4m3fnuz else f"{name}(format={_FORMATS[dtype]})"
+
+
+@constant_when_traced
+def _masked_scheme(size: int, format: str) -> str:
+    return _bounded_like_e4m3(size, format)
+
+
+@functools.cache
+def _bounded_like_e4m3(size: int, format: str) -> str:
+    """sglang's masked quantizer keeps the bound of the device's own FP8, whatever it casts to."""
+    spec = f"""
+        scheme sglang_fp8_masked extends sglang_fp8_group_column_major(size={size}, format={format}) {{
+            fp8_max = 448
+            on gfx942 {{ fp8_max = 224 }}
+        }}
+    """
+    return parse_spec(spec)["sglang_fp8_masked"].key
+
+
+def _check_codes(codes: Tensor, argument: str) -> None:
+    check_tensor(codes, argument)
+    if codes.dtype not in _FORMATS:
+        raise TypeError(f"{argument} must have an FP8 dtype, not {codes.dtype}")
+
+
+def _holding(name: str, arguments: str, codes: Tensor) -> str:
+    """The scheme that reads `codes`. Both e4m3 dtypes are branches of the default one."""
+    if codes.dtype is torch.float8_e5m2 or codes.dtype is torch.float8_e5m2fnuz:
+        arguments += f"{', ' if arguments else ''}format={_FORMATS[codes.dtype]}"
+    return f"{name}({arguments})" if arguments else name
+
+
+def _blocks(codes: Tensor, x_s: Tensor, block_size: Sequence[int]) -> QuantizedTensor:
+    _check_codes(codes, "x_q_block")
+    if codes.ndim < 2:
+        raise ValueError(f"x_q_block must be at least 2-D, not of shape {list(codes.shape)}")
+    check_scale(x_s, "x_s", codes)
+    rows, columns = integer_pair(block_size, "block_size")
+    if rows < 1 or columns < 1:
+        raise ValueError(f"block_size must be positive, not {[rows, columns]}")
+    cells = (*codes.shape[:-2], -(-codes.shape[-2] // rows), -(-codes.shape[-1] // columns))
+    if x_s.shape != cells:
+        raise ValueError(f"x_s must have shape {list(cells)}, a value for each block; not {list(x_s.shape)}")
+    scheme = _holding("fp8_block", "" if rows == columns == 128 else f"rows={rows}, columns={columns}", codes)
+    return QuantizedTensor(scheme, codes.shape, codes=codes, scale=x_s.float())
+
+
+def _to_tensor_quant(q: QuantizedTensor) -> Pair:
+    if q.codes.is_cuda and torch.version.hip is None:
+        codes, scale = requantize(q, _PER_TENSOR)._parts
+        return codes, scale
+    codes, scale = requantize(q, _in_format("sglang_input_to_float8", q.codes.dtype, q.codes))._parts
+    return codes, scale.view(())
