@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _run(list(sys.argv[1:] if argv is None else argv))
+        status = _run(tuple(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return status
     except (Exception, KeyboardInterrupt) as error:
@@ -41,12 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
 
 
-def _run(words: list[str]) -> int:
+def _run(words: tuple[str, ...]) -> int:  # not a list: in this package that name is a command
     parser = argparse.ArgumentParser(prog="qgen", description="Quantization kernels from short specs.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary)
-        if words[:1] == [name]:  # no command pays for another's imports
+        if words[:1] == (name,):  # no command pays for another's imports
             module = importlib.import_module(f"qgen.cli.{name}")
             command.description = module.__doc__
             command.set_defaults(run=module.run)
