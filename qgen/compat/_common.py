@@ -1,5 +1,6 @@
 """Argument checks and calls that the drop-ins share. All of it runs on every call, so it stays small."""
 
+import functools
 import operator
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor
 from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import VALUE_FORMATS, check_value_dtype
 from qgen.runtime.ops import Given, quantize
+from qgen.runtime.scheme import resolve
 from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.tensor import QuantizedTensor, assemble
 from qgen.runtime.tracing import constant_when_traced
 
 Pair = tuple[Tensor, Tensor]
@@ -107,6 +109,23 @@ def quantize_groups(x: Tensor, scheme: str, eps: float, layout: str = "row_major
     return codes, scale
 
 
+def destination(scheme: str, shape: torch.Size, layout: str, *parts: Tensor) -> QuantizedTensor:
+    """An `out` of buffers that were just made or checked. The constructor's checks cost several launches."""
+    key, names = _branch(scheme, parts[0].device)
+    return assemble(key, names, list(parts), shape, layout)
+
+
+@constant_when_traced
+def _branch(scheme: str, device: torch.device) -> tuple[str, tuple[str, ...]]:
+    return _cached_branch(scheme, device)  # torch.compile would trace through a cache
+
+
+@functools.cache
+def _cached_branch(scheme: str, device: torch.device) -> tuple[str, tuple[str, ...]]:
+    variant = resolve(scheme).on(arch_of(device))
+    return variant.key, variant.names
+
+
 def padded_codes(x: Tensor, num_token_padding: int | None) -> Tensor | None:
     """An FP8 buffer with more rows than `x`, if the padding asks for one."""
     if num_token_padding is None:
@@ -118,14 +137,19 @@ def padded_codes(x: Tensor, num_token_padding: int | None) -> Tensor | None:
 def quantize_matrix(
     x: Tensor, scheme: str, codes: Tensor | None, cell: tuple[int, int] | None = None, **given: Given
 ) -> Pair:
-    """Quantize into `codes` if there is one. `cell` is what shares a scale, with 0 for a whole dimension."""
+    """Quantize into `codes` if there is one.
+
+    `cell` is the rows and columns that share a scale, with 0 for all of them. None is a per-tensor scheme.
+    """
     out = None
     if codes is not None:
-        cells = [-(-n // size) if size else 1 for n, size in zip(codes.shape, cell or (0, 0), strict=True)]
-        scale = x.new_empty(cells if cell else (1,), dtype=torch.float32)
-        out = QuantizedTensor(scheme, codes.shape, codes=codes, scale=scale)
+        cells = [1]
+        if cell is not None:
+            cells = [-(-n // size) if size else 1 for n, size in zip(codes.shape, cell, strict=True)]
+        scale = x.new_empty(cells, dtype=torch.float32)
+        out = destination(scheme, codes.shape, "row_major", codes, scale)
     made, scale = quantize(x, scheme, out=out, **given)._parts  # type: ignore[arg-type]
-    return made if codes is None else codes, scale
+    return made, scale
 
 
 def as_column(values: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from qgen.compat._common import (
     check_scale,
     check_single,
     check_values,
+    destination,
     fp8_of,
     group_size_of,
     integer,
@@ -171,7 +172,7 @@ def per_tensor_quant_mla_fp8(
     """
     check_values(x, "x", 3)
     if isinstance(x_s_out, (int, float)):
-        x_s_out, eps, dtype = None, x_s_out, eps if isinstance(eps, torch.dtype) else dtype
+        return per_tensor_quant_mla_fp8(x, None, x_s_out, eps if isinstance(eps, torch.dtype) else dtype)
     if isinstance(eps, torch.dtype):
         raise TypeError(f"eps must be a number, not {eps}")
     scheme = _in_format("sglang_fp8_mla", dtype, x)
@@ -205,7 +206,7 @@ def per_token_group_quant_mla_deep_gemm_masked_fp8(
     aligned = round_up(rows, 256)
     codes = x.new_empty((batch, aligned, width), dtype=dtype)
     scale = x.new_empty((batch, width // size, aligned), dtype=torch.float32).transpose(1, 2)
-    out = QuantizedTensor(scheme, codes.shape, scale_layout="column_major", codes=codes, scale=scale)
+    out = destination(scheme, codes.shape, "column_major", codes, scale)
     quantize(x, scheme, out=out, eps=eps)
     return codes, scale, x.new_full((batch,), rows, dtype=torch.int32), rows, aligned
 

@@ -14,6 +14,7 @@ from qgen.compat._common import (
     check_scale,
     check_single,
     check_values,
+    destination,
     fp8_of,
     group_size_of,
     integer,
@@ -26,7 +27,6 @@ from qgen.compat._common import (
 )
 from qgen.runtime.ops import quantize
 from qgen.runtime.shapes import round_up
-from qgen.runtime.tensor import QuantizedTensor
 from qgen.runtime.tracing import constant_when_traced
 
 __all__ = [
@@ -139,7 +139,7 @@ def per_token_group_quant_fp8(
         scale = x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
     else:
         scale = _by_columns(x, groups, torch.float32, 4 if tma_aligned_scales else 1)
-    out = QuantizedTensor(scheme, x.shape, scale_layout=layout, codes=out_q, scale=scale)
+    out = destination(scheme, x.shape, layout, out_q, scale)
     quantize(x, scheme, out=out, eps=eps)
     return out_q, scale
 
@@ -164,9 +164,7 @@ def per_token_group_quant_fp8_packed_for_deepgemm(
     if x.ndim > 2 and not out_q.is_contiguous():
         raise ValueError("out_q must be contiguous when it has more than two dimensions")
     packed = _by_columns(rows, (x.shape[-1] // size + 3) // 4, torch.int32, 4)
-    out = QuantizedTensor(
-        scheme, rows.shape, scale_layout="packed_ue8m0", codes=_as_matrix(out_q), scale=packed
-    )
+    out = destination(scheme, rows.shape, "packed_ue8m0", _as_matrix(out_q), packed)
     quantize(rows, scheme, out=out, eps=eps)
     return out_q, packed
 
@@ -226,14 +224,8 @@ def _padded_fp4(x: Tensor, global_scale: Tensor, layout: str, padded: int) -> Pa
     codes = x.new_empty((rows, padded // 2), dtype=torch.uint8)
     codes[:, width // 2 :].zero_()
     scale = x.new_empty((bands * tall, tiles * wide), dtype=torch.float8_e4m3fn)
-    out = QuantizedTensor(
-        "vllm_nvfp4",
-        x.shape,
-        scale_layout=layout,
-        codes=codes[:, : width // 2],
-        scale=scale,
-        global_scale=x.new_empty(1, dtype=torch.float32),
-    )
+    stored_global = x.new_empty(1, dtype=torch.float32)
+    out = destination("vllm_nvfp4", x.shape, layout, codes[:, : width // 2], stored_global, scale)
     quantize(x, "vllm_nvfp4", out=out, global_scale=global_scale)
     tiled = scale.view(torch.uint8).view(bands, tiles, tall * wide)
     widened = torch.nn.functional.pad(tiled, (0, 0, 0, all_tiles - tiles))

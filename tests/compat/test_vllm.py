@@ -105,6 +105,19 @@ def test_fp8_of_zeros():
     assert not codes.view(torch.uint8).any()
 
 
+def test_nan_is_not_hidden():
+    x = randn(2, 8)
+    x[0, 3] = torch.nan
+    codes, scale = vllm.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
+    assert scale.isnan().flatten().tolist() == codes[:, 3].float().isnan().tolist() == [True, False]
+    assert torch.equal(vllm.scaled_fp8_quant(x, scales(1))[0].float().isnan(), x.isnan())
+
+
+def test_int8_of_a_constant_row():
+    codes, scale, azp = vllm.scaled_int8_quant(randn(1, 4).fill_(3), symmetric=False)
+    assert ((codes - azp) * scale).flatten().tolist() == pytest.approx([3] * 4)
+
+
 def test_int8_static():
     x, scale = million(torch.float32), scales(1)
     found = vllm.scaled_int8_quant(x, scale)
