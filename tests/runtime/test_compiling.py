@@ -1,0 +1,129 @@
+"""What is compiled, when, and for which targets."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import qgen
+from qgen.runtime import backends, cache, calls
+from qgen.runtime.cuda import nvrtc
+from qgen.runtime.devices import TARGETS
+from qgen.runtime.schedule import schedule
+
+needs_compilers = pytest.mark.skipif(
+    bool(nvrtc.obstacle()) or not importlib.util.find_spec("triton"), reason="needs NVRTC and Triton"
+)
+
+
+def python(code, **environment):
+    """Starts a fresh process, in which Triton compiles rather than interprets."""
+    kept = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.Popen(command, env=kept | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def output(process):
+    out, errors = process.communicate()
+    assert process.returncode == 0, errors[-3000:]
+    return out
+
+
+@needs_compilers
+@pytest.mark.parametrize("arch", TARGETS)
+def test_each_skeleton_compiles_for_every_target_and_each_scheme_for_one(arch):
+    share = qgen.schemes()[TARGETS.index(arch) :: len(TARGETS)]
+    skeletons = [
+        ("fp8_group128", (8, 1024), "tma_aligned"),
+        ("int8_token_asym", (8, 3001), "row_major"),
+        ("fp8_block128", (8, 1024), "row_major"),
+        ("fp8_column", (8, 1024), "row_major"),
+        ("nvfp4_4over6", (8, 1024), "swizzled_128x4"),
+        ("gguf_q5_0", (8, 1024), "row_major"),
+    ]
+    cases = skeletons + [(name, (8, 1024), "row_major") for name in share]
+    code = f"""
+        import torch, qgen
+        from qgen.runtime import backends, calls
+
+        for name, shape, layout in {cases}:
+            x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+            q = qgen.empty(name, shape, scale_layout=layout, device="meta", arch={arch!r})
+            jobs = [calls.dequantizing(q, x.dtype, {arch!r}).job]
+            if q.variant.quantizer:
+                jobs.append(calls.quantizing(x, name, x.dtype, layout, {arch!r}).job)
+            compilers = [backends.load(name) for name in backends.preference({arch!r})[:-1]]
+            print({{code[:4] for each in compilers for job in jobs for code in each.compile_for(job)}})
+    """
+    assert output(python(code)).splitlines() == [str({b"\x7fELF"})] * len(cases)
+
+
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+@pytest.mark.parametrize(
+    ("scheme", "layout"),
+    [("fp8_token", "row_major"), ("fp8_tensor", "row_major"), ("fp8_column", "row_major"),
+     ("fp8_group128", "column_major"), ("nvfp4", "swizzled_128x4"), ("gguf_q4_0", "row_major")],
+)  # fmt: skip
+def test_the_token_count_never_changes_a_kernel(name, scheme, layout):
+    def kernels(*leading):
+        x = torch.empty(*leading, 7168, dtype=torch.bfloat16, device="meta")
+        q = qgen.empty(scheme, x.shape, scale_layout=layout, device="meta")
+        jobs = calls.quantizing(x, scheme, x.dtype, layout).job, calls.dequantizing(q, x.dtype).job
+        return tuple(each.kernel for job in jobs for each in schedule(job, backends.load(name).shapes).passes)
+
+    assert len({kernels(*leading) for leading in [(1,), (3,), (16,), (129,), (4097,), (1 << 20,), (2, 5)]}) == 1
+
+
+@pytest.mark.gpu
+def test_nothing_compiles_after_warm_up(kernels, caplog, tmp_path, monkeypatch):
+    def serve(rows):
+        x = torch.ones(rows, 1408, dtype=torch.bfloat16, device="cuda")
+        qgen.dequantize(qgen.quantize(x, "fp8_tensor", backend=kernels), backend=kernels)
+
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path))
+    serve(8)
+    with caplog.at_level("INFO", "qgen"):
+        for rows in (1, 3, 16, 129, 4097):
+            serve(rows)
+    assert "compiling" not in caplog.text
+
+
+def test_a_built_in_runs_without_the_compiler():
+    code = """
+        import sys, torch, qgen
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        qgen.dequantize(qgen.quantize(torch.ones(2, 128, device=device), "fp8_group128"))
+        print([name for name in ("lark", "jinja2", "yaml") if name in sys.modules])
+    """
+    assert output(python(code)) == "[]\n"
+
+
+@needs_compilers
+def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(tmp_path):
+    code = """
+        import hashlib, torch, qgen
+        from qgen.runtime import backends, calls
+
+        x = torch.linspace(-1, 1, 96).view(2, 48)
+        job = calls.quantizing(x, "fp8_group(size=48)", x.dtype, arch="sm90").job
+        codes = qgen.quantize(x, "fp8_group(size=48)").codes.view(torch.uint8).numpy().tobytes()
+        print(hashlib.sha256(backends.load("cuda").compile_for(job)[0] + codes).hexdigest())
+    """
+    folder = tmp_path / "cache"
+    digests = {output(process) for process in [python(code, QGEN_CACHE_DIR=str(folder)) for _ in range(8)]}
+    entries = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert len(entries) == 5
+    for path in entries:
+        path.write_bytes(path.read_bytes()[:100])
+    # Beneath a file nothing can be written, even by root.
+    digests |= {output(python(code, QGEN_CACHE_DIR=str(place))) for place in (folder, entries[0] / "cache")}
+    assert len(digests) == 1
+
+
+def test_the_cache_keeps_what_was_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path))
+    assert [cache.cached("key", lambda made=made: made) for made in (b"first", b"second")] == [b"first"] * 2
