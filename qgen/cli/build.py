@@ -65,7 +65,7 @@ def _compile(schemes: list[Named], archs: tuple[str, ...], jobs: int | None) -> 
     if failed:
         warn(f"qgen: {failed} of {len(tasks)} compiles failed; nothing was written")
     else:
-        say(f"Compiled {counted(len(schemes), 'scheme')} with {', '.join(map(str, targets))}.")
+        say(f"Compiled {counted(len(schemes), 'scheme')} with {compiling.listed(targets)}.")
     return not failed
 
 

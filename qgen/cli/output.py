@@ -46,7 +46,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Colle
 
 
 @contextmanager
-def progress(total: float) -> Iterator[Callable[[str, float], None]]:
+def progress(total: float | None) -> Iterator[Callable[[str, float], None]]:
     """A bar on stderr, if that is a terminal. Yields a function of a label and the work just done."""
     columns = TaskProgressColumn(), BarColumn(), TimeElapsedColumn()
     label = TextColumn("{task.description}", markup=False)

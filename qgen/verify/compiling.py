@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -33,6 +33,14 @@ def targets(archs: Iterable[str]) -> list[Target]:
     return [Target(name, arch) for arch in archs for name in backends.preference(arch) if name != "torch"]
 
 
+def listed(targets: Iterable[Target]) -> str:
+    """Such as "cuda for sm80, sm90 and triton for gfx942"."""
+    archs: dict[str, list[str]] = {}
+    for target in targets:
+        archs.setdefault(target.backend, []).append(target.arch)
+    return " and ".join(f"{backend} for {', '.join(names)}" for backend, names in archs.items())
+
+
 def obstacle(backend: str) -> str | None:
     """Why `backend` cannot compile here, if it cannot."""
     if backend == "cuda":
@@ -44,7 +52,7 @@ def compiler(backend: str) -> backends.Compiler:
     return cast(backends.Compiler, backends.load(backend))
 
 
-def required_inputs(variant: Variant) -> dict[str, float]:
+def required_inputs(variant: Variant) -> dict[str, Any]:
     """A stand-in for each input that has no default."""
     return {declared.name: 1.0 for declared in variant.inputs if declared.default is None}
 
