@@ -108,7 +108,7 @@ class Branch:
 @dataclass(frozen=True)
 class Lowered:
     name: str
-    """As a user writes it: `a_name`, or `a_name(size=64)` with the parameters that differ from the defaults."""
+    """As a user writes it: `a_name`, or `a_name(size=64)` with the parameters not at their defaults."""
     description: str
     text: str
     """A spec that stands alone and says the same, with rules, parents and parameters resolved."""

@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         status, message = _explain(error)
         _drain()
-        print(f"qgen: {printable(message)}", file=sys.stderr)
+        if status != PIPE_CLOSED:  # as under `head`, which is no mistake
+            print(f"qgen: {printable(message)}", file=sys.stderr)
         return status
 
 
@@ -62,7 +63,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED, "interrupted"
     if isinstance(error, BrokenPipeError):
-        return PIPE_CLOSED, "the output was closed early"
+        return PIPE_CLOSED, ""
     if isinstance(error, OSError) and error.filename:
         return 1, f"{error.filename}: {error.strerror}"
     if isinstance(error, ValueError | OSError):

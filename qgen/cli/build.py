@@ -5,6 +5,7 @@ import keyword
 import os
 from pathlib import Path
 
+import qgen
 from qgen import build
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say, warn
@@ -25,6 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if built_in := [spec for spec in args.specs if spec in qgen.schemes()]:
+        raise ValueError(
+            f"build takes spec files, and {built_in[0]} is already built: see `qgen show {built_in[0]}`"
+        )
     if args.specs:
         schemes = [named for spec in dict.fromkeys(args.specs) for named in arguments.named_in(spec)]
         files, folder = build.spec_files(args.specs), args.out or DEFAULT_OUT

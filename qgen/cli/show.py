@@ -77,7 +77,7 @@ def _files(scheme: Scheme, args: argparse.Namespace) -> dict[str, str]:
     if obstacle := compiling.obstacle("triton") if args.target == "triton" else None:
         raise ValueError(f"cannot write a Triton kernel: {obstacle}")
     present = arch_of(arguments.device_from(None))
-    arch = args.arch or (present if args.target in backends.preference(present) else DEFAULT_ARCH)
+    arch = args.arch or (present if present and args.target in backends.preference(present) else DEFAULT_ARCH)
     if args.target not in backends.preference(arch):
         raise ValueError(f"there are no {args.target} kernels for {arch}; use --target triton")
     op = args.op or ("quantize" if scheme.on(arch).quantizer else "dequantize")

@@ -1,8 +1,11 @@
 """A scheme's PyTorch reference as one file, with the parts of qgen that it uses copied in."""
 
 import ast
+import functools
 import importlib.util
 import re
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 from qgen.runtime.scheme import Scheme
@@ -23,8 +26,9 @@ def reference(scheme: Scheme) -> str:
     for name, node in module.definitions.items():
         if isinstance(node, ast.FunctionDef):
             bundle.add(module, name)
-    imports = "\n".join(sorted(bundle.imports, key=lambda line: (line.startswith("from"), line)))
-    return "\n\n\n".join([f"{HEADING}\n\n{imports}", *bundle.parts]) + "\n"
+    froms = (f"from {source} import {', '.join(sorted(names))}" for source, names in bundle.names.items())
+    imports = "\n".join([*sorted(bundle.imports), *sorted(froms)])
+    return "\n\n\n".join([f"{HEADING}\n\n{imports}", *bundle.parts()]) + "\n"
 
 
 class _Module:
@@ -47,12 +51,19 @@ class _Module:
 
 
 class _Bundle:
-    """Definitions in one namespace, each after those that it uses."""
+    """Definitions of several modules, in one namespace."""
 
     def __init__(self) -> None:
         self.imports: set[str] = set()
-        self.parts: list[str] = []
+        self.names: dict[str, set[str]] = {}
+        """What is imported from each module."""
+        self._texts: dict[Path, dict[int, str]] = defaultdict(dict)
+        self._order: TopologicalSorter[Path] = TopologicalSorter()
         self._seen: set[tuple[Path, str]] = set()
+
+    def parts(self) -> list[str]:
+        """In the order that Python would run them, as the definitions of a module may refer to each other."""
+        return [text for path in self._order.static_order() for _, text in sorted(self._texts[path].items())]
 
     def add(self, module: _Module, name: str) -> None:
         if (module.path, name) in self._seen or name not in module.definitions:
@@ -60,11 +71,18 @@ class _Bundle:
         self._seen.add((module.path, name))
         node = module.definitions[name]
         if source := _qgen_source(node):
-            self.add(_load(source), name)
-        elif isinstance(node, ast.Import | ast.ImportFrom):
+            self._borrow(module, source, name)
+        elif isinstance(node, ast.ImportFrom):
+            self.names.setdefault(str(node.module), set()).update(map(ast.unparse, node.names))
+        elif isinstance(node, ast.Import):
             self.imports.add(ast.unparse(node))
         else:
             self._define(module, node)
+
+    def _borrow(self, module: _Module, source: str, name: str) -> None:
+        lender = _load(source)
+        self._order.add(module.path, lender.path)
+        self.add(lender, name)
 
     def _define(self, module: _Module, node: ast.stmt) -> None:
         text = module.text(node)
@@ -75,15 +93,17 @@ class _Bundle:
                 owner = inner.value.id
                 package = _qgen_source(module.definitions.get(owner))
                 if package and _load(package).path.name == "__init__.py":  # `owner` is one of its modules
-                    self.add(_load(f"{package}.{owner}"), inner.attr)
+                    self._borrow(module, f"{package}.{owner}", inner.attr)
                     text = re.sub(rf"\b{owner}\.(?={inner.attr}\b)", "", text)
-        self.parts.append(text)
+        self._order.add(module.path)
+        self._texts[module.path][node.lineno] = text
 
 
 def _qgen_source(node: ast.stmt | None) -> str | None:
     return node.module if isinstance(node, ast.ImportFrom) and str(node.module).startswith("qgen.") else None
 
 
+@functools.cache
 def _load(name: str) -> _Module:
     spec = importlib.util.find_spec(name)
     assert spec is not None and spec.origin is not None

@@ -99,7 +99,7 @@ class _Worker:
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a compiler prints must not mix with the replies
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         function, task = pickle.load(sys.stdin.buffer)
         replies.write(pickle.dumps(function(task)))
         replies.flush()
