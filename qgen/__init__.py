@@ -2,6 +2,7 @@
 
 from qgen.catalog import Spec, load_spec, parse_spec, scheme, schemes
 from qgen.dsl.errors import SpecError
+from qgen.fnuz import to_fnuz
 from qgen.runtime.ops import dequantize, quantize, requantize
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor, empty
@@ -19,4 +20,5 @@ __all__ = [
     "requantize",
     "scheme",
     "schemes",
+    "to_fnuz",
 ]

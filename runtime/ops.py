@@ -16,7 +16,7 @@ from qgen.runtime.job import Job, Quantized, Run
 from qgen.runtime.reference import backend as reference
 from qgen.runtime.schedule import Unfusable
 from qgen.runtime.scheme import Scheme
-from qgen.runtime.storage import check_tensor
+from qgen.runtime.storage import allocator, check_tensor
 from qgen.runtime.tensor import QuantizedTensor, assemble
 
 Given = torch.Tensor | float | None
@@ -137,7 +137,7 @@ def _quantize_plan(
 ) -> Callable[..., QuantizedTensor]:
     assert isinstance(call.job.sink, Quantized)
     key, names, converters = call.job.sink.variant.key, call.job.sink.variant.names, call.converters
-    run, allocate = _prepare(call.job, backend), _allocator(call)
+    run, allocate = _prepare(call.job, backend), allocator(call.buffers, call.job.device)
 
     def plan(operands: list[Any], out: QuantizedTensor | None, given: Mapping[str, Given]) -> QuantizedTensor:
         if out is None:
@@ -152,7 +152,7 @@ def _quantize_plan(
 
 
 def _dequantize_plan(call: Call, backend: str | None) -> Callable[..., torch.Tensor]:
-    run, allocate = _prepare(call.job, backend), _allocator(call)
+    run, allocate = _prepare(call.job, backend), allocator(call.buffers, call.job.device)
 
     def plan(q: QuantizedTensor, out: torch.Tensor | None) -> torch.Tensor:
         if out is None:
@@ -166,12 +166,6 @@ def _dequantize_plan(call: Call, backend: str | None) -> Callable[..., torch.Ten
 def _prepare(job: Job, backend: str | None) -> Run:
     chosen = backends.choose(backend, job.device)
     return reference.prepare_empty(job) if 0 in job.size else chosen.prepare(job)
-
-
-def _allocator(call: Call) -> Callable[[], list[torch.Tensor]]:
-    wanted = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in call.buffers]
-    device, empty = call.job.device, torch.empty_strided
-    return lambda: [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in wanted]
 
 
 def forget_plans() -> None:

@@ -1,6 +1,7 @@
 """Finding the regularity in where a record places its bits, so that kernels need no tables."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -45,14 +46,20 @@ class Pattern:
     extent: int
     starts: tuple[int, ...]
 
+    @property
+    def max_shift(self) -> int:
+        """How far into a byte a set may start."""
+        return max(start % 8 for start in self.starts)
+
 
 @functools.cache
-def pattern(piece: Piece, count: int, step: int = 1) -> Pattern | None:
-    """That of each `count` values whose indices are `step` apart, if they share one."""
-    if len(piece.positions) % (count * step):
+def pattern(piece: Piece, mask: int) -> Pattern | None:
+    """That of each set of values whose indices differ only in the bits of `mask`, if they share one."""
+    if len(piece.positions) % (1 << mask.bit_length()):
         return None
-    firsts = [i for i in range(len(piece.positions)) if i // step % count == 0]
-    sets = [piece.positions[first : first + count * step : step] for first in firsts]
+    members = [i for i in range(mask + 1) if i & mask == i]
+    firsts = [i for i in range(len(piece.positions)) if not i & mask]
+    sets = [[piece.positions[first + i] for i in members] for first in firsts]
     shapes = {tuple(at - min(each) for at in each) for each in sets}
     if len(shapes) > 1:
         return None
@@ -62,7 +69,7 @@ def pattern(piece: Piece, count: int, step: int = 1) -> Pattern | None:
 
 def widest_chunk(piece: Piece, most: int) -> int:
     """How many neighbouring values a thread can move as one short run of bits."""
-    while most > 1 and not ((found := pattern(piece, most)) and found.extent <= 16 * most):
+    while most > 1 and not ((found := pattern(piece, most - 1)) and found.extent <= 16 * most):
         most //= 2
     return most
 
@@ -75,21 +82,28 @@ def load_unit(found: Pattern, record: Record, alignment: int) -> int:
 
 @dataclass(frozen=True)
 class Run:
-    """`count` values whose indices are `step` apart fill `size` whole bytes, as `pattern` lays them."""
+    """`count` sets of `width` neighbouring values, `step` apart, that fill `size` words of their own."""
 
     count: int
     step: int
+    width: int
     size: int
+    word: int
+    """In bytes."""
     lead: int
 
 
 @functools.cache
-def byte_run(piece: Piece) -> Run | None:
-    """The fewest values that fill bytes of their own, up to eight bytes."""
-    for count in (1, 2, 4, 8, 16, 32, 64):
-        for step in (1 << bit for bit in range(len(piece.positions).bit_length())):
-            found = pattern(piece, count, step)
-            whole = found and found.extent == count * piece.width <= 64 and found.extent % 8 == 0
-            if found and whole and all(start % 8 == 0 for start in found.starts):
-                return Run(count, step, found.extent // 8, found.lead)
-    return None
+def runs(piece: Piece, alignment: int) -> tuple[Run, ...]:
+    """Those of up to eight bytes: the widest words first, and then the fewest values."""
+    powers = [1 << bit for bit in range(len(piece.positions).bit_length())]
+    found = []
+    for count, step, width in itertools.product(powers, repeat=3):
+        bits = count * width * piece.width
+        if bits > 64 or bits % 8 or not (step == width if count == 1 else step > width):
+            continue
+        laid = pattern(piece, (count - 1) * step | width - 1)
+        if laid and laid.extent == bits and not laid.max_shift:
+            word = math.gcd(4, alignment, bits // 8, *(start // 8 for start in laid.starts))
+            found.append(Run(count, step, width, bits // 8 // word, word, laid.lead))
+    return tuple(sorted(found, key=lambda run: (-run.word, run.count * run.width)))

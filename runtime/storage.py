@@ -1,6 +1,8 @@
 """The buffers of a quantized tensor: allocating them, and checking those that a caller brings."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -24,6 +26,19 @@ def buffers(variant: Variant, shape: Shape, scale_layout: str) -> list[Buffer]:
 
 def allocate(wanted: Sequence[Buffer], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty_strided(b.shape, b.strides, dtype=b.dtype, device=device) for b in wanted]
+
+
+def allocator(wanted: Sequence[Buffer], device: torch.device) -> Callable[[], list[torch.Tensor]]:
+    """`allocate`, for every call. Inductor's way round the dispatcher takes half the time, where it exists."""
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if device.type != "cuda" or direct is None:
+        return functools.partial(allocate, wanted, device)
+    plain, index, current = (
+        [(b.shape, b.strides, b.dtype) for b in wanted],
+        device.index,
+        torch._C._cuda_getDevice,
+    )
+    return lambda: list(itertools.starmap(direct, plain)) if current() == index else allocate(wanted, device)
 
 
 def variant_of_codes(scheme: Scheme, dtype: torch.dtype, arch: str | None) -> Variant:

@@ -14,6 +14,12 @@ def ceil_log2(n: int) -> int:
     return (n - 1).bit_length()
 
 
+def divisor(value: int) -> tuple[int, int, int]:
+    """`value`, and the multiplier and shift that divide any number below 2 ** 31 by it."""
+    shift = 31 + ceil_log2(value)
+    return value, -(-(1 << shift) // value), shift
+
+
 @dataclass(frozen=True)
 class Axis:
     """2 ** `bits` slots. For each gap (bits, extent), outermost first, 2 ** bits slots hold `extent` places."""

@@ -14,9 +14,9 @@ os.environ.setdefault("QGEN_CACHE_DIR", str(Path(tempfile.gettempdir(), f"qgen-t
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 if not HAS_GPU:
-    from tests import host
+    from tests import host, interpreter
 
-    os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.install()
     host.install()
 
 

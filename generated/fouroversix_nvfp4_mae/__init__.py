@@ -30,11 +30,12 @@ SCHEME = _scheme = Scheme(
         "    store global_scale: f32 per tensor = amax\n"
         "    let encode_scale per tensor = where(abs(6 * 256 / global_scale) == inf, 0, 6 * 256 / global_scale)\n"
         "    store scale: e4m3fn = amax / 6 * encode_scale * stretch\n"
+        "    let shrink per tensor = where(global_scale > 2 ** 100, 2 ** -16, 1)\n"
         "    encode = x * where(scale == 0, 0, where(abs(1 / (1 / encode_scale * scale)) == inf, 0, 1 / (1 / encode_scale * scale))) + 0\n"
-        "    decode = code * scale * global_scale / (6 * 256)\n"
+        "    decode = code * scale * (global_scale * shrink) / (6 * 256 * shrink)\n"
         "}\n"
     ),
-    digest="829b458cafb6",
+    digest="cfc020906d27",
     package=__name__,
     variants=(
         Variant(

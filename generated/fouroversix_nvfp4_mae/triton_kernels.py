@@ -41,8 +41,11 @@ def quantize(x, tile, PLAN: tl.constexpr):
     chosen_ = tl.where(tl.abs(ratio_3_) == number_of_bits(0x7F800000), number(0.0), ratio_3_)
     chosen_2_ = tl.where(scale_ == number(0.0), number(0.0), chosen_)
     total_ = product_or_zero(x, chosen_2_) + number(0.0)
+    shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = round_to(total_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
-    ratio_4_ = divide((code_ * scale_) * global_scale_, number(1536.0))
+    product_2_ = global_scale_ * shrink_
+    product_3_ = number(1536.0) * shrink_
+    ratio_4_ = divide((code_ * scale_) * product_2_, product_3_)
     error_ = ratio_4_ - x
     sum_ = reduce(tl.abs(error_), tile, 2, "sum", PLAN)
     unrounded_scale_2_ = given(product_ * number(1.5), tile, 1, PLAN)
@@ -53,7 +56,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
     chosen_4_ = tl.where(scale_2_ == number(0.0), number(0.0), chosen_3_)
     total_2_ = product_or_zero(x, chosen_4_) + number(0.0)
     code_2_ = round_to(total_2_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
-    ratio_6_ = divide((code_2_ * scale_2_) * global_scale_, number(1536.0))
+    ratio_6_ = divide((code_2_ * scale_2_) * product_2_, product_3_)
     error_2_ = ratio_6_ - x
     sum_2_ = reduce(tl.abs(error_2_), tile, 3, "sum", PLAN)
     test_ = sum_2_ < sum_
@@ -65,11 +68,12 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 @triton.jit
 def dequantize(tile, PLAN: tl.constexpr):
+    global_scale_bits_ = load_part(tile, 1, PLAN)
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 2, PLAN)
-    global_scale_bits_ = load_part(tile, 1, PLAN)
+    global_scale_ = decode(global_scale_bits_, F32_FACTS, PLAN)
+    shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = decode(codes_, E2M1_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
-    global_scale_ = decode(global_scale_bits_, F32_FACTS, PLAN)
-    ratio_ = divide((code_ * scale_) * global_scale_, number(1536.0))
+    ratio_ = divide((code_ * scale_) * (global_scale_ * shrink_), number(1536.0) * shrink_)
     return ratio_

@@ -34,22 +34,23 @@ def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     chosen_ = torch.where(test_2_, grid.constant(0.0), ratio_3_)
     chosen_2_ = torch.where(scale_ == grid.constant(0.0), grid.constant(0.0), chosen_)
     total_ = (x * grid.spread(chosen_2_, GROUP_16_, ELEMENT)) + grid.constant(0.0)
+    shrink_ = torch.where(grid.constant(1.2676506e+30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0))
     code_ = casts.round_to(total_, TO_E2M1_)
     product_2_ = code_ * grid.spread(scale_, GROUP_16_, ELEMENT)
-    ratio_4_ = (product_2_ * global_scale_) / grid.constant(1536.0)
-    error_ = ratio_4_ - x
+    product_3_ = global_scale_ * shrink_
+    product_4_ = grid.constant(1536.0) * shrink_
+    error_ = ((product_2_ * product_3_) / product_4_) - x
     sum_ = grid.reduce("sum", error_ * error_, ELEMENT, GROUP_16_)
     unrounded_scale_2_ = grid.given("scale", product_ * grid.constant(1.5))
     scale_2_ = casts.decode(casts.encode(unrounded_scale_2_, TO_E4M3FN_), E4M3FN_)
-    ratio_5_ = grid.constant(1.0) / (ratio_2_ * scale_2_)
-    test_3_ = torch.abs(ratio_5_) == grid.constant(float("inf"))
-    chosen_3_ = torch.where(test_3_, grid.constant(0.0), ratio_5_)
+    ratio_4_ = grid.constant(1.0) / (ratio_2_ * scale_2_)
+    test_3_ = torch.abs(ratio_4_) == grid.constant(float("inf"))
+    chosen_3_ = torch.where(test_3_, grid.constant(0.0), ratio_4_)
     chosen_4_ = torch.where(scale_2_ == grid.constant(0.0), grid.constant(0.0), chosen_3_)
     total_2_ = (x * grid.spread(chosen_4_, GROUP_16_, ELEMENT)) + grid.constant(0.0)
     code_2_ = casts.round_to(total_2_, TO_E2M1_)
-    product_3_ = code_2_ * grid.spread(scale_2_, GROUP_16_, ELEMENT)
-    ratio_6_ = (product_3_ * global_scale_) / grid.constant(1536.0)
-    error_2_ = ratio_6_ - x
+    product_5_ = code_2_ * grid.spread(scale_2_, GROUP_16_, ELEMENT)
+    error_2_ = ((product_5_ * product_3_) / product_4_) - x
     sum_2_ = grid.reduce("sum", error_2_ * error_2_, ELEMENT, GROUP_16_)
     test_4_ = sum_2_ < sum_
     chosen_5_ = torch.where(test_4_, unrounded_scale_2_, unrounded_scale_)
@@ -60,12 +61,13 @@ def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
 
 
 def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.Tensor:
+    global_scale_bits_ = fields[0]
     codes_ = codes
     scale_bits_ = fields[1]
-    global_scale_bits_ = fields[0]
+    global_scale_ = casts.decode(global_scale_bits_, F32_)
+    shrink_ = torch.where(grid.constant(1.2676506e+30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0))
     code_ = casts.decode(codes_, E2M1_)
     scale_ = casts.decode(scale_bits_, E4M3FN_)
     product_ = code_ * grid.spread(scale_, GROUP_16_, ELEMENT)
-    global_scale_ = casts.decode(global_scale_bits_, F32_)
-    ratio_ = (product_ * global_scale_) / grid.constant(1536.0)
+    ratio_ = (product_ * (global_scale_ * shrink_)) / (grid.constant(1536.0) * shrink_)
     return ratio_

@@ -29,11 +29,12 @@ SCHEME = _scheme = Scheme(
         "    store global_scale: f32 per tensor = amax\n"
         "    let encode_scale per tensor = where(abs(4 * 448 / global_scale) == inf, 0, 4 * 448 / global_scale)\n"
         "    store scale: e4m3fn = amax / 4 * encode_scale * 1\n"
+        "    let shrink per tensor = where(global_scale > 2 ** 100, 2 ** -16, 1)\n"
         "    encode = x * where(scale == 0, 0, where(abs(1 / (1 / encode_scale * scale)) == inf, 0, 1 / (1 / encode_scale * scale))) + 0\n"
-        "    decode = code * scale * global_scale / (4 * 448)\n"
+        "    decode = code * scale * (global_scale * shrink) / (4 * 448 * shrink)\n"
         "}\n"
     ),
-    digest="1d450f7e93eb",
+    digest="30b7c3129c21",
     package=__name__,
     variants=(
         Variant(

@@ -29,11 +29,12 @@ SCHEME = _scheme = Scheme(
         "    store global_scale: f32 per tensor = amax\n"
         "    let encode_scale per tensor = where(abs(6 * 448 / global_scale) == inf, 0, 6 * 448 / global_scale)\n"
         "    store scale: e4m3fn = amax / 6 * encode_scale * 1\n"
+        "    let shrink per tensor = where(global_scale > 2 ** 100, 2 ** -16, 1)\n"
         "    encode = x * where(scale == 0, 0, where(abs(1 / (1 / encode_scale * scale)) == inf, 0, 1 / (1 / encode_scale * scale))) + 0\n"
-        "    decode = code * scale * global_scale / (6 * 448)\n"
+        "    decode = code * scale * (global_scale * shrink) / (6 * 448 * shrink)\n"
         "}\n"
     ),
-    digest="0b97a5520a40",
+    digest="d9fb5e0be1b1",
     package=__name__,
     variants=(
         Variant(

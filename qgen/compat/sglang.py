@@ -74,7 +74,6 @@ _FORMATS = {
     torch.float8_e5m2: "e5m2",
     torch.float8_e5m2fnuz: "e5m2fnuz",
 }
-_PER_TENSOR = "sglang_fp8(level=tensor)"
 
 
 @constant_when_traced
@@ -112,10 +111,8 @@ def sglang_per_token_group_quant_fp8(
     scale_tma_aligned: bool = False,
 ) -> Pair:
     """As `per_token_group_quant_fp8`, with the roundings of sglang's CUDA kernel."""
-    scheme = f"sglang_fp8(level=group({group_size_of(x, group_size)}))"
-    layout = layout_of(column_major_scales, scale_tma_aligned)
-    codes, scale = quantize(x, scheme, scale_layout=layout, eps=eps)._parts
-    return codes, scale
+    scheme = sized("sglang_fp8_group_cuda", group_size_of(x, group_size))
+    return quantize_groups(x, scheme, eps, layout_of(column_major_scales, scale_tma_aligned))
 
 
 def sglang_per_token_quant_fp8(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Pair:
@@ -156,7 +153,7 @@ def scaled_fp8_quant(
         return quantize_matrix(input, "vllm_fp8", codes, scale=scale)[0], scale
     if use_per_token_if_dynamic:
         return quantize_matrix(input, "sglang_fp8", codes, (1, 0))
-    return quantize_matrix(input, _PER_TENSOR, codes)
+    return quantize_matrix(input, "sglang_fp8_tensor", codes)
 
 
 def per_tensor_quant_mla_fp8(
@@ -377,7 +374,7 @@ def _blocks(codes: Tensor, x_s: Tensor, block_size: Sequence[int]) -> QuantizedT
 
 def _to_tensor_quant(q: QuantizedTensor) -> Pair:
     if q.codes.is_cuda and torch.version.hip is None:
-        codes, scale = requantize(q, _PER_TENSOR)._parts
+        codes, scale = requantize(q, "sglang_fp8_tensor")._parts
         return codes, scale
     codes, scale = requantize(q, _in_format("sglang_input_to_float8", q.codes.dtype, q.codes))._parts
     return codes, scale.view(())

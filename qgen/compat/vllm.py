@@ -245,7 +245,7 @@ def _static_tiles(
         cell = 1, integer(columns // across, "scale")
         scheme = sized("vllm_fp8_group", cell[1])
     elif down == 1:  # blocks as tall as the input would compile again for each token count
-        scheme, cell = "vllm_fp8(level=column)", (0, 1)
+        scheme, cell = "vllm_fp8_column", (0, 1)
         if across != columns:
             scale = scale.repeat_interleave(columns // across, dim=1)
     elif down == rows:  # no scheme has blocks of one element, but a row can be that short

@@ -12,8 +12,10 @@ from qgen.runtime import passes
 from qgen.runtime.cuda import driver, nvrtc, shapes, source
 from qgen.runtime.job import Job, Run
 from qgen.runtime.kernel import Kernel
+from qgen.runtime.layouts import Buffer
 from qgen.runtime.schedule import Pass, Schedule, schedule
-from qgen.runtime.tiling import ceil_log2
+from qgen.runtime.storage import allocator
+from qgen.runtime.tiling import divisor
 
 CLEAR_THREADS = 256
 
@@ -58,7 +60,7 @@ def _launcher(job: Job, planned: Schedule, each: Pass) -> Run:
     # This is qg::Arguments.
     changing = struct.Struct("=" + "".join("Q" if operand else "f4x" for operand in planned.operands))
     strides = [n * o.itemsize if o else 0 for o in planned.operands for n in (o.strides if o else range(3))]
-    divisors = *_divisor(each.tiles[2]), *_divisor(each.tiles[1])
+    divisors = *divisor(each.tiles[2]), *divisor(each.tiles[1])
     fixed = struct.pack(f"={len(strides) + 2}q7I4x", *strides, rows, columns, *divisors, blocks)
     launch = driver.launcher(
         _function(kernel, unroll, job.device), blocks, threads, changing, fixed, job.device
@@ -69,19 +71,15 @@ def _launcher(job: Job, planned: Schedule, each: Pass) -> Run:
     return lambda operands: launch(*[v if isinstance(v, float) else v.data_ptr() for v in operands])
 
 
-def _divisor(value: int) -> tuple[int, int, int]:
-    shift = 31 + ceil_log2(value)
-    return value, -(-(1 << shift) // value), shift
-
-
 def _zeros(count: int, device: torch.device) -> Callable[[], torch.Tensor]:
     blocks = -(-count // CLEAR_THREADS)
     launch = driver.launcher(
         _clear(device), blocks, CLEAR_THREADS, struct.Struct("=Q"), struct.pack("=Q", count), device
     )
+    allocate = allocator([Buffer((count,), (1,), torch.int32)], device)
 
     def zeros() -> torch.Tensor:
-        keys = torch.empty(count, dtype=torch.int32, device=device)
+        [keys] = allocate()
         launch(keys.data_ptr())
         return keys
 

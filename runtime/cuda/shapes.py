@@ -4,22 +4,24 @@ from qgen.dsl.levels import ELEMENT
 from qgen.dsl.records import CODES
 from qgen.runtime import placement
 from qgen.runtime.job import Job, Plain
+from qgen.runtime.kernel import Kernel
 from qgen.runtime.schedule import by_column
 from qgen.runtime.tiling import Style, Tiling
 
 # (elements in a chunk, chunks for each thread, threads, chunks along a row)
 SHAPES = {
-    "quantize": (16, 2, 128, 32),
+    "quantize": (16, 1, 128, 32),
     "quantize by column": (8, 4, 128, 32),
     "gather": (16, 4, 256, 32),
     "gather by column": (8, 8, 256, 16),
-    "dequantize": (8, 4, 128, 32),
+    "dequantize": (8, 2, 128, 32),
 }
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
 HELD = 64
 """A thread takes up to this many elements before a tile takes more threads than `BUSY`."""
 BUSY = 256
+REGISTERS = 64
 
 
 def _shape(job: Job, gathers: bool = False) -> tuple[int, int, int, int]:
@@ -52,3 +54,9 @@ def unroll(job: Job, tiling: Tiling, gathers: bool) -> int:
     while chunks // each > BUSY and each < MAX_UNROLL and each * tiling.chunk < HELD:
         each *= 2
     return each
+
+
+def resident_blocks(kernel: Kernel, threads: int) -> int:
+    """How many blocks must fit a multiprocessor. Unbounded, the compiler spends registers on rare paths."""
+    held = kernel.tiling.slots // threads * kernel.dtype.itemsize // 4
+    return max(1, min(16, 65536 // (threads * max(REGISTERS, (3 if kernel.gathers else 2) * held))))

@@ -9,6 +9,7 @@ import torch
 from qgen.dsl.levels import ELEMENT, Level
 from qgen.dsl.records import CODES, Piece
 from qgen.runtime import placement
+from qgen.runtime.cuda import shapes
 from qgen.runtime.devices import capability
 from qgen.runtime.dtypes import is_signed_integer
 from qgen.runtime.kernel import ByValue, Cells, Emit, InTile, Kernel, Storage, Values
@@ -127,7 +128,7 @@ struct Plan {{
 
 }}  // namespace qg
 
-extern "C" __global__ void __launch_bounds__({size}) {kernel.name}(const __grid_constant__ qg::Arguments<qg::Plan::operands> arguments) {{
+extern "C" __global__ void __launch_bounds__({size}, {shapes.resident_blocks(kernel, size)}) {kernel.name}(const __grid_constant__ qg::Arguments<qg::Plan::operands> arguments) {{
   qg::run<qg::Plan>(arguments);
 }}
 """
@@ -178,13 +179,13 @@ extern "C" __global__ void __launch_bounds__({size}) {kernel.name}(const __grid_
         record, names = storage.variant.record, []
         assert record is not None
         for piece in record.pieces_of(source):
-            found = placement.pattern(piece, self.kernel.tiling.chunk if level.columns == 1 else 1)
+            found = placement.pattern(piece, self.kernel.tiling.chunk - 1 if level.columns == 1 else 0)
             assert found is not None
             names.append(f"Piece{len(self.pieces)}")
             self.pieces.append(f"""
 struct {names[-1]} {{
   static constexpr int low = {piece.low}, width = {piece.width}, lead = {found.lead}, extent = {found.extent};
-  static constexpr int max_shift = {max(start % 8 for start in found.starts)};
+  static constexpr int max_shift = {found.max_shift};
   static constexpr int unit = {placement.load_unit(found, record, storage.alignment)};
   QG_CONST static int position(int i) {{ return {_position(piece)}; }}
 }};

@@ -14,6 +14,7 @@ from qgen.runtime.devices import arch_of, capability, dependent_launch
 from qgen.runtime.dtypes import SIGNED
 from qgen.runtime.job import Job, Run
 from qgen.runtime.schedule import Pass, Schedule, schedule
+from qgen.runtime.tiling import divisor
 from qgen.runtime.triton import shapes
 
 
@@ -59,7 +60,7 @@ def compile_for(job: Job) -> list[bytes]:
 
 def _sizes(planned: Schedule, each: Pass) -> tuple[Any, ...]:
     strides = tuple(operand.strides if operand else (0, 0, 0) for operand in planned.operands)
-    return strides, *planned.size[1:], *each.tiles[1:]
+    return strides, *planned.size[1:], *map(divisor, each.tiles[1:])
 
 
 def _bits(number: float) -> int:

@@ -49,11 +49,11 @@ def compiled(
     fixed = constants(kernel, arch, dependent_launch)
     signature = {
         "operands": tuple(f"*i{8 * size}" if size else "i32" for size in kernel.operands),
-        "strides": (("i64",) * 3,) * len(kernel.operands),
+        "strides": (("i64", index, index),) * len(kernel.operands),
         "rows": index,
         "columns": index,
-        "tiles_down": "i32",
-        "tiles_across": "i32",
+        "tiles_down": ("i32", "u32", "i32"),
+        "tiles_across": ("i32", "u32", "i32"),
     } | dict.fromkeys(fixed, "constexpr")
     multiples = {path: [["tt.divisibility", n]] for path, n in _multiples(kernel).items() if n > 1}
     source = ASTSource(move_tile, signature, fixed, multiples)

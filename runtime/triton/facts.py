@@ -65,15 +65,13 @@ def _float(format: FloatFormat) -> Static:
 
 def _table(format: TableFormat) -> Static:
     size = 1 << format.bits
-    thresholds = [*format.thresholds, *[math.inf] * size][: size - 1]
+    thresholds = [*format.thresholds, *[math.inf] * 2 * size]
     ranked = (*format.ranked, *[0] * size)[:size]
     return Static(
         kind="table",
         bits=format.bits,
         values=_entries(format.value(code) for code in range(size)),
-        steps=tuple(
-            _entries(thresholds[(size >> step + 1) - 1 :: size >> step]) for step in range(format.bits)
-        ),
+        steps=tuple(_entries(thresholds[(size >> step + 1) - 1 :][:size]) for step in range(format.bits)),
         ranked=None if format.ranked == tuple(range(len(format.ranked))) else Static(entries=ranked),
     )
 

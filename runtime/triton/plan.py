@@ -1,7 +1,10 @@
 """A kernel as the compile-time facts that the Triton skeleton reads."""
 
+import functools
 import itertools
 import math
+
+import triton.language as tl
 
 from qgen.dsl.formats import Cast, Format, f32_bits
 from qgen.dsl.levels import ALL, ELEMENT, Level
@@ -14,8 +17,11 @@ from qgen.runtime.layouts import multiple
 from qgen.runtime.reference.arithmetic import IDENTITY
 from qgen.runtime.scheme import Reduce
 from qgen.runtime.tiling import Axis, ceil_log2
+from qgen.runtime.triton import shapes
 from qgen.runtime.triton.device.static import Static
 from qgen.runtime.triton.facts import cast_facts
+
+WORDS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32}
 
 
 def plan(kernel: Kernel, runs_on: str | None, dependent_launch: bool) -> Static:
@@ -35,10 +41,12 @@ def plan(kernel: Kernel, runs_on: str | None, dependent_launch: bool) -> Static:
         columns=tiling.columns.extent,
         down=_axis(tiling.rows, 1),
         across=_axis(tiling.columns, tiling.chunk),
+        slots=tiling.slots,
         element=facts.level(ELEMENT),
+        runs=facts.level(ELEMENT, facts.run),
         dtype=cast_facts(Cast.to(VALUE_FORMATS[kernel.dtype])),
-        source=facts.end(kernel.source),
-        sink=facts.end(sink),
+        source=facts.end(kernel.source, stores=False),
+        sink=facts.end(sink, stores=True),
         given=tuple(map(facts.given, kernel.given)),
         statistics=tuple(map(facts.statistic, kernel.statistics, quantizer.statistics if quantizer else ())),
     )
@@ -53,9 +61,13 @@ def _axis(axis: Axis, unit: int) -> Static:
     return Static(gaps=tuple(gaps), **inner)
 
 
+def _word(size: int) -> dict[str, object]:
+    return {"word": WORDS[size], "word_bits": 8 * size}
+
+
 class _Facts:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.tiling = kernel, kernel.tiling
+        self.kernel, self.tiling, self.run = kernel, kernel.tiling, shapes.run(kernel)
 
     def shape(self, level: Level) -> tuple[int, int, int]:
         """That of a level's values: 1 along each axis on which a tile lies within one cell."""
@@ -66,16 +78,22 @@ class _Facts:
             chunk if level.columns == 1 else 1,
         )
 
-    def level(self, level: Level) -> Static:
-        return Static(
-            matrices=level.matrices, rows=level.rows, columns=level.columns, shape=self.shape(level)
-        )
+    def level(self, level: Level, run: int = 0) -> Static:
+        """With `run`, its places are the first of each so many slots."""
+        extents = {"matrices": level.matrices, "rows": level.rows, "columns": level.columns}
+        return Static(**extents, shape=self.shape(level), run=run)
+
+    def stored(self, level: Level) -> Static:
+        """A value that differs from chunk to chunk is loaded for each run, and stored with its first."""
+        _, chunks, elements = self.shape(level)
+        return self.level(level, self.run if chunks > 1 and elements == 1 else 0)
 
     def cells(self, cells: Cells, format: Format | None = None) -> Static:
+        """With `format`, those of a field."""
         return Static(
             kind="cells",
             operand=cells.operand,
-            level=self.level(cells.level),
+            level=self.stored(cells.level) if format else self.level(cells.level),
             packed=cells.packed,
             bits=format.bits if format else 32,
             extends_sign=format is not None
@@ -126,24 +144,46 @@ class _Facts:
             and isinstance(self.kernel.source, Values)
             and reduce.statistic in ("amax", "peak")
         )
-        identity = f32_bits(IDENTITY[reduce.statistic])
-        return Static(
+        step = functools.partial(
+            Static,
             kind="in tile",
-            over=self.level(reduce.over),
-            folds=tuple(folds),
-            masked=not padded,
-            identity=identity,
+            identity=f32_bits(IDENTITY[reduce.statistic]),
+            spare_bits=23 - VALUE_FORMATS[self.kernel.dtype].mantissa if reduce.of_input else 0,
+        )
+        over = self.level(reduce.over)
+        if padded or not (self.kernel.aligned and reduce.over == ELEMENT and use.column_bits >= in_chunk > 0):
+            return step(over=over, folds=tuple(folds), masked=not padded, in_chunks=None)
+        chunks = Static(matrices=1, rows=1, columns=1, shape=folds[0].shape, run=0)
+        in_chunks = step(over=over, folds=tuple(folds[:1]), masked=False)
+        return step(over=chunks, folds=tuple(folds[1:]), masked=True, in_chunks=in_chunks)
+
+    def _values(self, values: Values, stores: bool) -> Static:
+        size, aligned = self.kernel.dtype.itemsize, self.kernel.aligned
+        vector = min(self.run, 16 // size)
+        paired = aligned and size == 2 and vector > 1 and not stores
+        return Static(
+            kind="values",
+            operand=values.operand,
+            offsets=values.offsets,
+            offset_multiple=16 // size if aligned else 1,
+            bits=8 * size,
+            vectors=self.run // vector,
+            items=vector // 2 if paired else vector,
+            paired=paired,
         )
 
-    def end(self, end: Values | Storage) -> Static:
+    def _dense(self, end: Storage) -> Static:
+        bits = end.variant.bits
+        word = 1 if bits == 8 else math.gcd(4, end.alignment, self.run * bits // 8)
+        count = 8 * word // math.gcd(bits, 8 * word)
+        size = count * bits // (8 * word)
+        return Static(kind="dense", operand=end.operand, bits=bits, count=count, size=size, **_word(word))
+
+    def end(self, end: Values | Storage, stores: bool) -> Static:
         if isinstance(end, Values):
-            vector = 16 // self.kernel.dtype.itemsize if self.kernel.aligned else 1
-            return Static(kind="values", operand=end.operand, offsets=end.offsets, offset_multiple=vector)
-        variant, count = end.variant, 8 // math.gcd(end.variant.bits, 8)
-        dense = Static(
-            kind="dense", operand=end.operand, bits=variant.bits, count=count, size=count * variant.bits // 8
-        )
-        parts = [self._placed(end, CODES) if variant.record else dense]
+            return self._values(end, stores)
+        variant = end.variant
+        parts = [self._placed(end, CODES) if variant.record else self._dense(end)]
         for field, cells in zip(variant.fields, end.fields, strict=True):
             parts.append(self.cells(cells, field.format) if cells else self._placed(end, field.name))
         return Static(
@@ -156,19 +196,17 @@ class _Facts:
             kind="placed", pieces=tuple(self._piece(end, p) for p in end.variant.record.pieces_of(source))
         )
 
-    def _run(self, piece: Piece) -> placement.Run | None:
+    def _run(self, end: Storage, piece: Piece) -> placement.Run | None:
         """A run of several values must lie in the slots as it does in the row."""
-        run = placement.byte_run(piece)
-        if run is None or run.count == 1:
-            return run
-        gapless = min(
-            [1 << self.tiling.columns.bits, *(extent & -extent for _, extent in self.tiling.columns.gaps)]
-        )
-        return run if piece.source == CODES and run.count * run.step <= gapless else None
+        assert end.variant.record is not None
+        columns = self.tiling.columns
+        gapless = min([1 << columns.bits, *(extent & -extent for _, extent in columns.gaps)])
+        runs = placement.runs(piece, math.gcd(end.alignment, end.variant.record.size))
+        return next((r for r in runs if r.count * r.step <= (gapless if piece.source == CODES else 1)), None)
 
     def _piece(self, end: Storage, piece: Piece) -> Static:
         sources = [CODES, *(field.name for field in end.variant.fields)]
-        source, run = sources.index(piece.source), self._run(piece)
+        source, run = sources.index(piece.source), self._run(end, piece)
         level = end.variant.fields[source - 1].level if source else ELEMENT
         assert level.columns != ALL
         return Static(
@@ -178,15 +216,31 @@ class _Facts:
             width=piece.width,
             count=len(piece.positions),
             slots=1 << ceil_log2(len(piece.positions)),
-            touched=max(at % 8 + piece.width + 7 for at in piece.positions) // 8,
+            held=self.stored(level),
+            load=self._load(end, piece, level),
             segments=tuple(Static(**vars(segment)) for segment in placement.segments(piece.positions)),
-            run=Static(**vars(run)) if run else None,
+            run=Static(**vars(run) | _word(run.word)) if run else None,
+        )
+
+    def _load(self, end: Storage, piece: Piece, level: Level) -> Static:
+        assert end.variant.record is not None
+        count = self.run if level == ELEMENT else 1
+        while not ((found := placement.pattern(piece, count - 1)) and found.max_shift + found.extent <= 64):
+            count //= 2
+        word = min(4, placement.load_unit(found, end.variant.record, end.alignment))
+        return Static(
+            level=self.level(level, count) if level == ELEMENT else self.stored(level),
+            lead=found.lead,
+            extent=found.extent,
+            shifts=found.max_shift > 0,
+            words=-(-(found.max_shift + found.extent) // (8 * word)),
+            **_word(word),
         )
 
     def _records(self, end: Storage) -> Static:
         record = end.variant.record
         assert record is not None
-        runs = [piece for piece in record.pieces if self._run(piece)]
+        runs = [piece for piece in record.pieces if self._run(end, piece)]
         filled = {(at + bit) // 8 for piece in runs for at in piece.positions for bit in range(piece.width)}
         stretches = [
             list(g) for done, g in itertools.groupby(range(record.size), filled.__contains__) if not done

@@ -1,6 +1,7 @@
 """Launch shapes of the Triton kernels, as measured on an H100."""
 
 from qgen.runtime.job import Job, Plain
+from qgen.runtime.kernel import Kernel, Values
 from qgen.runtime.schedule import by_column
 from qgen.runtime.tiling import Style, Tiling
 
@@ -10,7 +11,7 @@ SHAPES = {
     "quantize by column": (4096, 256, 32),
     "gather": (16384, 1024, 64),
     "gather by column": (16384, 128, 64),
-    "dequantize": (4096, 1024, 32),
+    "dequantize": (2048, 1024, 32),
 }
 MAX_SLOTS = 32768
 MAX_THREADS = 512
@@ -23,7 +24,7 @@ def _shape(job: Job, gathers: bool) -> tuple[int, int, int]:
 
 
 def chunk(job: Job, most: int) -> int:
-    return most
+    return min(most, 16)
 
 
 def max_slots(chunk: int) -> int:
@@ -32,6 +33,11 @@ def max_slots(chunk: int) -> int:
 
 def style(job: Job, chunk: int, gathers: bool) -> Style:
     return Style(*_shape(job, gathers)[:2])
+
+
+def run(kernel: Kernel) -> int:
+    """How many neighbouring elements a thread holds. Threads that store values store one vector each."""
+    return min(kernel.vector, 8 if isinstance(kernel.sink, Values) else 16)
 
 
 def threads(job: Job, tiling: Tiling, gathers: bool) -> int:

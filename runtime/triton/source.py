@@ -1,6 +1,7 @@
 """A job's Triton kernels as one file: the skeleton, the schemes' generated functions, and each plan."""
 
 import ast
+import inspect
 import math
 from importlib import resources
 
@@ -10,6 +11,7 @@ from qgen.runtime.devices import capability
 from qgen.runtime.job import Job
 from qgen.runtime.kernel import Storage
 from qgen.runtime.schedule import Schedule
+from qgen.runtime.tiling import ceil_log2, divisor
 from qgen.runtime.triton import compiler, shapes
 from qgen.runtime.triton.device.static import Static
 from qgen.runtime.triton.plan import plan
@@ -32,6 +34,7 @@ def text(job: Job, planned: Schedule) -> str:
                 ).fn.__globals__,
             )
         )
+    parts += [inspect.getsource(helper).rstrip() for helper in (ceil_log2, divisor)]
     for number, each in enumerate(planned.passes, 1):
         kernel, overlap = each.kernel, capability(arch) >= 90
         ends = zip(("dequantize", "quantize"), (kernel.source, kernel.sink), strict=True)
@@ -45,7 +48,7 @@ def text(job: Job, planned: Schedule) -> str:
             f'    """Operands are viewed as integers of {list(kernel.operands)} bytes, and have three strides each."""\n'
             f"    tiles = triton.cdiv(rows, PLAN_{number}.rows), triton.cdiv(columns, PLAN_{number}.columns)\n"
             f"    move_tile[(matrices * tiles[0] * tiles[1],)](\n"
-            f"        operands, strides, rows, columns, *tiles, {functions}, PLAN_{number},\n"
+            f"        operands, strides, rows, columns, *map(divisor, tiles), {functions}, PLAN_{number},\n"
             f"        {', '.join(f'{name}={value}' for name, value in options.items())},\n"
             f"    )"
         )

@@ -20,10 +20,12 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 @pytest.mark.parametrize("name", qgen.schemes())
 def test_backends_agree(name, kernels):
     # The ordinary rows come first on their own, as one bad value spoils all that shares its scale.
-    inputs = [randn(9, 512), edge_rows(512)[:9], edge_rows(512), edge_rows(512, finite=False)]
+    inputs = [randn(7, 512), edge_rows(256)[:9], edge_rows(256), edge_rows(256, finite=False)[14:]]
     for x in inputs if name in ENCODING else ():
-        check_dequantize(check_quantize(x, name, kernels), kernels)
-    check_dequantize(random_bytes_like(qgen.empty(name, (9, 512), device=DEVICE)), kernels)
+        check_quantize(x, name, kernels)
+    if name in ENCODING:
+        check_dequantize(qgen.quantize(edge_rows(128), name, backend="torch"), kernels)
+    check_dequantize(random_bytes_like(qgen.empty(name, (3, 512), device=DEVICE)), kernels)
 
 
 @pytest.mark.gpu

@@ -62,18 +62,24 @@ def test_fnuz_has_no_negative_zero_and_stops_at_224(backend):
 
 @pytest.mark.parametrize(("rule", "expected"), [("floor", 896), ("rceil", 960)])
 def test_power_of_two_scale_rules(rule, expected, backend):
-    assert round_trip(row(957, width=32, dtype=torch.float32), f"mxfp8(rule={rule})", backend)[1][0] == expected
+    assert (
+        round_trip(row(957, width=32, dtype=torch.float32), f"mxfp8(rule={rule})", backend)[1][0] == expected
+    )
 
 
 def test_exponents_come_from_bits(backend):
-    just_above = torch.nextafter(row(448 * 2.0**-10, width=32, dtype=torch.float32), row(1.0, width=32, dtype=torch.float32))
+    just_above = torch.nextafter(
+        row(448 * 2.0**-10, width=32, dtype=torch.float32), row(1.0, width=32, dtype=torch.float32)
+    )
     assert qgen.quantize(just_above, "mxfp8(rule=rceil)", backend=backend).scale.item() == 2.0**-9
 
 
 def test_the_ends_of_e8m0(backend):
     ones = torch.ones(1, 96, device=DEVICE).to(torch.float8_e4m3fn)
     scale = torch.tensor([[0x00, 0x86, 0xFF]], dtype=torch.uint8, device=DEVICE)
-    low, middle, nan = qgen.dequantize(qgen.QuantizedTensor("mxfp8", (1, 96), codes=ones, scale=scale), backend=backend)[0, ::32]
+    low, middle, nan = qgen.dequantize(
+        qgen.QuantizedTensor("mxfp8", (1, 96), codes=ones, scale=scale), backend=backend
+    )[0, ::32]
     assert (low, middle) == (2.0**-127, 128) and nan.isnan()
 
 
@@ -120,7 +126,9 @@ def test_row_offsets_beyond_32_bits(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "shape"), [("fp8_block128", (129, 4096, 4096)), ("fp8_group128", (1, 1, 129 << 24))])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("fp8_block128", (129, 4096, 4096)), ("fp8_group128", (1, 1, 129 << 24))]
+)
 def test_more_than_two_billion_elements(name, shape, kernels):
     x = torch.zeros(shape, dtype=torch.bfloat16, device=DEVICE)
     tail = x[-1, -128:, -4096:]

@@ -40,7 +40,9 @@ def around(points):
     """The points, the midpoints between them, and the fp32 neighbours of both."""
     points = np.unique(points.astype(np.float64))
     marks = np.concatenate([points, (points[1:] + points[:-1]) / 2, [-0.0]]).astype(np.float32)
-    found = np.concatenate([marks, np.nextafter(marks, np.float32("inf")), np.nextafter(marks, np.float32("-inf"))])
+    found = np.concatenate(
+        [marks, np.nextafter(marks, np.float32("inf")), np.nextafter(marks, np.float32("-inf"))]
+    )
     return np.resize(found, -(-len(found) // 16) * 16)
 
 
@@ -77,7 +79,9 @@ def test_rounding_matches_ml_dtypes(name, arch, backend):
     values, bits = every_value(dtype), ml_dtypes.finfo(dtype).bits
     finite = values[np.isfinite(values)]
     if bits == 16 and DEVICE.type == "cpu" and backend != "torch":  # emulated kernels take a sample
-        finite = np.concatenate([finite[start : start + 140] for start in range(0, len(finite), 4093)] + [finite[-9:]])
+        finite = np.concatenate(
+            [finite[start : start + 140] for start in range(0, len(finite), 4093)] + [finite[-9:]]
+        )
     x = around(finite)
     if name == "e8m0":
         x = x[x >= 2.0**-126]  # below that ml_dtypes rounds up, not to nearest
@@ -85,7 +89,9 @@ def test_rounding_matches_ml_dtypes(name, arch, backend):
     x = np.concatenate([x, beyond])
     expected = np.clip(x, values[np.isfinite(values)].min(), values[np.isfinite(values)].max()).astype(dtype)
 
-    q = qgen.quantize(on_device(x), SPEC[f"{'field' if bits == 16 else 'codes'}_of({name})"], backend=backend, arch=arch)
+    q = qgen.quantize(
+        on_device(x), SPEC[f"{'field' if bits == 16 else 'codes'}_of({name})"], backend=backend, arch=arch
+    )
     found = q.value.cpu().view(torch.uint16).numpy().ravel() if bits == 16 else stream(q, bits)
     assert (found == expected.view(f"u{expected.itemsize}")).all()
     assert same_values(qgen.dequantize(q, backend=backend, arch=arch), expected.astype(np.float32))
@@ -144,7 +150,11 @@ def test_shared_divisors_of_every_mantissa_divide_as_ieee_does(name, kernels):
             store scale: f32 = amax
             {"store check: f32 = sum(x / scale)" if name == "f32" else ""}
         }}""")["divided"]
-    scale = (torch.arange(1 << 23, dtype=torch.int32, device=DEVICE) + (127 << 23)).view(torch.float32).view(-1, 256)
+    scale = (
+        (torch.arange(1 << 23, dtype=torch.int32, device=DEVICE) + (127 << 23))
+        .view(torch.float32)
+        .view(-1, 256)
+    )
     ties = torch.randint(-100, 100, (*scale.shape, 16), device=DEVICE) + 0.5
     x = (ties * scale[..., None]).flatten(1)
     found, expected = (qgen.quantize(x, scheme, backend=b, scale=scale) for b in (kernels, "torch"))

@@ -46,7 +46,10 @@ QG_FN auto operator/(const Many<float, U, W>& ns, const Many<float, Ud, Wd>& ds)
 // outside, it keeps its sign and its side. With Operand::not_nan, zero takes the place of NaN.
 template <Operand Want = Operand::any, class Numerators, class Divisors>
 QG_FN auto quotient(const Numerators& ns, const Divisors& ds) {
-  if (are_moderate(ds) & none_is_huge(ns)) return corrected(ns, ds);
+  // A branch keeps every result in registers at once, which for so many would halve the occupancy.
+  if constexpr (Numerators::chunks * Numerators::width <= 32) {
+    if (are_moderate(ds) & none_is_huge(ns)) return corrected(ns, ds);
+  }
   // A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator.
   const auto powers = each([](float d) { return from_bits(exponent_bits - ::max(bits_of(d) & exponent_bits, 0x800000u)); }, ds);
   const auto factors = each([](float d, float power) { return copysignf(d == 0.0f ? infinity() : power, d); }, ds, powers);

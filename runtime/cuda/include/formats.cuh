@@ -80,11 +80,12 @@ struct Float {
     return fabsf(v);
   }
 
-  // Two at a time, which is how the hardware converts.
+  // Two at a time, which is how the hardware converts. This one is for 16 bits, and overflows to infinity.
+  static QG_FN u32 cast_pair(float a, float b) { return is_bf16 ? hw::to_bf16x2(a, b) : hw::to_f16x2(a, b); }
+
   static QG_FN u32 encode_pair(float a, float b, float low, float high) {
     if (bits == 16 || low != -largest() || high != largest()) a = saturate(a, low, high), b = saturate(b, low, high);
-    if constexpr (is_bf16) return hw::to_bf16x2(a, b);
-    else if constexpr (is_f16) return hw::to_f16x2(a, b);
+    if constexpr (bits == 16) return cast_pair(a, b);
     else if constexpr (is_e4m3) return hw::to_e4m3x2(a, b);
     else {
       const u32 pair = hw::to_e5m2x2(a, b);  // Inf follows the largest finite code
@@ -247,10 +248,33 @@ struct Table {
   static QG_FN float round(float v, float low, float high) { return decode(encode<Known>(v, low, high)); }
 };
 
+template <class Format>
+QG_FN u32 larger_pair(u32 a, u32 b) { return Format::is_bf16 ? hw::larger_bf16x2(a, b) : hw::larger_f16x2(a, b); }
+
+template <class Format, int Bits, class Combine>
+QG_FN float fold_pairs(const Words<Bits>& words, Combine combine) {
+  Words<Bits> w = words;
+  QG_UNROLL for (int step = 1; step < w.size; step *= 2) {
+    QG_UNROLL for (int i = 0; i < w.size; i += 2 * step) w.at[i] = combine(w.at[i], w.at[i + step]);
+  }
+  return Format::decode(combine(w.at[0], __byte_perm(w.at[0], 0, 0x1032)) & 0xffff);
+}
+
 template <class Format, Operand Known = Operand::any, int U, int W>
 QG_FN auto encode(const Many<float, U, W>& values, float low, float high) {
   if constexpr (W % Format::together == 0 && Format::together > 1) {
     Packed<Format::bits, U, W> codes;
+    if constexpr (Format::in_hardware && Format::bits == 16) {
+      if (high == infinity()) {  // saturation is rare: look for it afterwards
+        bool finite = true;
+        QG_UNROLL for (int u = 0; u < U; ++u) {
+          QG_UNROLL for (int i = 0; i < W / 2; ++i) codes.words[u].at[i] = Format::cast_pair(values(u, 2 * i), values(u, 2 * i + 1));
+          finite &= fabsf(fold_pairs<Format>(codes.words[u], larger_pair<Format>)) < infinity();
+        }
+        if (finite) return codes.unpack();
+        codes = {};
+      }
+    }
     QG_UNROLL for (int i = 0; i < U * W; i += Format::together) {
       const u32 word = Format::template encode_together<Known>(&values.at[i / W][i % W], low, high);
       codes.words[i / W].put(i % W * Format::bits, Format::together * Format::bits, word);

@@ -10,18 +10,6 @@ struct Loaded : Many<float, Unroll, Chunk> {
   float amax[Unroll];  // several steps ask for it
 };
 
-template <class Format>
-QG_FN u32 larger_pair(u32 a, u32 b) { return Format::is_bf16 ? hw::larger_bf16x2(a, b) : hw::larger_f16x2(a, b); }
-
-template <class Format, int Bits, class Combine>
-QG_FN float fold_pairs(const Words<Bits>& words, Combine combine) {
-  Words<Bits> w = words;
-  QG_UNROLL for (int step = 1; step < w.size; step *= 2) {
-    QG_UNROLL for (int i = 0; i < w.size; i += 2 * step) w.at[i] = combine(w.at[i], w.at[i + step]);
-  }
-  return Format::decode(combine(w.at[0], __byte_perm(w.at[0], 0, 0x1032)) & 0xffff);
-}
-
 // `Offsets` is the operand that lists where each matrix starts, where no one stride does.
 template <int I, class Format, int Offsets = -1>
 struct Values {
@@ -52,22 +40,11 @@ struct Values {
   template <class Tile, class Value>
   static QG_FN void store(const Tile& tile, const Value& values) {
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      const auto words = narrow(tabulate<1, Tile::chunk>([&](int, int v) { return values(u, v); }));
+      const auto chunk = tabulate<1, Tile::chunk>([&](int, int v) { return values(u, v); });
+      const auto words = words_of<Format::bits, Tile::chunk>(encode<Format>(chunk, -infinity(), infinity()), 0);
       if constexpr (!Tile::aligned) store_strided<bytes>(words, address(tile, u), tile.template column_stride<I>(), tile.count[u]);
       else if (tile.count[u]) store_aligned(words, address(tile, u));
     }
-  }
-
-  template <int N>
-  static QG_FN Words<Format::bits * N> narrow(const Many<float, 1, N>& v) {
-    if constexpr (Format::bits == 16 && N > 1) {  // saturation is rare: look for it afterwards
-      Words<16 * N> words;
-      QG_UNROLL for (int i = 0; i < N / 2; ++i) {
-        words.at[i] = (Format::is_bf16 ? hw::to_bf16x2 : hw::to_f16x2)(v(0, 2 * i), v(0, 2 * i + 1));
-      }
-      if (fabsf(fold_pairs<Format>(words, larger_pair<Format>)) < infinity()) return words;
-    }
-    return words_of<Format::bits, N>(encode<Format>(v, -infinity(), infinity()), 0);
   }
 };
 

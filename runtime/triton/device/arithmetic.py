@@ -40,7 +40,7 @@ def negated(v):
 
 @triton.jit
 def with_sign_of(size, v):
-    return from_bits(bits_of(size) | (bits_of(v) & -0x80000000))
+    return from_bits((bits_of(size) & 0x7FFFFFFF) | (bits_of(v) & -0x80000000))
 
 
 @triton.jit
@@ -164,23 +164,35 @@ def product_or_zero(a, b):
 
 
 @triton.jit
+def corrected(n, d, PLAN: tl.constexpr):
+    """The rounded quotient by a positive `d`, where nothing overflows or underflows. It keeps -0."""
+    if PLAN.ptx:
+        reciprocal = by_instruction(d, "rcp.approx.ftz.f32 $0, $1;")
+        reciprocal = tl.fma(reciprocal, tl.fma(negated(d), reciprocal, 1.0), reciprocal)
+    else:
+        reciprocal = divide(number(1.0), d)
+    q = n * reciprocal
+    return tl.fma(tl.fma(q, d, negated(n)), negated(reciprocal), q)
+
+
+@triton.jit
 def quotient(n, d, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
     """n / d for a narrow cast to see: exact within 2^-40..2^40, and on the right side outside.
 
-    A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator. One
-    correction of the product with the reciprocal then gives the rounded quotient, and keeps -0.
+    A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator.
     """
     if PLAN.interpreted:  # whose fma is not fused
         q = divide(n, d)
     else:
         size = tl.abs(d)
         power = from_bits(0x7F800000 - tl.maximum(bits_of(d) & 0x7F800000, 0x800000))
-        factor = with_sign_of(tl.where(size == 0, infinity(), power), negated(d))
+        scaled = n * with_sign_of(tl.where(size == 0, infinity(), power), d)
         near_one = tl.where((size == 0) | (size == infinity()), 1.0, size * power)
-        reciprocal = divide(number(-1.0), near_one)
-        opposite = limited(n * factor, 1.2089258196146292e24, PLAN)
-        q = opposite * reciprocal
-        q = tl.fma(tl.fma(q, near_one, opposite), reciprocal, q)
-    if NOT_NAN:
+        if PLAN.ptx and NOT_NAN:  # one instruction takes the magnitude, bounds it, and turns NaN into zero
+            bounded = by_instruction(scaled, "{ .reg .f32 a; abs.f32 a, $1; mul.sat.f32 $0, a, 0f2B000000; }")
+            q = with_sign_of(corrected(bounded, near_one * 4.547473508864641e-13, PLAN), scaled)  # 2^-41
+        else:
+            q = corrected(limited(scaled, 1.2089258196146292e24, PLAN), near_one, PLAN)
+    if NOT_NAN and not PLAN.ptx:
         q = tl.where(q == q, q, 0.0)
     return q

@@ -1,60 +1,86 @@
-"""Plain tensors, and codes as a bit stream along each row."""
+"""Plain tensors, and codes as a bit stream along each row. Both move a run at a time."""
 
 import triton
 import triton.language as tl
 
-from qgen.runtime.triton.device.tile import address, places, skip_gaps
+from qgen.runtime.triton.device.tile import address, as_elements, as_runs, places
 
 
 @triton.jit
 def value_addresses(tile, VALUES: tl.constexpr, PLAN: tl.constexpr):
-    row, column, real = places(tile, PLAN.element, PLAN)
+    """As [runs, vectors of a run, items of a vector]. An item may be a pair of 16-bit values."""
+    row, column, real = places(tile, PLAN.runs, PLAN)
+    column += tl.arange(0, VALUES.vectors)[None, :, None] * (PLAN.runs.run // VALUES.vectors)
+    item = tl.arange(0, VALUES.items)[None, None, :]
+    if not PLAN.aligned:
+        column += item
     found = address(tile, VALUES.operand, tile[2], row, column, PLAN.aligned)
     if VALUES.offsets is not None:
         found += tl.multiple_of(tl.load(tile[0][VALUES.offsets] + tile[2]), VALUES.offset_multiple)
-    return found, real & (row < tile[5]) & (column < tile[6])
+    if VALUES.paired:
+        found = found.to(tl.pointer_type(tl.int32))
+    return found + item if PLAN.aligned else found, real & (row < tile[5]) & (column < tile[6])
 
 
 @triton.jit
-def byte_addresses(tile, DENSE: tl.constexpr, PLAN: tl.constexpr, BYTE: tl.constexpr):
-    """Of one byte of each run: the fewest codes that fill whole bytes."""
-    row, real_row = skip_gaps(tl.arange(0, PLAN.element.shape[0])[:, None, None], PLAN.down)
-    chunk, real_chunk = skip_gaps(tl.arange(0, PLAN.element.shape[1])[None, :, None], PLAN.across)
-    RUNS: tl.constexpr = PLAN.chunk // DENSE.count
-    run = (tile[4] // PLAN.chunk + chunk) * RUNS + tl.arange(0, RUNS)[None, None, :]
-    byte = run * DENSE.size + BYTE
-    if PLAN.aligned:  # spelled so that Triton sees whole vectors
-        end = tile[6] // PLAN.vector * (PLAN.vector * DENSE.bits // 8)
+def load_values(tile, VALUES: tl.constexpr, PLAN: tl.constexpr):
+    """Their bits. Elements that do not exist read as zero."""
+    found, exists = value_addresses(tile, VALUES, PLAN)
+    bits = tl.load(found, exists, 0).to(tl.int32)
+    if VALUES.paired:
+        bits = tl.join(bits, bits >> 16)
+    return as_elements(bits & 0xFFFF if VALUES.bits == 16 else bits, PLAN)
+
+
+@triton.jit
+def store_values(tile, VALUES: tl.constexpr, bits, PLAN: tl.constexpr):
+    found, exists = value_addresses(tile, VALUES, PLAN)
+    tl.store(found, tl.reshape(bits, found.shape), exists)
+
+
+@triton.jit
+def word_addresses(tile, DENSE: tl.constexpr, PLAN: tl.constexpr, WORD: tl.constexpr):
+    """Of one word of each set, as [runs, sets, 1]. A set is the fewest codes that fill whole words."""
+    row, column, real = places(tile, PLAN.runs, PLAN)
+    byte = column // PLAN.runs.run * (PLAN.runs.run * DENSE.bits // 8)
+    word = tl.arange(0, PLAN.runs.run // DENSE.count)[None, :, None] * DENSE.size + WORD
+    if PLAN.aligned:
+        found = address(tile, DENSE.operand, tile[2], row, byte, True).to(tl.pointer_type(DENSE.word)) + word
+        exists = column < tile[6]
     else:
-        end = (tile[6].to(tl.int64) * DENSE.bits + 7) // 8
-    row += tile[3]
-    exists = real_row & real_chunk & (row < tile[5]) & (byte < end)
-    return address(tile, DENSE.operand, tile[2], row, byte, PLAN.aligned), exists
+        found = address(tile, DENSE.operand, tile[2], row, byte + word, False)
+        exists = byte + word < (tl.cast(tile[6], tl.int64) * DENSE.bits + 7) // 8
+    return found, exists & real & (row < tile[5])
+
+
+@triton.jit
+def shifted(bits, shift):
+    """Left, or right where `shift` is negative. The shifts are constants once compiled."""
+    wide = bits.to(tl.uint32, bitcast=True)
+    moved = tl.where(shift >= 0, wide << (shift & 31), wide >> (-shift & 31)).to(tl.int32, bitcast=True)
+    return tl.where(tl.abs(shift) < 32, moved, 0)
 
 
 @triton.jit
 def load_dense(tile, DENSE: tl.constexpr, PLAN: tl.constexpr):
-    runs = tl.zeros((1, 1, 1), tl.int64 if DENSE.size > 4 else tl.int32)
-    for byte in tl.static_range(tl.constexpr(DENSE.size)):
-        found, exists = byte_addresses(tile, DENSE, PLAN, byte)
-        runs |= tl.load(found, exists, 0).to(tl.uint8, bitcast=True).to(runs.dtype) << (8 * byte)
-    if DENSE.count == 1:
-        return runs
-    else:
-        codes = (runs[:, :, :, None] >> (tl.arange(0, DENSE.count) * DENSE.bits)).to(tl.int32)
-        return tl.reshape(codes & ((1 << DENSE.bits) - 1), (runs.shape[0], runs.shape[1], PLAN.chunk))
+    start = tl.arange(0, DENSE.count)[None, None, :] * DENSE.bits
+    codes = tl.zeros((1, 1, 1), tl.int32)
+    for i in tl.static_range(tl.constexpr(DENSE.size)):
+        found, exists = word_addresses(tile, DENSE, PLAN, i)
+        word = tl.load(found, exists, 0).to(tl.int32)
+        if DENSE.word_bits < 32:
+            word &= (1 << DENSE.word_bits) - 1
+        codes |= shifted(word, i * DENSE.word_bits - start)
+    return as_elements(codes & ((1 << DENSE.bits) - 1), PLAN)
 
 
 @triton.jit
 def store_dense(tile, DENSE: tl.constexpr, codes, PLAN: tl.constexpr):
-    if DENSE.count == 1:
-        runs = codes
-    else:
-        if not PLAN.aligned:
-            codes = tl.where(places(tile, PLAN.element, PLAN)[1] < tile[6], codes, 0)
-        codes = tl.reshape(codes, (codes.shape[0], codes.shape[1], PLAN.chunk // DENSE.count, DENSE.count))
-        codes = codes.to(tl.int64 if DENSE.size > 4 else tl.int32)
-        runs = tl.sum(codes << (tl.arange(0, DENSE.count) * DENSE.bits), 3)
-    for byte in tl.static_range(tl.constexpr(DENSE.size)):
-        found, exists = byte_addresses(tile, DENSE, PLAN, byte)
-        tl.store(found, (runs >> (8 * byte)).to(tl.int8), exists)
+    if not PLAN.aligned and DENSE.count > 1:
+        codes = tl.where(places(tile, PLAN.element, PLAN)[1] < tile[6], codes, 0)
+    codes = as_runs(codes, DENSE.count, PLAN)
+    start = tl.arange(0, DENSE.count)[None, None, :] * DENSE.bits
+    for i in tl.static_range(tl.constexpr(DENSE.size)):
+        found, exists = word_addresses(tile, DENSE, PLAN, i)
+        word = tl.sum(shifted(codes, start - i * DENSE.word_bits), 2, keep_dims=True)
+        tl.store(found, word.to(DENSE.word), exists)

@@ -22,7 +22,9 @@ def saturated(v, CAST: tl.constexpr, PLAN: tl.constexpr):
         held = limited(v, CAST.high, PLAN)
     else:
         held = minimum(maximum(v, number_of_bits(CAST.low_bits), PLAN), number_of_bits(CAST.high_bits), PLAN)
-    if CAST.keeps_infinity:
+    if CAST.keeps_infinity and PLAN.ptx and CAST.mirrored and CAST.high >= 32768:
+        held = tl.fma(v, number_of_bits(1), held)  # only an infinity is large enough to show
+    elif CAST.keeps_infinity:
         held = tl.where((tl.abs(v) if CAST.format.signed else v) == infinity(), v, held)
     return held
 
@@ -111,13 +113,27 @@ def decode_float(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
 @triton.jit
 def biased(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
     """A small integer sits in the low bits of this sum."""
-    return saturated(without_nan(v, NOT_NAN), CAST, PLAN) + 12582912.0
+    if PLAN.ptx and CAST.low_bits == 0:  # this maximum drops NaN
+        return tl.minimum(tl.maximum(v, 0.0), CAST.high) + 12582912.0
+    else:
+        return saturated(without_nan(v, NOT_NAN), CAST, PLAN) + 12582912.0
+
+
+@triton.jit
+def to_int8(v):
+    """To nearest even, saturating, and with 0 for NaN."""
+    FOUR: tl.constexpr = """{ .reg .s32 a, b, c, d;
+        cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+        cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, c; }"""
+    return tl.inline_asm_elementwise(FOUR, "=r,f,f,f,f", [v], dtype=tl.int8, is_pure=True, pack=4)
 
 
 @triton.jit
 def encode_int(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
     if CAST.format.bits > 16:
         return round_even(saturated(without_nan(v, NOT_NAN), CAST, PLAN), PLAN).to(tl.int32)
+    elif PLAN.ptx and CAST.format.bits == 8 and CAST.format.signed and CAST.whole_range:
+        return to_int8(v).to(tl.uint8, bitcast=True).to(tl.int32)
     else:
         return bits_of(biased(v, CAST, PLAN, NOT_NAN)) & ((1 << CAST.format.bits) - 1)
 
@@ -143,20 +159,21 @@ def look_up(index, TABLE: tl.constexpr):
 
 @triton.jit
 def encode_table(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
-    """A binary search. Its first steps choose among so few thresholds that they need no lookup."""
+    """A binary search. The rank is summed as a subnormal float, which makes a step a comparison and an FMA."""
     FORMAT: tl.constexpr = CAST.format
     held = without_nan(v, NOT_NAN)
     if not CAST.whole_range:
         held = saturated(held, CAST, PLAN)
-    rank = tl.zeros(v.shape, tl.int32)
-    for step in tl.static_range(tl.constexpr(FORMAT.bits)):
-        if step == 0:
-            threshold = tl.full((1, 1, 1), FORMAT.steps[0].entries[0], tl.int32)
-        elif step == 1:
-            threshold = tl.where(rank == 1, FORMAT.steps[1].entries[1], FORMAT.steps[1].entries[0])
+    HALF: tl.constexpr = 1 << (FORMAT.bits - 1)
+    upper = held > from_bits(tl.full((1, 1, 1), FORMAT.steps[0].entries[0], tl.int32))
+    rank = tl.where(upper, HALF, 0)
+    for step in tl.static_range(1, tl.constexpr(FORMAT.bits)):
+        if step == 1:
+            threshold = tl.where(upper, FORMAT.steps[1].entries[HALF], FORMAT.steps[1].entries[0])
         else:
             threshold = look_up(rank, FORMAT.steps[step])
-        rank = 2 * rank + (held > from_bits(threshold)).to(tl.int32)
+        above = (held > from_bits(threshold)).to(tl.float32)
+        rank = bits_of(tl.fma(above, number_of_bits(HALF >> step), from_bits(rank)))
     if FORMAT.ranked is not None:
         rank = look_up(rank, FORMAT.ranked)
     return rank

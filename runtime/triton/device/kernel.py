@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from qgen.runtime.triton.device.dense import load_dense, store_dense, value_addresses
+from qgen.runtime.triton.device.dense import load_dense, load_values, store_dense, store_values
 from qgen.runtime.triton.device.formats import decode, encode, round_to
 from qgen.runtime.triton.device.records import load_placed, store_records
 from qgen.runtime.triton.device.tile import load_cells, store_cells
@@ -39,6 +39,15 @@ def whole_tile(v, PLAN: tl.constexpr):
 
 
 @triton.jit
+def divided(n, divisor):
+    """The quotient and the remainder. `divisor` is (value, multiplier, shift)."""
+    whole = (n.to(tl.uint32).to(tl.uint64) * divisor[1].to(tl.uint64) >> divisor[2].to(tl.uint64)).to(
+        tl.int32
+    )
+    return whole, n - whole * divisor[0]
+
+
+@triton.jit
 def move_tile(
     operands,
     strides,
@@ -51,23 +60,29 @@ def move_tile(
     PLAN: tl.constexpr,
 ):
     index = tl.num_programs(0) - 1 - tl.program_id(0) if PLAN.backwards else tl.program_id(0)
-    first_column = (index % tiles_across).to(tl.int64 if PLAN.wide else tl.int32) * PLAN.columns
-    first_row = (index // tiles_across % tiles_down).to(tl.int64 if PLAN.wide else tl.int32) * PLAN.rows
-    tile = (operands, strides, index // tiles_across // tiles_down, first_row, first_column, rows, columns)
+    index, across = divided(index, tiles_across)
+    matrix, down = divided(index, tiles_down)
+    INDEX: tl.constexpr = tl.int64 if PLAN.wide else tl.int32
+    tile = (
+        operands,
+        strides,
+        matrix,
+        down.to(INDEX) * PLAN.rows,
+        across.to(INDEX) * PLAN.columns,
+        rows,
+        columns,
+    )
     if PLAN.dependent_launch:
         gdc_wait()
         gdc_launch_dependents()
 
     if PLAN.source.kind == "values":
-        found, exists = value_addresses(tile, PLAN.source, PLAN)
-        bits = tl.load(found, exists, 0).to(tl.int32)
-        x = decode(bits & 0xFFFF if PLAN.dtype.format.bits == 16 else bits, PLAN.dtype.format, PLAN)
+        x = decode(load_values(tile, PLAN.source, PLAN), PLAN.dtype.format, PLAN)
     else:
         x = whole_tile(DEQUANTIZE(tile, PLAN), PLAN)
 
     if PLAN.sink.kind == "values":
-        found, exists = value_addresses(tile, PLAN.sink, PLAN)
-        tl.store(found, encode(x, PLAN.dtype, PLAN), exists)
+        store_values(tile, PLAN.sink, encode(x, PLAN.dtype, PLAN), PLAN)
     else:
         if PLAN.source.kind != "values":
             x = round_to(x, PLAN.dtype, PLAN)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qgen.runtime.triton.device.tile import address, cells, places, skip_gaps, slot_of
+from qgen.runtime.triton.device.tile import address, at_places, cells, from_places, place_of, places, slot_of
 
 
 @triton.jit
@@ -29,16 +29,34 @@ def record_byte(tile, RECORDS: tl.constexpr, row, column, byte, PLAN: tl.constex
 
 
 @triton.jit
+def word_after(
+    tile, RECORDS: tl.constexpr, byte, COUNT: tl.constexpr, WORD: tl.constexpr, PLAN: tl.constexpr
+):
+    """The address that is `COUNT` words on. Words are bytes unless the records are aligned."""
+    step = 1 if PLAN.aligned else tl.cast(tile[1][RECORDS.operand][2], tl.int64)
+    return byte.to(tl.pointer_type(WORD)) + COUNT * step
+
+
+@triton.jit
 def load_piece(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, PLAN: tl.constexpr):
-    row, column, _ = places(tile, PIECE.level, PLAN)
-    start = position((column % RECORDS.span).to(tl.int32) // PIECE.level.columns, PIECE)
-    word = tl.zeros((1, 1, 1), tl.int64 if PIECE.touched > 4 else tl.int32)
-    for byte in tl.static_range(tl.constexpr(PIECE.touched)):
-        found, exists = record_byte(tile, RECORDS, row, column, (start >> 3) + byte, PLAN)
-        if 8 * byte >= PIECE.width:
-            exists &= 8 * byte < (start & 7) + PIECE.width
-        word |= tl.load(found, exists, 0).to(tl.uint8, bitcast=True).to(word.dtype) << (8 * byte)
-    return part_of((word >> (start & 7)).to(tl.int32), 0, PIECE.width) << PIECE.low
+    """Neighbouring values that lie within 64 bits are loaded together."""
+    LOAD: tl.constexpr = PIECE.load
+    row, column, _ = places(tile, LOAD.level, PLAN)
+    start = position((column % RECORDS.span).to(tl.int32) // PIECE.level.columns, PIECE) - LOAD.lead
+    shift = start & (7 if LOAD.shifts else 0)
+    first, exists = record_byte(tile, RECORDS, row, column, start >> 3, PLAN)
+    bits = tl.zeros((1, 1, 1), tl.uint64 if LOAD.words * LOAD.word_bits > 32 else tl.uint32)
+    for i in tl.static_range(tl.constexpr(LOAD.words)):
+        if i * LOAD.word_bits >= LOAD.extent:
+            exists &= i * LOAD.word_bits < shift + LOAD.extent
+        found = word_after(tile, RECORDS, first, i, LOAD.word, PLAN)
+        bits |= tl.load(found, exists, 0).to(bits.dtype) << (i * LOAD.word_bits)
+    bits >>= shift.to(bits.dtype)
+    if PIECE.source == 0:
+        within = position(tl.arange(0, LOAD.level.run)[None, :, None], PIECE) - PIECE.segments[0].base
+        bits >>= (within + LOAD.lead).to(bits.dtype)
+    bits = from_places(bits, LOAD.level, PLAN)
+    return part_of(bits.to(tl.int32), 0, PIECE.width) << PIECE.low
 
 
 @triton.jit
@@ -59,34 +77,34 @@ def part_of(bits, LOW: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def existing_parts(tile, PIECE: tl.constexpr, bits, PLAN: tl.constexpr):
-    return tl.where(cells(tile, PIECE.level, PLAN)[3], part_of(bits, PIECE.low, PIECE.width), 0)
+    parts = part_of(bits, PIECE.low, PIECE.width)
+    return tl.where(cells(tile, PIECE.level, PLAN)[3], parts, 0)
 
 
 @triton.jit
 def store_run(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, PLAN: tl.constexpr):
-    """A piece of which each `count` values, `step` apart, fill bytes of their own."""
+    """A piece whose values, a few at a time, fill words of their own."""
     RUN: tl.constexpr = PIECE.run
-    row, column, real = places(tile, PIECE.level, PLAN)
     words = existing_parts(tile, PIECE, bits, PLAN)
-    index = (column % RECORDS.span).to(tl.int32) // PIECE.level.columns
-    if RUN.count == 1:
-        real = cells(tile, PIECE.level, PLAN)[4]
+    if PIECE.source != 0:
+        row, column, _ = places(tile, PIECE.held, PLAN)
+        words, real = at_places(words, PIECE.held, PLAN), cells(tile, PIECE.held, PLAN)[4]
     else:
-        shift = position(index, PIECE) - position(index & ~((RUN.count - 1) * RUN.step), PIECE) + RUN.lead
-        words = words.to(tl.int64 if RUN.size > 4 else tl.int32) << shift
-        SETS: tl.constexpr = column.numel // (RUN.count * RUN.step)
-        words = tl.sum(tl.reshape(words, (row.shape[0], SETS, RUN.count, RUN.step)), 2)
-        slot = (
-            tl.arange(0, SETS)[None, :, None] * (RUN.count * RUN.step) + tl.arange(0, RUN.step)[None, None, :]
-        )
-        chunk, real = skip_gaps(slot // PLAN.chunk, PLAN.across)
-        column = tile[4] + chunk * PLAN.chunk + slot % PLAN.chunk
-        index = (column % RECORDS.span).to(tl.int32)
-    for byte in tl.static_range(tl.constexpr(RUN.size)):
-        found, exists = record_byte(
-            tile, RECORDS, row, column, ((position(index, PIECE) - RUN.lead) >> 3) + byte, PLAN
-        )
-        tl.store(found, (words >> (8 * byte)).to(tl.int8), exists & real)
+        index = (places(tile, PIECE.level, PLAN)[1] % RECORDS.span).to(tl.int32)
+        first = index & ~((RUN.count - 1) * RUN.step | (RUN.width - 1))
+        words = words.to(tl.int64 if RUN.size * RUN.word_bits > 32 else tl.int32)
+        words <<= position(index, PIECE) - position(first, PIECE) + RUN.lead
+        SETS: tl.constexpr = RUN.step // RUN.width
+        words = tl.reshape(words, (PLAN.slots // RUN.count // RUN.step, RUN.count, SETS, RUN.width))
+        words = tl.reshape(tl.sum(tl.sum(words, 3), 1), (PLAN.slots // RUN.count // RUN.width,))
+        each = tl.arange(0, words.numel)
+        slot = each // SETS * (RUN.count * RUN.step) + each % SETS * RUN.width
+        row, column, real = place_of(tile, slot, 1, PLAN)
+    start = position((column % RECORDS.span).to(tl.int32) // PIECE.level.columns, PIECE) - RUN.lead
+    found, exists = record_byte(tile, RECORDS, row, column, start >> 3, PLAN)
+    for i in tl.static_range(tl.constexpr(RUN.size)):
+        word = (words >> (i * RUN.word_bits)).to(RUN.word)
+        tl.store(word_after(tile, RECORDS, found, i, RUN.word, PLAN), word, exists & real)
 
 
 @triton.jit

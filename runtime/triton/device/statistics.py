@@ -90,6 +90,12 @@ def reduce_patches(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl
         v = tl.where(exists & leads, v, number_of_bits(USE.identity))
     if STATISTIC == "sum":
         return fold_all(v, USE, "sum", PLAN)
+    elif STATISTIC == "peak" and v.numel < (1 << USE.spare_bits):  # they hold the order, above the sign
+        order = tl.reshape(tl.arange(0, v.numel), v.shape)
+        bits = bits_of(v).to(tl.uint32, bitcast=True)
+        earliness = (order ^ (v.numel - 1)).to(tl.uint32)
+        key = fold_all(bits << 1 | bits >> 31 | earliness << 1, USE, "key", PLAN)
+        return from_bits(key >> (USE.spare_bits + 1) << USE.spare_bits | key << 31)
     elif STATISTIC == "peak":
         size = key_of(v, "amax")
         largest = fold_all(size, USE, "key", PLAN)
@@ -102,6 +108,14 @@ def reduce_patches(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl
         return fold_all(tl.abs(v) if STATISTIC == "amax" else v, USE, STATISTIC, PLAN)
     else:
         return from_key(fold_all(key_of(v, STATISTIC), USE, "key", PLAN), STATISTIC)
+
+
+@triton.jit
+def reduce_tile(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr):
+    """Where chunks exist whole or not at all, they are reduced first and masked afterwards."""
+    if USE.in_chunks is not None:
+        v = reduce_patches(v, tile, STATISTIC, USE.in_chunks, PLAN)
+    return reduce_patches(v, tile, STATISTIC, USE, PLAN)
 
 
 @triton.jit
@@ -121,13 +135,13 @@ def emit(parts, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.const
 def reduce(v, tile, INDEX: tl.constexpr, STATISTIC: tl.constexpr, PLAN: tl.constexpr):
     USE: tl.constexpr = PLAN.statistics[INDEX]
     if USE.kind == "in tile":
-        return reduce_patches(v, tile, STATISTIC, USE, PLAN)
+        return reduce_tile(v, tile, STATISTIC, USE, PLAN)
     elif USE.kind == "fetch":
         found = load_cells(tile, USE.cells, PLAN)
         return from_bits(found) if USE.ordered else from_key(found ^ -0x80000000, STATISTIC)
     else:
         if USE.kind == "emit":
-            emit(reduce_patches(v, tile, STATISTIC, USE.within, PLAN), tile, STATISTIC, USE, PLAN)
+            emit(reduce_tile(v, tile, STATISTIC, USE.within, PLAN), tile, STATISTIC, USE, PLAN)
         return number(0.0)
 
 

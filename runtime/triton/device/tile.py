@@ -28,12 +28,53 @@ def slot_of(place, AXIS: tl.constexpr):
 
 
 @triton.jit
+def place_in_tile(tile, row, chunk, element, PLAN: tl.constexpr):
+    row, real_row = skip_gaps(row, PLAN.down)
+    chunk, real_chunk = skip_gaps(chunk, PLAN.across)
+    return tile[3] + row, tile[4] + chunk * PLAN.chunk + element, real_row & real_chunk
+
+
+@triton.jit
+def place_of(tile, index, RUN: tl.constexpr, PLAN: tl.constexpr):
+    """Where runs of `RUN` slots start, by their numbers along the tile's rows."""
+    chunk, element = index // (PLAN.chunk // RUN), index % (PLAN.chunk // RUN) * RUN
+    return place_in_tile(tile, chunk // PLAN.element.shape[1], chunk % PLAN.element.shape[1], element, PLAN)
+
+
+@triton.jit
 def places(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
     """The rows and columns at which a value of `LEVEL` is held, and which of them are not in a gap."""
-    row, real_row = skip_gaps(tl.arange(0, LEVEL.shape[0])[:, None, None], PLAN.down)
-    chunk, real_chunk = skip_gaps(tl.arange(0, LEVEL.shape[1])[None, :, None], PLAN.across)
-    column = chunk * PLAN.chunk + tl.arange(0, LEVEL.shape[2])[None, None, :]
-    return tile[3] + row, tile[4] + column, real_row & real_chunk
+    if LEVEL.run:
+        return place_of(tile, tl.arange(0, PLAN.slots // LEVEL.run)[:, None, None], LEVEL.run, PLAN)
+    else:
+        row, chunk = tl.arange(0, LEVEL.shape[0])[:, None, None], tl.arange(0, LEVEL.shape[1])[None, :, None]
+        return place_in_tile(tile, row, chunk, tl.arange(0, LEVEL.shape[2])[None, None, :], PLAN)
+
+
+@triton.jit
+def as_elements(runs, PLAN: tl.constexpr):
+    return tl.reshape(runs, (PLAN.element.shape[0], PLAN.element.shape[1], PLAN.chunk))
+
+
+@triton.jit
+def as_runs(elements, LAST: tl.constexpr, PLAN: tl.constexpr):
+    return tl.reshape(elements, (PLAN.slots // PLAN.runs.run, PLAN.runs.run // LAST, LAST))
+
+
+@triton.jit
+def at_places(v, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+    """A value of `LEVEL`, lined up with its places."""
+    if LEVEL.run:
+        v = tl.broadcast_to(v, (PLAN.element.shape[0], PLAN.element.shape[1], PLAN.chunk // LEVEL.run))
+        v = tl.reshape(v, (v.numel, 1, 1))
+    return v
+
+
+@triton.jit
+def from_places(v, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+    if LEVEL.run:
+        v = as_elements(tl.broadcast_to(v, (v.shape[0], LEVEL.run, 1)), PLAN)
+    return v
 
 
 @triton.jit
@@ -97,7 +138,7 @@ def load_cells(tile, CELLS: tl.constexpr, PLAN: tl.constexpr):
     bits = tl.load(cell_address(tile, CELLS, matrix, row, column), exists, 0).to(tl.int32)
     if CELLS.bits < 32:
         bits &= (1 << CELLS.bits) - 1
-    return bits
+    return from_places(bits, CELLS.level, PLAN)
 
 
 @triton.jit
@@ -105,6 +146,7 @@ def store_cells(tile, CELLS: tl.constexpr, bits, PLAN: tl.constexpr):
     """Also zeroes the padding that completes the layout's digits."""
     LEVEL: tl.constexpr = CELLS.level
     matrix, row, column, exists, leads = cells(tile, LEVEL, PLAN)
+    bits = at_places(bits, LEVEL, PLAN)
     if CELLS.extends_sign:
         bits = bits << (32 - CELLS.bits) >> (32 - CELLS.bits)
     wanted = (
