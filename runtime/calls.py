@@ -71,7 +71,7 @@ def dequantizing(
     if out is not None:
         if out.shape != q.shape or out.device != q.device:
             raise ValueError(
-                f"out must have shape {list(shape)} and be on {q.device}, not {list(out.shape)} on {out.device}"
+                f"out must have shape {list(shape)} on {q.device}, not {list(out.shape)} on {out.device}"
             )
         if out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}")

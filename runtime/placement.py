@@ -10,7 +10,7 @@ from qgen.dsl.records import Piece, Record
 
 @dataclass(frozen=True)
 class Segment:
-    """From index `start` on, a position is `base` plus each term's `(index >> shift) % 2 ** bits * stride`."""
+    """From `start` on, a position is `base` plus each term's `(index >> shift) % 2 ** bits * stride`."""
 
     start: int
     base: int
@@ -40,7 +40,7 @@ def segments(positions: tuple[int, ...], start: int = 0) -> tuple[Segment, ...]:
 
 @dataclass(frozen=True)
 class Pattern:
-    """Sets of values that all lie alike: within `extent` bits, which start `lead` before the first value's."""
+    """Sets of values that lie alike: within `extent` bits, which start `lead` before the first value's."""
 
     lead: int
     extent: int

@@ -29,7 +29,7 @@ def allocate(wanted: Sequence[Buffer], device: torch.device) -> list[torch.Tenso
 
 
 def allocator(wanted: Sequence[Buffer], device: torch.device) -> Callable[[], list[torch.Tensor]]:
-    """`allocate`, for every call. Inductor's way round the dispatcher takes half the time, where it exists."""
+    """`allocate`, for every call. Inductor's way round the dispatcher is faster, where it exists."""
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if device.type != "cuda" or direct is None:
         return functools.partial(allocate, wanted, device)
@@ -76,7 +76,8 @@ def _adopt_one(name: str, tensor: torch.Tensor, layout: Layout, buffer: Buffer, 
     view = layout.adopt(tensor.detach().view(buffer.dtype), buffer)
     if view is None:
         raise ValueError(
-            f"{name} must have shape {list(buffer.shape)} ({layout.name}) for {what}, not {list(tensor.shape)}"
+            f"{name} must have shape {list(buffer.shape)} ({layout.name}) for {what}, "
+            f"not {list(tensor.shape)}"
         )
     return view
 

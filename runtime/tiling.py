@@ -22,7 +22,7 @@ def divisor(value: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Axis:
-    """2 ** `bits` slots. For each gap (bits, extent), outermost first, 2 ** bits slots hold `extent` places."""
+    """2 ** `bits` slots. In a gap (bits, extent), outermost first, 2 ** bits slots hold `extent` places."""
 
     bits: int
     gaps: tuple[tuple[int, int], ...] = ()

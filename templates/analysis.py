@@ -77,7 +77,7 @@ class Analysis:
 
     @cached_property
     def never_nan(self) -> set[int]:
-        """Values that are not NaN, given that the quotients and products in `nan_is_zero` return zero for it."""
+        """Values that are not NaN, given that quotients and products in `nan_is_zero` return zero for it."""
         found = self.quotients & self.nan_is_zero | self.products
         for index, node in enumerate(self.nodes):
             numbers = node.args[1:] if node.op == "where" else node.args

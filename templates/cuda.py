@@ -22,7 +22,8 @@ def format_type(name: str, format: Format) -> str:
         return f"Int<{format.bits}, {str(format.signed).lower()}>"
     if isinstance(format, FloatFormat):
         unusual = "" if format.signed and format.zero else f", {format.signed}, {format.zero}".lower()
-        return f"Float<{format.exponent}, {format.mantissa}, {format.bias}, Specials::{format.specials}{unusual}>"
+        sizes = f"{format.exponent}, {format.mantissa}, {format.bias}"
+        return f"Float<{sizes}, Specials::{format.specials}{unusual}>"
     return (
         f"Table<{name}data, {format.bits}, {str(format.ranked == tuple(range(len(format.ranked)))).lower()}>"
     )

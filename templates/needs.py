@@ -1,4 +1,4 @@
-"""Which statistics each part of a quantizer needs, so that the runtime can skip those a given field spares."""
+"""Which statistics each part of a quantizer needs, so the runtime can skip those a given field spares."""
 
 from dataclasses import dataclass
 

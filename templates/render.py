@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from qgen.dsl.formats import Cast, TableFormat
-from qgen.dsl.program import Lowered
+from qgen.dsl.program import Field, Input, Lowered
 from qgen.templates import cuda, names, triton
 from qgen.templates.needs import dependencies
 from qgen.templates.printer import Printer, givable
@@ -149,11 +149,10 @@ def _package(lowered: Lowered) -> dict[str, Any]:
             parts["givable"] = [(name, symbols.python(needs)) for name, needs in found.givable.items()]
             parts["needs"] = symbols.python(found.results)
         variants.append(parts)
-    arguments = {
-        argument.name: argument
-        for branch in lowered.branches
-        for argument in (*branch.inputs, *(field for field in branch.fields if field.name in givable(branch)))
-    }
+    arguments: dict[str, Input | Field] = {}
+    for branch in lowered.branches:
+        arguments |= {declared.name: declared for declared in branch.inputs}
+        arguments |= {field.name: field for field in branch.fields if field.name in givable(branch)}
     classes = {"Scheme", "Variant"} | {"Quantizer" for v in variants if "needs" in v}
     classes |= {"Reduce" for v in variants if v.get("statistics")}
     definitions = _definitions(symbols)

@@ -22,7 +22,7 @@ TO_E4M3FN_FACTS = cast_facts(TO_E4M3FN_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     rounded_ = round_to(divide(amax_, number(448.0)), TO_BF16_FACTS, PLAN)
     chosen_ = tl.where(rounded_ == number(0.0), number(0.0078125), rounded_)
@@ -34,7 +34,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E4M3FN_FACTS, PLAN)

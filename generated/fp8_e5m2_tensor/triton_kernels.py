@@ -22,7 +22,7 @@ TO_E5M2_FACTS = cast_facts(TO_E5M2_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     scale_ub_ = given(number_of_bits(0x7F800000), tile, 0, PLAN)
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     bounded_ = maximum(minimum(amax_, scale_ub_, PLAN), number(1e-10), PLAN)
@@ -34,7 +34,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E5M2_FACTS, PLAN)

@@ -12,10 +12,12 @@ from qgen.runtime.triton.device.statistics import given, reduce
 from qgen.runtime.triton.facts import cast_facts, format_facts
 
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
-E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
+E4M3FNUZ_ = FloatFormat(
+    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
+)
 TO_E4M3FNUZ_ = Cast(format=E4M3FNUZ_, low=-224.0, high=224.0)
 E8M0_FACTS = format_facts(E8M0_)
 TO_E8M0_FACTS = cast_facts(TO_E8M0_)
@@ -26,7 +28,7 @@ TO_E4M3FNUZ_FACTS = cast_facts(TO_E4M3FNUZ_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     scale_ub_ = given(number_of_bits(0x7F800000), tile, 0, PLAN)
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     bounded_ = maximum(minimum(amax_, scale_ub_, PLAN), number(1e-10), PLAN)
@@ -39,7 +41,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E4M3FN_FACTS, PLAN)
@@ -49,7 +51,7 @@ def dequantize(tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def quantize_gfx942(x, tile, PLAN: tl.constexpr):
+def quantize_gfx942(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     scale_ub_ = given(number_of_bits(0x7F800000), tile, 0, PLAN)
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     bounded_ = maximum(minimum(amax_, scale_ub_, PLAN), number(1e-10), PLAN)
@@ -62,7 +64,7 @@ def quantize_gfx942(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize_gfx942(tile, PLAN: tl.constexpr):
+def dequantize_gfx942(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E4M3FNUZ_FACTS, PLAN)

@@ -13,7 +13,10 @@ from qgen.runtime.triton.facts import cast_facts, format_facts
 
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)
 TO_UINT8_ = Cast(format=UINT8_, low=0.0, high=255.0)
-GGUF_FP4_ = TableFormat(name="gguf_fp4", values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0))
+GGUF_FP4_ = TableFormat(
+    name="gguf_fp4",
+    values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0),
+)
 TO_GGUF_FP4_ = Cast(format=GGUF_FP4_, low=-12.0, high=12.0)
 UINT8_FACTS = format_facts(UINT8_)
 TO_UINT8_FACTS = cast_facts(TO_UINT8_)
@@ -22,7 +25,7 @@ TO_GGUF_FP4_FACTS = cast_facts(TO_GGUF_FP4_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     unrounded_scale_ = given(exponent(amax_) + number(125.0), tile, 0, PLAN)
     scale_bits_ = encode(unrounded_scale_, TO_UINT8_FACTS, PLAN)
@@ -33,7 +36,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     scale_bits_ = load_part(tile, 1, PLAN)
     codes_ = load_part(tile, 0, PLAN)
     scale_ = decode(scale_bits_, UINT8_FACTS, PLAN)

@@ -22,7 +22,7 @@ TO_F16_FACTS = cast_facts(TO_F16_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     hi_ = reduce(x, tile, 0, "max", PLAN)
     lo_ = reduce(x, tile, 1, "min", PLAN)
     d_ = divide(hi_ - lo_, number(15.0))
@@ -35,7 +35,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     scale_bits_ = load_part(tile, 1, PLAN)
     codes_ = load_part(tile, 0, PLAN)
     min_bits_ = load_part(tile, 2, PLAN)

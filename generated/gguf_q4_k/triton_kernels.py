@@ -18,7 +18,7 @@ UINT4_FACTS = format_facts(UINT4_)
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     global_scale_bits_ = load_part(tile, 1, PLAN)
     scale_bits_ = load_part(tile, 3, PLAN)
     codes_ = load_part(tile, 0, PLAN)

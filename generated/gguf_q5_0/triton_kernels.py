@@ -22,7 +22,7 @@ TO_F16_FACTS = cast_facts(TO_F16_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     peak_ = reduce(x, tile, 0, "peak", PLAN)
     d_ = peak_ * number(-0.0625)
     ratio_ = divide(number(1.0), d_)
@@ -33,7 +33,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, UINT5_FACTS, PLAN)

@@ -19,7 +19,7 @@ UINT6_FACTS = format_facts(UINT6_)
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     global_scale_bits_ = load_part(tile, 1, PLAN)
     scale_bits_ = load_part(tile, 2, PLAN)
     codes_ = load_part(tile, 0, PLAN)

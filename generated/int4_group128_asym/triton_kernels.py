@@ -34,7 +34,7 @@ TO_UINT4_FACTS = cast_facts(TO_UINT4_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     lo_ = reduce(x, tile, 0, "min", PLAN)
     range_start_ = minimum(lo_, number(0.0), PLAN)
     hi_ = reduce(x, tile, 1, "max", PLAN)
@@ -52,7 +52,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     zero_point_bits_ = load_part(tile, 2, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)

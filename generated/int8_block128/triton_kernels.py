@@ -22,7 +22,7 @@ TO_INT8_FACTS = cast_facts(TO_INT8_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(maximum(amax_, number(1e-10), PLAN), number(127.0))
     scale_bits_ = encode(given(ratio_, tile, 0, PLAN), TO_F32_FACTS, PLAN)
@@ -32,7 +32,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, INT8_FACTS, PLAN)

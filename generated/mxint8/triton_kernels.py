@@ -12,7 +12,7 @@ from qgen.runtime.triton.device.statistics import given, reduce
 from qgen.runtime.triton.facts import cast_facts, format_facts
 
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
 TO_INT8_ = Cast(format=INT8_, low=-127.0, high=127.0)
 E8M0_FACTS = format_facts(E8M0_)
@@ -22,7 +22,7 @@ TO_INT8_FACTS = cast_facts(TO_INT8_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     product_ = (pow2_floor(amax_) * number(0.015625)) * number(64.0)
     chosen_ = tl.where(tl.abs(amax_) < number_of_bits(0x7F800000), product_, number_of_bits(0x7FC00000))
@@ -34,7 +34,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, INT8_FACTS, PLAN)

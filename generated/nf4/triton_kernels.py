@@ -13,7 +13,27 @@ from qgen.runtime.triton.facts import cast_facts, format_facts
 
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-NF4_ = TableFormat(name="nf4", values=(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0))
+NF4_ = TableFormat(
+    name="nf4",
+    values=(
+        -1.0,
+        -0.6961928009986877,
+        -0.5250730514526367,
+        -0.39491748809814453,
+        -0.28444138169288635,
+        -0.18477343022823334,
+        -0.09105003625154495,
+        0.0,
+        0.07958029955625534,
+        0.16093020141124725,
+        0.24611230194568634,
+        0.33791524171829224,
+        0.44070982933044434,
+        0.5626170039176941,
+        0.7229568362236023,
+        1.0,
+    ),
+)
 TO_NF4_ = Cast(format=NF4_, low=-1.0, high=1.0)
 F32_FACTS = format_facts(F32_)
 TO_F32_FACTS = cast_facts(TO_F32_)
@@ -22,7 +42,7 @@ TO_NF4_FACTS = cast_facts(TO_NF4_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     unrounded_scale_ = given(maximum(amax_, number(1e-10), PLAN), tile, 0, PLAN)
     scale_bits_ = encode(unrounded_scale_, TO_F32_FACTS, PLAN)
@@ -32,7 +52,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, NF4_FACTS, PLAN)

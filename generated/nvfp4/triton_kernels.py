@@ -26,7 +26,7 @@ TO_E2M1_FACTS = cast_facts(TO_E2M1_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(maximum(amax_, number(1e-10), PLAN), number(2688.0))
     amax_2_ = reduce(x, tile, 1, "amax", PLAN)
@@ -43,7 +43,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     scale_bits_ = load_part(tile, 2, PLAN)
     global_scale_bits_ = load_part(tile, 1, PLAN)
     codes_ = load_part(tile, 0, PLAN)

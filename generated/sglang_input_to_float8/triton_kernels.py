@@ -15,7 +15,9 @@ E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="n
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
+E4M3FNUZ_ = FloatFormat(
+    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
+)
 TO_E4M3FNUZ_ = Cast(format=E4M3FNUZ_, low=-224.0, high=224.0)
 E4M3FN_FACTS = format_facts(E4M3FN_)
 TO_E4M3FN_FACTS = cast_facts(TO_E4M3FN_)
@@ -26,7 +28,7 @@ TO_E4M3FNUZ_FACTS = cast_facts(TO_E4M3FNUZ_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(number(1.0), maximum(amax_, number(1e-12), PLAN))
     multiplier_ = ratio_ * number(448.0)
@@ -36,7 +38,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E4M3FN_FACTS, PLAN)
@@ -46,7 +48,7 @@ def dequantize(tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def quantize_gfx942(x, tile, PLAN: tl.constexpr):
+def quantize_gfx942(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(number(1.0), maximum(amax_, number(1e-12), PLAN))
     multiplier_ = ratio_ * number(224.0)
@@ -56,7 +58,7 @@ def quantize_gfx942(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize_gfx942(tile, PLAN: tl.constexpr):
+def dequantize_gfx942(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E4M3FNUZ_FACTS, PLAN)

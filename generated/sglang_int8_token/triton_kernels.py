@@ -22,7 +22,7 @@ TO_F32_FACTS = cast_facts(TO_F32_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     bounded_ = maximum(amax_, number(1e-10), PLAN)
     product_ = product_or_zero(x, divide(number(127.0), bounded_))
@@ -32,7 +32,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, INT8_FACTS, PLAN)

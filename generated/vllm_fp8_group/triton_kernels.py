@@ -15,7 +15,9 @@ F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
-E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
+E4M3FNUZ_ = FloatFormat(
+    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
+)
 TO_E4M3FNUZ_ = Cast(format=E4M3FNUZ_, low=-224.0, high=224.0)
 F32_FACTS = format_facts(F32_)
 TO_F32_FACTS = cast_facts(TO_F32_)
@@ -26,7 +28,7 @@ TO_E4M3FNUZ_FACTS = cast_facts(TO_E4M3FNUZ_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     eps_ = given(number(1e-10), tile, 0, PLAN)
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(maximum(amax_, eps_, PLAN), number(448.0))
@@ -39,7 +41,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E4M3FN_FACTS, PLAN)
@@ -49,7 +51,7 @@ def dequantize(tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def quantize_gfx942(x, tile, PLAN: tl.constexpr):
+def quantize_gfx942(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     eps_ = given(number(1e-10), tile, 0, PLAN)
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(maximum(amax_, eps_, PLAN), number(224.0))
@@ -62,7 +64,7 @@ def quantize_gfx942(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize_gfx942(tile, PLAN: tl.constexpr):
+def dequantize_gfx942(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, E4M3FNUZ_FACTS, PLAN)

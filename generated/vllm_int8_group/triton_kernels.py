@@ -29,7 +29,7 @@ TO_INT8_FACTS = cast_facts(TO_INT8_)
 
 
 @triton.jit
-def quantize(x, tile, PLAN: tl.constexpr):
+def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     eps_ = given(number(1e-10), tile, 0, PLAN)
     amax_ = reduce(x, tile, 0, "amax", PLAN)
     ratio_ = divide(maximum(amax_, eps_, PLAN), number(127.0))
@@ -42,7 +42,7 @@ def quantize(x, tile, PLAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize(tile, PLAN: tl.constexpr):
+def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 1, PLAN)
     code_ = decode(codes_, INT8_FACTS, PLAN)

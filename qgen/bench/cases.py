@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
 
 import qgen
 
@@ -18,6 +21,9 @@ class Case:
     scale_layout: str = "row_major"
     given: dict[str, float] = field(default_factory=dict)
     remark: str = ""
+
+    def given_on(self, device: torch.device) -> dict[str, Any]:
+        return {name: torch.full((1,), value, device=device) for name, value in self.given.items()}
 
     @property
     def label(self) -> str:

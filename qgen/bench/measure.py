@@ -37,10 +37,11 @@ class Result:
 
 
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
-    given = {name: torch.full((1,), value, device=device) for name, value in case.given.items()}
+    given = case.given_on(device)
     x = torch.randn(case.shape, dtype=torch.bfloat16, device=device)
     q = _quantized(case, x, given)
     call: Callable[..., Any]
+    expected: torch.Tensor | qgen.QuantizedTensor
     if case.op == "quantize":
         inputs: list[Any] = [x, *(torch.randn_like(x) for _ in range(timing.set_count(x.nbytes) - 1))]
         call = functools.partial(qgen.quantize, scheme=case.scheme, scale_layout=case.scale_layout, **given)

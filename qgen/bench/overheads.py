@@ -22,7 +22,7 @@ class Overheads:
 
 def overheads(case: Case, device: torch.device) -> Overheads:
     """Of the default backend. The first call counts a compile only if this process has not run the case."""
-    given = {name: torch.full((1,), value, device=device) for name, value in case.given.items()}
+    given = case.given_on(device)
     x = torch.randn(case.shape, dtype=torch.bfloat16, device=device)
     name = case.scheme.name if case.scheme.name in qgen.schemes() else case.scheme
     call = functools.partial(qgen.quantize, scheme=name, **given)

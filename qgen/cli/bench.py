@@ -88,9 +88,8 @@ def print_times(results: list[Result]) -> None:
     for peer in (name for name in timed if not name.startswith(OURS)) if ours else ():
         ratios = [r.microseconds[peer] / r.microseconds[str(ours)] for r in results if peer in r.microseconds]
         mean = statistics.geometric_mean(ratios)
-        say(
-            f"{ours} is {mean:.2f}x {peer} in the geometric mean of {len(ratios)} cases, and {min(ratios):.2f}x at worst"
-        )
+        figures = f"{mean:.2f}x in the geometric mean, and {min(ratios):.2f}x at worst"
+        say(f"{ours} against {peer}, over {len(ratios)} cases: {figures}")
 
 
 def _print_overheads(costs: list[Overheads]) -> None:

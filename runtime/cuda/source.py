@@ -16,7 +16,8 @@ from qgen.runtime.kernel import ByValue, Cells, Emit, InTile, Kernel, Storage, V
 from qgen.runtime.scheme import Reduce, Variant
 
 SKELETON = (
-    "many", "arithmetic", "bytes", "formats", "tile", "cells", "values", "statistics", "division", "storage", "kernel",
+    "many", "arithmetic", "bytes", "formats", "tile", "cells", "values",
+    "statistics", "division", "storage", "kernel",
 )  # fmt: skip
 FORMATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 
@@ -128,7 +129,8 @@ struct Plan {{
 
 }}  // namespace qg
 
-extern "C" __global__ void __launch_bounds__({size}, {shapes.resident_blocks(kernel, size)}) {kernel.name}(const __grid_constant__ qg::Arguments<qg::Plan::operands> arguments) {{
+extern "C" __global__ void __launch_bounds__({size}, {shapes.resident_blocks(kernel, size)})
+{kernel.name}(const __grid_constant__ qg::Arguments<qg::Plan::operands> arguments) {{
   qg::run<qg::Plan>(arguments);
 }}
 """

@@ -70,5 +70,5 @@ def fold(statistic: Statistic, v: Tensor) -> Tensor:
         if statistic == "peak":
             v = torch.where((b.abs() > a.abs()) | b.isnan(), b, a)
         else:
-            v = {"sum": torch.add, "max": maximum, "min": minimum}[statistic](a, b)
+            v = a + b if statistic == "sum" else (maximum if statistic == "max" else minimum)(a, b)
     return v[..., 0]

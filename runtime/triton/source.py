@@ -45,8 +45,8 @@ def text(job: Job, planned: Schedule) -> str:
         parts.append(
             f"PLAN_{number} = {_literal(plan(kernel, arch, overlap))}\n\n\n"
             f"def launch_{number}(operands, strides, matrices, rows, columns):\n"
-            f'    """Operands are viewed as integers of {list(kernel.operands)} bytes, and have three strides each."""\n'
-            f"    tiles = triton.cdiv(rows, PLAN_{number}.rows), triton.cdiv(columns, PLAN_{number}.columns)\n"
+            f'    """Operands are integers of {list(kernel.operands)} bytes, with three strides each."""\n'
+            f"    tiles = -(-rows // PLAN_{number}.rows), -(-columns // PLAN_{number}.columns)\n"
             f"    move_tile[(matrices * tiles[0] * tiles[1],)](\n"
             f"        operands, strides, rows, columns, *map(divisor, tiles), {functions}, PLAN_{number},\n"
             f"        {', '.join(f'{name}={value}' for name, value in options.items())},\n"
@@ -56,7 +56,7 @@ def text(job: Job, planned: Schedule) -> str:
 
 
 def _body(module: str, imports: dict[str, None], values: dict[str, object]) -> str:
-    """A module's definitions. Its imports are collected, and its facts spelled out, so that it needs no qgen."""
+    """A module's definitions. Its imports are collected and its facts spelled out, so it needs no qgen."""
     kept, lines = [], module.splitlines()
     for node in ast.parse(module).body:
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -24,7 +24,9 @@ def python(code, **environment):
     """Starts a fresh process, in which Triton compiles rather than interprets."""
     kept = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.Popen(command, env=kept | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=kept | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def output(process):
@@ -75,7 +77,9 @@ def test_the_token_count_never_changes_a_kernel(name, scheme, layout):
         jobs = calls.quantizing(x, scheme, x.dtype, layout).job, calls.dequantizing(q, x.dtype).job
         return tuple(each.kernel for job in jobs for each in schedule(job, backends.load(name).shapes).passes)
 
-    assert len({kernels(*leading) for leading in [(1,), (3,), (16,), (129,), (4097,), (1 << 20,), (2, 5)]}) == 1
+    assert (
+        len({kernels(*leading) for leading in [(1,), (3,), (16,), (129,), (4097,), (1 << 20,), (2, 5)]}) == 1
+    )
 
 
 @pytest.mark.gpu

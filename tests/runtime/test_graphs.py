@@ -40,7 +40,9 @@ def test_inductor_keeps_every_rounding():
         return q.scale, qgen.dequantize(qgen.requantize(q, "ct_int8_channel"), torch.bfloat16)
 
     arguments = randn(5, 256), torch.tensor([3.0], device=DEVICE)
-    for found, expected in zip(compiled(both_ways, backend="inductor")(*arguments), both_ways(*arguments), strict=True):
+    for found, expected in zip(
+        compiled(both_ways, backend="inductor")(*arguments), both_ways(*arguments), strict=True
+    ):
         assert_same_bytes(found, expected)
         assert found.stride() == expected.stride()
 
@@ -90,7 +92,9 @@ def test_parameters_quantize_without_gradients(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "given"), [("fp8_tensor", {}), ("int8_tensor", {"scale": 0.03}), ("nvfp4", {})])
+@pytest.mark.parametrize(
+    ("name", "given"), [("fp8_tensor", {}), ("int8_tensor", {"scale": 0.03}), ("nvfp4", {})]
+)
 def test_a_replay_equals_an_eager_call(name, given, backend):
     x, graph = randn(3, 2, 16, 256).transpose(0, 1), torch.cuda.CUDAGraph()
     if backend == "torch":  # its tables reach the device at first use

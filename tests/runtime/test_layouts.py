@@ -12,7 +12,8 @@ LAYOUTS = ["row_major", "column_major", "tma_aligned", "packed_ue8m0", "swizzled
 
 
 @pytest.mark.parametrize(
-    ("layout", "strides"), [("row_major", (15, 3, 1)), ("column_major", (15, 1, 5)), ("tma_aligned", (24, 1, 8))]
+    ("layout", "strides"),
+    [("row_major", (15, 3, 1)), ("column_major", (15, 1, 5)), ("tma_aligned", (24, 1, 8))],
 )
 def test_strided_layouts(layout, strides):
     x = randn(2, 5, 384)
@@ -26,7 +27,9 @@ def test_packed_exponents():
     exponents = raw(qgen.quantize(x, "fp8_group128_ue8m0").scale).view(5, 6).tolist()
     packed = qgen.quantize(x, "fp8_group128_ue8m0", scale_layout="packed_ue8m0").scale
     assert (packed.dtype, packed.stride()) == (torch.int32, (1, 8))
-    words = [[int.from_bytes(bytes(row[j : j + 4]), "little", signed=True) for j in (0, 4)] for row in exponents]
+    words = [
+        [int.from_bytes(bytes(row[j : j + 4]), "little", signed=True) for j in (0, 4)] for row in exponents
+    ]
     assert packed.tolist() == words
 
 

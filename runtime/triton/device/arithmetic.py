@@ -8,43 +8,43 @@ import triton.language as tl
 
 
 @triton.jit
-def bits_of(v):
+def bits_of(v: tl.tensor) -> tl.tensor:
     return v.to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def from_bits(bits):
+def from_bits(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def number(VALUE: tl.constexpr):
+def number(VALUE: tl.constexpr) -> tl.tensor:
     return tl.full((1, 1, 1), VALUE, tl.float32)
 
 
 @triton.jit
-def number_of_bits(BITS: tl.constexpr):
+def number_of_bits(BITS: tl.constexpr) -> tl.tensor:
     """For the constants that a literal would spoil: -0, subnormals, infinities and NaN."""
     return from_bits(tl.full((1, 1, 1), BITS - (BITS >> 31 << 32), tl.int32))
 
 
 @triton.jit
-def infinity():
+def infinity() -> tl.tensor:
     return number_of_bits(0x7F800000)
 
 
 @triton.jit
-def negated(v):
+def negated(v: tl.tensor) -> tl.tensor:
     return from_bits(bits_of(v) ^ -0x80000000)
 
 
 @triton.jit
-def with_sign_of(size, v):
+def with_sign_of(size: tl.tensor, v: tl.tensor) -> tl.tensor:
     return from_bits((bits_of(size) & 0x7FFFFFFF) | (bits_of(v) & -0x80000000))
 
 
 @triton.jit
-def maximum(a, b, PLAN: tl.constexpr):
+def maximum(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.ptx:
         return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
     else:
@@ -52,7 +52,7 @@ def maximum(a, b, PLAN: tl.constexpr):
 
 
 @triton.jit
-def minimum(a, b, PLAN: tl.constexpr):
+def minimum(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.ptx:
         return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
     else:
@@ -60,7 +60,7 @@ def minimum(a, b, PLAN: tl.constexpr):
 
 
 @triton.jit
-def limited(v, HIGH: tl.constexpr, PLAN: tl.constexpr):
+def limited(v: tl.tensor, HIGH: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Clamped to -HIGH..HIGH, keeping NaN."""
     if PLAN.ptx:
         return tl.clamp(v, -HIGH, HIGH, propagate_nan=tl.PropagateNan.ALL)
@@ -69,17 +69,17 @@ def limited(v, HIGH: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def by_instruction(v, INSTRUCTION: tl.constexpr):
+def by_instruction(v: tl.tensor, INSTRUCTION: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [v], dtype=tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
-def nearest_whole(size):
+def nearest_whole(size: tl.tensor) -> tl.tensor:
     return tl.where(size < 8388608.0, (size + 8388608.0) - 8388608.0, size)
 
 
 @triton.jit
-def round_even(v, PLAN: tl.constexpr):
+def round_even(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.ptx:
         return by_instruction(v, "cvt.rni.f32.f32 $0, $1;")
     else:
@@ -87,7 +87,7 @@ def round_even(v, PLAN: tl.constexpr):
 
 
 @triton.jit
-def trunc(v, PLAN: tl.constexpr):
+def trunc(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.ptx:
         return by_instruction(v, "cvt.rzi.f32.f32 $0, $1;")
     else:
@@ -96,75 +96,75 @@ def trunc(v, PLAN: tl.constexpr):
 
 
 @triton.jit
-def floor(v, PLAN: tl.constexpr):
+def floor(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     whole = trunc(v, PLAN)
     return tl.where(whole > v, whole - 1.0, whole)
 
 
 @triton.jit
-def ceil(v, PLAN: tl.constexpr):
+def ceil(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     whole = trunc(v, PLAN)
     return tl.where(whole < v, whole + 1.0, whole)
 
 
 @triton.jit
-def round_away(v, PLAN: tl.constexpr):
+def round_away(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Adding the largest number below one half carries exactly when the fraction is a half or more."""
     return trunc(v + with_sign_of(number_of_bits(0x3EFFFFFF), v), PLAN)
 
 
 @triton.jit
-def lifted(v):
+def lifted(v: tl.tensor) -> tl.tuple:
     """The magnitude, times 2^24 if it is subnormal, so that its exponent field tells the truth."""
     subnormal = (bits_of(v) & 0x7F800000) == 0
     return tl.abs(v) * tl.where(subnormal, 16777216.0, 1.0), subnormal
 
 
 @triton.jit
-def exponent(v):
+def exponent(v: tl.tensor) -> tl.tensor:
     size, subnormal = lifted(v)
     found = ((bits_of(size) >> 23) - tl.where(subnormal, 151, 127)).to(tl.float32)
     return tl.where(size == 0, negated(infinity()), tl.where(size < infinity(), found, size))
 
 
 @triton.jit
-def pow2(v, PLAN: tl.constexpr):
+def pow2(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     n = floor(limited(tl.where(v == v, v, 0.0), 200.0, PLAN), PLAN).to(tl.int32)
     power = from_bits(((n >> 1) + 127) << 23) * from_bits((n - (n >> 1) + 127) << 23)
     return tl.where(v == v, power, v)
 
 
 @triton.jit
-def power_of_two(v, CARRY: tl.constexpr):
+def power_of_two(v: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
     size, subnormal = lifted(v)
     power = from_bits((bits_of(size) + CARRY) & 0x7F800000)
     return tl.where(v == v, power * tl.where(subnormal, 5.9604644775390625e-08, 1.0), v)
 
 
 @triton.jit
-def pow2_floor(v):
+def pow2_floor(v: tl.tensor) -> tl.tensor:
     return power_of_two(v, 0)
 
 
 @triton.jit
-def pow2_ceil(v):
+def pow2_ceil(v: tl.tensor) -> tl.tensor:
     return power_of_two(v, 0x7FFFFF)
 
 
 @triton.jit
-def divide(n, d):
+def divide(n: tl.tensor, d: tl.tensor) -> tl.tensor:
     n, d = tl.broadcast(n, d)
     return tl.div_rn(n, d)
 
 
 @triton.jit
-def product_or_zero(a, b):
+def product_or_zero(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     product = a * b
     return tl.where(product == product, product, 0.0)
 
 
 @triton.jit
-def corrected(n, d, PLAN: tl.constexpr):
+def corrected(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """The rounded quotient by a positive `d`, where nothing overflows or underflows. It keeps -0."""
     if PLAN.ptx:
         reciprocal = by_instruction(d, "rcp.approx.ftz.f32 $0, $1;")
@@ -176,7 +176,7 @@ def corrected(n, d, PLAN: tl.constexpr):
 
 
 @triton.jit
-def quotient(n, d, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
+def quotient(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False) -> tl.tensor:
     """n / d for a narrow cast to see: exact within 2^-40..2^40, and on the right side outside.
 
     A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator.

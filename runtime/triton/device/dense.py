@@ -7,7 +7,7 @@ from qgen.runtime.triton.device.tile import address, as_elements, as_runs, place
 
 
 @triton.jit
-def value_addresses(tile, VALUES: tl.constexpr, PLAN: tl.constexpr):
+def value_addresses(tile: tl.tuple, VALUES: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
     """As [runs, vectors of a run, items of a vector]. An item may be a pair of 16-bit values."""
     row, column, real = places(tile, PLAN.runs, PLAN)
     column += tl.arange(0, VALUES.vectors)[None, :, None] * (PLAN.runs.run // VALUES.vectors)
@@ -23,7 +23,7 @@ def value_addresses(tile, VALUES: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def load_values(tile, VALUES: tl.constexpr, PLAN: tl.constexpr):
+def load_values(tile: tl.tuple, VALUES: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Their bits. Elements that do not exist read as zero."""
     found, exists = value_addresses(tile, VALUES, PLAN)
     bits = tl.load(found, exists, 0).to(tl.int32)
@@ -33,13 +33,13 @@ def load_values(tile, VALUES: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def store_values(tile, VALUES: tl.constexpr, bits, PLAN: tl.constexpr):
+def store_values(tile: tl.tuple, VALUES: tl.constexpr, bits: tl.tensor, PLAN: tl.constexpr) -> None:
     found, exists = value_addresses(tile, VALUES, PLAN)
     tl.store(found, tl.reshape(bits, found.shape), exists)
 
 
 @triton.jit
-def word_addresses(tile, DENSE: tl.constexpr, PLAN: tl.constexpr, WORD: tl.constexpr):
+def word_addresses(tile: tl.tuple, DENSE: tl.constexpr, PLAN: tl.constexpr, WORD: tl.constexpr) -> tl.tuple:
     """Of one word of each set, as [runs, sets, 1]. A set is the fewest codes that fill whole words."""
     row, column, real = places(tile, PLAN.runs, PLAN)
     byte = column // PLAN.runs.run * (PLAN.runs.run * DENSE.bits // 8)
@@ -54,7 +54,7 @@ def word_addresses(tile, DENSE: tl.constexpr, PLAN: tl.constexpr, WORD: tl.const
 
 
 @triton.jit
-def shifted(bits, shift):
+def shifted(bits: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """Left, or right where `shift` is negative. The shifts are constants once compiled."""
     wide = bits.to(tl.uint32, bitcast=True)
     moved = tl.where(shift >= 0, wide << (shift & 31), wide >> (-shift & 31)).to(tl.int32, bitcast=True)
@@ -62,7 +62,7 @@ def shifted(bits, shift):
 
 
 @triton.jit
-def load_dense(tile, DENSE: tl.constexpr, PLAN: tl.constexpr):
+def load_dense(tile: tl.tuple, DENSE: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     start = tl.arange(0, DENSE.count)[None, None, :] * DENSE.bits
     codes = tl.zeros((1, 1, 1), tl.int32)
     for i in tl.static_range(tl.constexpr(DENSE.size)):
@@ -75,7 +75,7 @@ def load_dense(tile, DENSE: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def store_dense(tile, DENSE: tl.constexpr, codes, PLAN: tl.constexpr):
+def store_dense(tile: tl.tuple, DENSE: tl.constexpr, codes: tl.tensor, PLAN: tl.constexpr) -> None:
     if not PLAN.aligned and DENSE.count > 1:
         codes = tl.where(places(tile, PLAN.element, PLAN)[1] < tile[6], codes, 0)
     codes = as_runs(codes, DENSE.count, PLAN)

@@ -17,7 +17,7 @@ from qgen.runtime.triton.device.arithmetic import (
 
 
 @triton.jit
-def saturated(v, CAST: tl.constexpr, PLAN: tl.constexpr):
+def saturated(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     if CAST.mirrored:
         held = limited(v, CAST.high, PLAN)
     else:
@@ -30,7 +30,7 @@ def saturated(v, CAST: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def without_nan(v, NOT_NAN: tl.constexpr):
+def without_nan(v: tl.tensor, NOT_NAN: tl.constexpr) -> tl.tensor:
     if NOT_NAN:
         return v
     else:
@@ -38,14 +38,14 @@ def without_nan(v, NOT_NAN: tl.constexpr):
 
 
 @triton.jit
-def magic_for(size, FORMAT: tl.constexpr):
+def magic_for(size: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Adding this to `size` rounds it to the format's step, and leaves its code in the sum's low bits."""
     field = bits_of(tl.maximum(size, FORMAT.least_normal)) >> 23
     return from_bits(field * ((1 << 23) + (1 << FORMAT.mantissa)) + FORMAT.magic_offset)
 
 
 @triton.jit
-def magnitude_code(size, FORMAT: tl.constexpr):
+def magnitude_code(size: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.by_addition:
         return bits_of(size + magic_for(size, FORMAT)) & FORMAT.magnitudes
     else:
@@ -57,7 +57,7 @@ def magnitude_code(size, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def encode_float(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
+def encode_float(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr) -> tl.tensor:
     FORMAT: tl.constexpr = CAST.format
     if FORMAT.bits == 32:
         return tl.where(v == v, bits_of(v), 0x7FFFFFFF)
@@ -80,7 +80,7 @@ def encode_float(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexp
 
 
 @triton.jit
-def decode_float(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
+def decode_float(code: tl.tensor, FORMAT: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     if FORMAT.exponent == 8 and FORMAT.bias == 127 and FORMAT.specials == "ieee" and FORMAT.signed:
         return from_bits(code << (32 - FORMAT.bits))
     elif FORMAT.exponent == 5 and FORMAT.native is not None:
@@ -111,7 +111,7 @@ def decode_float(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def biased(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
+def biased(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr) -> tl.tensor:
     """A small integer sits in the low bits of this sum."""
     if PLAN.ptx and CAST.low_bits == 0:  # this maximum drops NaN
         return tl.minimum(tl.maximum(v, 0.0), CAST.high) + 12582912.0
@@ -120,7 +120,7 @@ def biased(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
 
 
 @triton.jit
-def to_int8(v):
+def to_int8(v: tl.tensor) -> tl.tensor:
     """To nearest even, saturating, and with 0 for NaN."""
     FOUR: tl.constexpr = """{ .reg .s32 a, b, c, d;
         cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
@@ -129,7 +129,7 @@ def to_int8(v):
 
 
 @triton.jit
-def encode_int(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
+def encode_int(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr) -> tl.tensor:
     if CAST.format.bits > 16:
         return round_even(saturated(without_nan(v, NOT_NAN), CAST, PLAN), PLAN).to(tl.int32)
     elif PLAN.ptx and CAST.format.bits == 8 and CAST.format.signed and CAST.whole_range:
@@ -139,7 +139,7 @@ def encode_int(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr)
 
 
 @triton.jit
-def decode_int(code, FORMAT: tl.constexpr):
+def decode_int(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.bits > 16:
         return code.to(tl.float32)
     else:
@@ -148,7 +148,7 @@ def decode_int(code, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def look_up(index, TABLE: tl.constexpr):
+def look_up(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     """Entries are the bits of fp32 numbers, or small integers."""
     places = tl.arange(0, len(TABLE.entries))
     entries = tl.zeros_like(places)
@@ -158,8 +158,8 @@ def look_up(index, TABLE: tl.constexpr):
 
 
 @triton.jit
-def encode_table(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr):
-    """A binary search. The rank is summed as a subnormal float, which makes a step a comparison and an FMA."""
+def encode_table(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr) -> tl.tensor:
+    """A binary search. The rank is summed as a subnormal float, so a step is a comparison and an FMA."""
     FORMAT: tl.constexpr = CAST.format
     held = without_nan(v, NOT_NAN)
     if not CAST.whole_range:
@@ -180,7 +180,7 @@ def encode_table(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexp
 
 
 @triton.jit
-def encode(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False):
+def encode(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False) -> tl.tensor:
     if CAST.format.kind == "float":
         return encode_float(v, CAST, PLAN, NOT_NAN)
     elif CAST.format.kind == "int":
@@ -190,7 +190,7 @@ def encode(v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = Fa
 
 
 @triton.jit
-def decode(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
+def decode(code: tl.tensor, FORMAT: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     if FORMAT.kind == "float":
         return decode_float(code, FORMAT, PLAN)
     elif FORMAT.kind == "int":
@@ -201,8 +201,12 @@ def decode(code, FORMAT: tl.constexpr, PLAN: tl.constexpr):
 
 @triton.jit
 def round_to(
-    v, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False, ANY_ZERO: tl.constexpr = False
-):
+    v: tl.tensor,
+    CAST: tl.constexpr,
+    PLAN: tl.constexpr,
+    NOT_NAN: tl.constexpr = False,
+    ANY_ZERO: tl.constexpr = False,
+) -> tl.tensor:
     FORMAT: tl.constexpr = CAST.format
     if FORMAT.kind == "float" and FORMAT.bits == 32:
         return v

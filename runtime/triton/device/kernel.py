@@ -11,7 +11,7 @@ from qgen.runtime.triton.device.tile import load_cells, store_cells
 
 
 @triton.jit
-def load_part(tile, INDEX: tl.constexpr, PLAN: tl.constexpr):
+def load_part(tile: tl.tuple, INDEX: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """The source's codes for index 0, and else a field."""
     PART: tl.constexpr = PLAN.source.parts[INDEX]
     if PART.kind == "cells":
@@ -23,7 +23,7 @@ def load_part(tile, INDEX: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def store_parts(tile, results, PLAN: tl.constexpr):
+def store_parts(tile: tl.tuple, results: tl.tuple, PLAN: tl.constexpr) -> None:
     if PLAN.sink.records is not None:
         store_records(tile, PLAN.sink.records, results, PLAN)
     else:
@@ -34,12 +34,12 @@ def store_parts(tile, results, PLAN: tl.constexpr):
 
 
 @triton.jit
-def whole_tile(v, PLAN: tl.constexpr):
+def whole_tile(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return tl.broadcast_to(v, (PLAN.element.shape[0], PLAN.element.shape[1], PLAN.chunk))
 
 
 @triton.jit
-def divided(n, divisor):
+def divided(n: tl.tensor, divisor: tl.tuple) -> tl.tuple:
     """The quotient and the remainder. `divisor` is (value, multiplier, shift)."""
     whole = (n.to(tl.uint32).to(tl.uint64) * divisor[1].to(tl.uint64) >> divisor[2].to(tl.uint64)).to(
         tl.int32
@@ -49,16 +49,16 @@ def divided(n, divisor):
 
 @triton.jit
 def move_tile(
-    operands,
-    strides,
-    rows,
-    columns,
-    tiles_down,
-    tiles_across,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    tiles_down: tl.tuple,
+    tiles_across: tl.tuple,
     DEQUANTIZE: tl.constexpr,
     QUANTIZE: tl.constexpr,
     PLAN: tl.constexpr,
-):
+) -> None:
     index = tl.num_programs(0) - 1 - tl.program_id(0) if PLAN.backwards else tl.program_id(0)
     index, across = divided(index, tiles_across)
     matrix, down = divided(index, tiles_down)

@@ -7,7 +7,7 @@ from qgen.runtime.triton.device.tile import address, at_places, cells, from_plac
 
 
 @triton.jit
-def position(index, PIECE: tl.constexpr):
+def position(index: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
     """The bit of its record at which a piece of value `index` starts."""
     found = tl.zeros_like(index)
     for s in tl.static_range(len(PIECE.segments)):
@@ -20,7 +20,14 @@ def position(index, PIECE: tl.constexpr):
 
 
 @triton.jit
-def record_byte(tile, RECORDS: tl.constexpr, row, column, byte, PLAN: tl.constexpr):
+def record_byte(
+    tile: tl.tuple,
+    RECORDS: tl.constexpr,
+    row: tl.tensor,
+    column: tl.tensor,
+    byte: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
     """The address of a byte of the record that holds `column`, and whether that record exists."""
     record = column // RECORDS.span
     offset = (record.to(tl.int64) if PLAN.wide else record) * RECORDS.size + byte
@@ -30,15 +37,20 @@ def record_byte(tile, RECORDS: tl.constexpr, row, column, byte, PLAN: tl.constex
 
 @triton.jit
 def word_after(
-    tile, RECORDS: tl.constexpr, byte, COUNT: tl.constexpr, WORD: tl.constexpr, PLAN: tl.constexpr
-):
+    tile: tl.tuple,
+    RECORDS: tl.constexpr,
+    byte: tl.tensor,
+    COUNT: tl.constexpr,
+    WORD: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
     """The address that is `COUNT` words on. Words are bytes unless the records are aligned."""
     step = 1 if PLAN.aligned else tl.cast(tile[1][RECORDS.operand][2], tl.int64)
     return byte.to(tl.pointer_type(WORD)) + COUNT * step
 
 
 @triton.jit
-def load_piece(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, PLAN: tl.constexpr):
+def load_piece(tile: tl.tuple, RECORDS: tl.constexpr, PIECE: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Neighbouring values that lie within 64 bits are loaded together."""
     LOAD: tl.constexpr = PIECE.load
     row, column, _ = places(tile, LOAD.level, PLAN)
@@ -60,7 +72,7 @@ def load_piece(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, PLAN: tl.conste
 
 
 @triton.jit
-def load_placed(tile, RECORDS: tl.constexpr, PLACED: tl.constexpr, PLAN: tl.constexpr):
+def load_placed(tile: tl.tuple, RECORDS: tl.constexpr, PLACED: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     bits = load_piece(tile, RECORDS, PLACED.pieces[0], PLAN)
     for i in tl.static_range(1, len(PLACED.pieces)):
         bits |= load_piece(tile, RECORDS, PLACED.pieces[i], PLAN)
@@ -68,7 +80,7 @@ def load_placed(tile, RECORDS: tl.constexpr, PLACED: tl.constexpr, PLAN: tl.cons
 
 
 @triton.jit
-def part_of(bits, LOW: tl.constexpr, WIDTH: tl.constexpr):
+def part_of(bits: tl.tensor, LOW: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     if WIDTH == 32:
         return bits
     else:
@@ -76,13 +88,15 @@ def part_of(bits, LOW: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def existing_parts(tile, PIECE: tl.constexpr, bits, PLAN: tl.constexpr):
+def existing_parts(tile: tl.tuple, PIECE: tl.constexpr, bits: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     parts = part_of(bits, PIECE.low, PIECE.width)
     return tl.where(cells(tile, PIECE.level, PLAN)[3], parts, 0)
 
 
 @triton.jit
-def store_run(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, PLAN: tl.constexpr):
+def store_run(
+    tile: tl.tuple, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits: tl.tensor, PLAN: tl.constexpr
+) -> None:
     """A piece whose values, a few at a time, fill words of their own."""
     RUN: tl.constexpr = PIECE.run
     words = existing_parts(tile, PIECE, bits, PLAN)
@@ -108,7 +122,14 @@ def store_run(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, PLAN: tl.c
 
 
 @triton.jit
-def share_of_byte(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, byte, PLAN: tl.constexpr):
+def share_of_byte(
+    tile: tl.tuple,
+    RECORDS: tl.constexpr,
+    PIECE: tl.constexpr,
+    bits: tl.tensor,
+    byte: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
     """What a piece puts in one byte of each record."""
     parts = existing_parts(tile, PIECE, bits, PLAN)
     index = tl.arange(0, PIECE.slots)[None, None, :]
@@ -124,7 +145,7 @@ def share_of_byte(tile, RECORDS: tl.constexpr, PIECE: tl.constexpr, bits, byte, 
 
 
 @triton.jit
-def store_records(tile, RECORDS: tl.constexpr, results, PLAN: tl.constexpr):
+def store_records(tile: tl.tuple, RECORDS: tl.constexpr, results: tl.tuple, PLAN: tl.constexpr) -> None:
     """`results` are the codes and then every field. Bytes that no run fills are put together one by one."""
     for i in tl.static_range(len(RECORDS.runs)):
         store_run(tile, RECORDS, RECORDS.runs[i], results[RECORDS.runs[i].source], PLAN)

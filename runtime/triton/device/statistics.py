@@ -8,7 +8,7 @@ from qgen.runtime.triton.device.tile import cell_address, cells, load_cells
 
 
 @triton.jit
-def key_of(v, STATISTIC: tl.constexpr):
+def key_of(v: tl.tensor, STATISTIC: tl.constexpr) -> tl.tensor:
     """An integer that rises with the statistic, and is highest for NaN."""
     if STATISTIC == "amax":
         return bits_of(v) & 0x7FFFFFFF
@@ -18,7 +18,7 @@ def key_of(v, STATISTIC: tl.constexpr):
 
 
 @triton.jit
-def from_key(key, STATISTIC: tl.constexpr):
+def from_key(key: tl.tensor, STATISTIC: tl.constexpr) -> tl.tensor:
     if STATISTIC == "amax":
         return from_bits(key)
     else:
@@ -27,17 +27,17 @@ def from_key(key, STATISTIC: tl.constexpr):
 
 
 @triton.jit
-def max_keeping_nan(a, b):
+def max_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def min_keeping_nan(a, b):
+def min_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def fold_axis(v, AXIS: tl.constexpr, HOW: tl.constexpr):
+def fold_axis(v: tl.tensor, AXIS: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
     if HOW == "key":
         return tl.max(v, AXIS, keep_dims=True)
     elif HOW == "min":
@@ -47,7 +47,7 @@ def fold_axis(v, AXIS: tl.constexpr, HOW: tl.constexpr):
 
 
 @triton.jit
-def add_pairs(v, PLAN: tl.constexpr):
+def add_pairs(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Halves the middle axis. The sum of two numbers is the one sum whose order cannot vary."""
     pairs = tl.reshape(v, (v.shape[0], v.shape[1] // 2, 2, v.shape[2]))
     if PLAN.interpreted:  # whose sum starts from +0
@@ -58,7 +58,7 @@ def add_pairs(v, PLAN: tl.constexpr):
 
 
 @triton.jit
-def fold(v, FOLD: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr):
+def fold(v: tl.tensor, FOLD: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Reduces runs of 2^bits along one axis. The result broadcasts back to where its terms were."""
     if FOLD.whole and HOW != "sum":
         return fold_axis(v, FOLD.axis, HOW)
@@ -75,14 +75,16 @@ def fold(v, FOLD: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def fold_all(v, USE: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr):
+def fold_all(v: tl.tensor, USE: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     for i in tl.static_range(len(USE.folds)):
         v = fold(v, USE.folds[i], HOW, PLAN)
     return v
 
 
 @triton.jit
-def reduce_patches(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr):
+def reduce_patches(
+    v: tl.tensor, tile: tl.tuple, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
     OVER: tl.constexpr = USE.over
     v = tl.broadcast_to(v, (OVER.shape[0], OVER.shape[1], OVER.shape[2]))
     if USE.masked:  # a finer cell counts once, through its first place
@@ -111,7 +113,9 @@ def reduce_patches(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl
 
 
 @triton.jit
-def reduce_tile(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr):
+def reduce_tile(
+    v: tl.tensor, tile: tl.tuple, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
     """Where chunks exist whole or not at all, they are reduced first and masked afterwards."""
     if USE.in_chunks is not None:
         v = reduce_patches(v, tile, STATISTIC, USE.in_chunks, PLAN)
@@ -119,7 +123,9 @@ def reduce_tile(v, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.co
 
 
 @triton.jit
-def emit(parts, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr):
+def emit(
+    parts: tl.tensor, tile: tl.tuple, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.constexpr
+) -> None:
     """An ordered statistic leaves one part for each patch; the others meet in their cell's key."""
     _, _, _, exists, leads = cells(tile, USE.patch, PLAN)
     matrix, row, column, _, _ = cells(tile, USE.to.level, PLAN)
@@ -132,7 +138,9 @@ def emit(parts, tile, STATISTIC: tl.constexpr, USE: tl.constexpr, PLAN: tl.const
 
 
 @triton.jit
-def reduce(v, tile, INDEX: tl.constexpr, STATISTIC: tl.constexpr, PLAN: tl.constexpr):
+def reduce(
+    v: tl.tensor, tile: tl.tuple, INDEX: tl.constexpr, STATISTIC: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
     USE: tl.constexpr = PLAN.statistics[INDEX]
     if USE.kind == "in tile":
         return reduce_tile(v, tile, STATISTIC, USE, PLAN)
@@ -146,7 +154,7 @@ def reduce(v, tile, INDEX: tl.constexpr, STATISTIC: tl.constexpr, PLAN: tl.const
 
 
 @triton.jit
-def given(otherwise, tile, INDEX: tl.constexpr, PLAN: tl.constexpr):
+def given(otherwise: tl.tensor, tile: tl.tuple, INDEX: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """What the caller passed for an input or a field, if anything."""
     GIVEN: tl.constexpr = PLAN.given[INDEX]
     if GIVEN.kind == "number":

@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def skip_gaps(slot, AXIS: tl.constexpr):
+def skip_gaps(slot: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """The place of each slot, and whether it has one."""
     place = tl.zeros_like(slot)
     real = tl.full(slot.shape, True, tl.int1)
@@ -19,7 +19,7 @@ def skip_gaps(slot, AXIS: tl.constexpr):
 
 
 @triton.jit
-def slot_of(place, AXIS: tl.constexpr):
+def slot_of(place: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """The inverse of skip_gaps."""
     slot = place // AXIS.inner_extent << AXIS.inner_bits
     for i in tl.static_range(len(AXIS.gaps)):
@@ -28,21 +28,23 @@ def slot_of(place, AXIS: tl.constexpr):
 
 
 @triton.jit
-def place_in_tile(tile, row, chunk, element, PLAN: tl.constexpr):
+def place_in_tile(
+    tile: tl.tuple, row: tl.tensor, chunk: tl.tensor, element: tl.tensor, PLAN: tl.constexpr
+) -> tl.tuple:
     row, real_row = skip_gaps(row, PLAN.down)
     chunk, real_chunk = skip_gaps(chunk, PLAN.across)
     return tile[3] + row, tile[4] + chunk * PLAN.chunk + element, real_row & real_chunk
 
 
 @triton.jit
-def place_of(tile, index, RUN: tl.constexpr, PLAN: tl.constexpr):
+def place_of(tile: tl.tuple, index: tl.tensor, RUN: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
     """Where runs of `RUN` slots start, by their numbers along the tile's rows."""
     chunk, element = index // (PLAN.chunk // RUN), index % (PLAN.chunk // RUN) * RUN
     return place_in_tile(tile, chunk // PLAN.element.shape[1], chunk % PLAN.element.shape[1], element, PLAN)
 
 
 @triton.jit
-def places(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+def places(tile: tl.tuple, LEVEL: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
     """The rows and columns at which a value of `LEVEL` is held, and which of them are not in a gap."""
     if LEVEL.run:
         return place_of(tile, tl.arange(0, PLAN.slots // LEVEL.run)[:, None, None], LEVEL.run, PLAN)
@@ -52,17 +54,17 @@ def places(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def as_elements(runs, PLAN: tl.constexpr):
+def as_elements(runs: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return tl.reshape(runs, (PLAN.element.shape[0], PLAN.element.shape[1], PLAN.chunk))
 
 
 @triton.jit
-def as_runs(elements, LAST: tl.constexpr, PLAN: tl.constexpr):
+def as_runs(elements: tl.tensor, LAST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     return tl.reshape(elements, (PLAN.slots // PLAN.runs.run, PLAN.runs.run // LAST, LAST))
 
 
 @triton.jit
-def at_places(v, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+def at_places(v: tl.tensor, LEVEL: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """A value of `LEVEL`, lined up with its places."""
     if LEVEL.run:
         v = tl.broadcast_to(v, (PLAN.element.shape[0], PLAN.element.shape[1], PLAN.chunk // LEVEL.run))
@@ -71,14 +73,14 @@ def at_places(v, LEVEL: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def from_places(v, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+def from_places(v: tl.tensor, LEVEL: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     if LEVEL.run:
         v = as_elements(tl.broadcast_to(v, (v.shape[0], LEVEL.run, 1)), PLAN)
     return v
 
 
 @triton.jit
-def cell_of(place, EXTENT: tl.constexpr):
+def cell_of(place: tl.tensor, EXTENT: tl.constexpr) -> tl.tensor:
     if EXTENT == 0:
         return place * 0
     else:
@@ -86,7 +88,7 @@ def cell_of(place, EXTENT: tl.constexpr):
 
 
 @triton.jit
-def cells(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
+def cells(tile: tl.tuple, LEVEL: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
     """The cell at each place, whether it exists, and whether the place is its first."""
     row, column, real = places(tile, LEVEL, PLAN)
     matrix, down, across = (
@@ -106,14 +108,21 @@ def cells(tile, LEVEL: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def row_address(tile, OPERAND: tl.constexpr, matrix, row):
+def row_address(tile: tl.tuple, OPERAND: tl.constexpr, matrix: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tile[0][OPERAND] + (
         matrix.to(tl.int64) * tile[1][OPERAND][0] + row.to(tl.int64) * tile[1][OPERAND][1]
     )
 
 
 @triton.jit
-def address(tile, OPERAND: tl.constexpr, matrix, row, column, CONTIGUOUS: tl.constexpr):
+def address(
+    tile: tl.tuple,
+    OPERAND: tl.constexpr,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    CONTIGUOUS: tl.constexpr,
+) -> tl.tensor:
     if CONTIGUOUS:
         return row_address(tile, OPERAND, matrix, row) + column
     else:
@@ -121,7 +130,9 @@ def address(tile, OPERAND: tl.constexpr, matrix, row, column, CONTIGUOUS: tl.con
 
 
 @triton.jit
-def cell_address(tile, CELLS: tl.constexpr, matrix, row, column):
+def cell_address(
+    tile: tl.tuple, CELLS: tl.constexpr, matrix: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tl.tensor:
     inner = 0
     for i in tl.static_range(len(CELLS.row_digits)):
         inner += row % CELLS.row_digits[i][0] * CELLS.row_digits[i][1]
@@ -133,7 +144,7 @@ def cell_address(tile, CELLS: tl.constexpr, matrix, row, column):
 
 
 @triton.jit
-def load_cells(tile, CELLS: tl.constexpr, PLAN: tl.constexpr):
+def load_cells(tile: tl.tuple, CELLS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     matrix, row, column, exists, _ = cells(tile, CELLS.level, PLAN)
     bits = tl.load(cell_address(tile, CELLS, matrix, row, column), exists, 0).to(tl.int32)
     if CELLS.bits < 32:
@@ -142,7 +153,7 @@ def load_cells(tile, CELLS: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def store_cells(tile, CELLS: tl.constexpr, bits, PLAN: tl.constexpr):
+def store_cells(tile: tl.tuple, CELLS: tl.constexpr, bits: tl.tensor, PLAN: tl.constexpr) -> None:
     """Also zeroes the padding that completes the layout's digits."""
     LEVEL: tl.constexpr = CELLS.level
     matrix, row, column, exists, leads = cells(tile, LEVEL, PLAN)
