@@ -187,7 +187,7 @@ def _describe(q: QuantizedTensor, argument: str) -> Hashable:
 def _describe_value(value: object) -> Hashable:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
-    return (type(value),)
+    return id(type(value))
 
 
 def _find(key: Hashable) -> Callable[..., Any] | None:

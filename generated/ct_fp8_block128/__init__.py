@@ -22,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format bf16 = float(exponent=8, mantissa=7, specials=ieee, bias=127)\n"
         "\n"
         "scheme ct_fp8_block128 {\n"
-        '    "compressed-tensors\' FP8 in 128x128 blocks"\n'
+        "    \"compressed-tensors' FP8 in 128x128 blocks\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = block(128, 128)\n"
         "    store scale: bf16 = where(bf16(amax / 448) == 0, 2 ** -7, bf16(amax / 448))\n"
@@ -38,11 +38,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(BLOCK_128_128_,),
-            fields=(Field(name="scale", format=BF16_, level=BLOCK_128_128_),),
+            fields=(
+                Field(name="scale", format=BF16_, level=BLOCK_128_128_),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, BLOCK_128_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, BLOCK_128_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -65,9 +69,7 @@ def quantize(
     Args:
         scale: per block(128, 128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

@@ -21,7 +21,7 @@ SCHEME = _scheme = Scheme(
         "format bf16 = float(exponent=8, mantissa=7, specials=ieee, bias=127)\n"
         "\n"
         "scheme ct_fp8_tensor {\n"
-        '    "compressed-tensors\' FP8 with one scale for the tensor"\n'
+        "    \"compressed-tensors' FP8 with one scale for the tensor\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = tensor\n"
         "    store scale: bf16 = where(bf16(amax / 448) == 0, 2 ** -7, bf16(amax / 448))\n"
@@ -37,11 +37,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=BF16_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=BF16_, level=TENSOR),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -64,9 +68,7 @@ def quantize(
     Args:
         scale: per tensor; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

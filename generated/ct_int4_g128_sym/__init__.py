@@ -21,7 +21,7 @@ SCHEME = _scheme = Scheme(
         "format bf16 = float(exponent=8, mantissa=7, specials=ieee, bias=127)\n"
         "\n"
         "scheme ct_int4_g128_sym {\n"
-        '    "compressed-tensors\' symmetric INT4 in groups of 128, stored plus 8"\n'
+        "    \"compressed-tensors' symmetric INT4 in groups of 128, stored plus 8\"\n"
         "    dtype = uint4\n"
         "    granularity = group(128)\n"
         "    store scale: bf16 = where(bf16(amax / 7.5) == 0, 2 ** -7, bf16(amax / 7.5))\n"
@@ -37,11 +37,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(UINT4_,),
             levels=(GROUP_128_,),
-            fields=(Field(name="scale", format=BF16_, level=GROUP_128_),),
+            fields=(
+                Field(name="scale", format=BF16_, level=GROUP_128_),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -64,9 +68,7 @@ def quantize(
     Args:
         scale: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

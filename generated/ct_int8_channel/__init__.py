@@ -20,7 +20,7 @@ SCHEME = _scheme = Scheme(
         "format bf16 = float(exponent=8, mantissa=7, specials=ieee, bias=127)\n"
         "\n"
         "scheme ct_int8_channel {\n"
-        '    "compressed-tensors\' INT8 with one scale for each row"\n'
+        "    \"compressed-tensors' INT8 with one scale for each row\"\n"
         "    dtype = int8\n"
         "    granularity = row\n"
         "    store scale: bf16 = where(bf16(amax / 127.5) == 0, 2 ** -7, bf16(amax / 127.5))\n"
@@ -36,11 +36,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT8_,),
             levels=(ROW,),
-            fields=(Field(name="scale", format=BF16_, level=ROW),),
+            fields=(
+                Field(name="scale", format=BF16_, level=ROW),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, ROW, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, ROW, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -63,9 +67,7 @@ def quantize(
     Args:
         scale: per row; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

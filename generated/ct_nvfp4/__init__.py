@@ -24,7 +24,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fn = float(exponent=4, mantissa=3, specials=nan, bias=7)\n"
         "\n"
         "scheme ct_nvfp4 {\n"
-        '    "compressed-tensors\' NVFP4, whose global scale divides"\n'
+        "    \"compressed-tensors' NVFP4, whose global scale divides\"\n"
         "    dtype = e2m1\n"
         "    granularity = group(16)\n"
         "    let encode_scale per tensor = bf16(bf16(1 / amax) * 2688)\n"
@@ -78,16 +78,7 @@ def quantize(
         global_scale: per tensor; stored as given, in place of being computed.
         scale: per group(16); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        global_scale=global_scale,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, global_scale=global_scale, scale=scale)
 
 
 def dequantize(

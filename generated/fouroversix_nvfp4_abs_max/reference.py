@@ -34,9 +34,7 @@ def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     chosen_ = torch.where(test_2_, grid.constant(0.0), ratio_3_)
     chosen_2_ = torch.where(scale_ == grid.constant(0.0), grid.constant(0.0), chosen_)
     total_ = (x * grid.spread(chosen_2_, GROUP_16_, ELEMENT)) + grid.constant(0.0)
-    shrink_ = torch.where(
-        grid.constant(1.2676506e30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0)
-    )
+    shrink_ = torch.where(grid.constant(1.2676506e+30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0))
     code_ = casts.round_to(total_, TO_E2M1_)
     product_2_ = code_ * grid.spread(scale_, GROUP_16_, ELEMENT)
     product_3_ = global_scale_ * shrink_
@@ -67,9 +65,7 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     codes_ = codes
     scale_bits_ = fields[1]
     global_scale_ = casts.decode(global_scale_bits_, F32_)
-    shrink_ = torch.where(
-        grid.constant(1.2676506e30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0)
-    )
+    shrink_ = torch.where(grid.constant(1.2676506e+30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0))
     code_ = casts.decode(codes_, E2M1_)
     scale_ = casts.decode(scale_bits_, E4M3FN_)
     product_ = code_ * grid.spread(scale_, GROUP_16_, ELEMENT)

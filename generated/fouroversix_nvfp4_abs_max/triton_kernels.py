@@ -41,7 +41,7 @@ def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     chosen_ = tl.where(tl.abs(ratio_3_) == number_of_bits(0x7F800000), number(0.0), ratio_3_)
     chosen_2_ = tl.where(scale_ == number(0.0), number(0.0), chosen_)
     total_ = product_or_zero(x, chosen_2_) + number(0.0)
-    shrink_ = tl.where(number(1.2676506e30) < global_scale_, number(1.5258789e-05), number(1.0))
+    shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = round_to(total_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
     product_2_ = global_scale_ * shrink_
     product_3_ = number(1536.0) * shrink_
@@ -72,7 +72,7 @@ def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 2, PLAN)
     global_scale_ = decode(global_scale_bits_, F32_FACTS, PLAN)
-    shrink_ = tl.where(number(1.2676506e30) < global_scale_, number(1.5258789e-05), number(1.0))
+    shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = decode(codes_, E2M1_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
     ratio_ = divide((code_ * scale_) * (global_scale_ * shrink_), number(1536.0) * shrink_)

@@ -23,7 +23,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fn = float(exponent=4, mantissa=3, specials=nan, bias=7)\n"
         "\n"
         "scheme fouroversix_nvfp4_mae {\n"
-        '    "fouroversix\'s NVFP4, choosing 4 or 6 by absolute error"\n'
+        "    \"fouroversix's NVFP4, choosing 4 or 6 by absolute error\"\n"
         "    dtype = e2m1\n"
         "    granularity = group(16)\n"
         "    choose stretch in (1, 1.5) by sum(abs(error))\n"
@@ -80,16 +80,7 @@ def quantize(
         global_scale: per tensor; stored as given, in place of being computed.
         scale: per group(16); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        global_scale=global_scale,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, global_scale=global_scale, scale=scale)
 
 
 def dequantize(

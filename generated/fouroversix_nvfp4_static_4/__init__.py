@@ -23,7 +23,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fn = float(exponent=4, mantissa=3, specials=nan, bias=7)\n"
         "\n"
         "scheme fouroversix_nvfp4_static_4 {\n"
-        '    "fouroversix\'s NVFP4 with every block reaching 4"\n'
+        "    \"fouroversix's NVFP4 with every block reaching 4\"\n"
         "    dtype = e2m1\n"
         "    granularity = group(16)\n"
         "    store global_scale: f32 per tensor = amax\n"
@@ -77,16 +77,7 @@ def quantize(
         global_scale: per tensor; stored as given, in place of being computed.
         scale: per group(16); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        global_scale=global_scale,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, global_scale=global_scale, scale=scale)
 
 
 def dequantize(

@@ -42,9 +42,7 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     codes_ = codes
     scale_bits_ = fields[1]
     global_scale_ = casts.decode(global_scale_bits_, F32_)
-    shrink_ = torch.where(
-        grid.constant(1.2676506e30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0)
-    )
+    shrink_ = torch.where(grid.constant(1.2676506e+30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0))
     code_ = casts.decode(codes_, E2M1_)
     scale_ = casts.decode(scale_bits_, E4M3FN_)
     product_ = code_ * grid.spread(scale_, GROUP_16_, ELEMENT)

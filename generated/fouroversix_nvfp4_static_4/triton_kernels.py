@@ -49,7 +49,7 @@ def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     codes_ = load_part(tile, 0, PLAN)
     scale_bits_ = load_part(tile, 2, PLAN)
     global_scale_ = decode(global_scale_bits_, F32_FACTS, PLAN)
-    shrink_ = tl.where(number(1.2676506e30) < global_scale_, number(1.5258789e-05), number(1.0))
+    shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = decode(codes_, E2M1_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
     ratio_ = divide((code_ * scale_) * (global_scale_ * shrink_), number(1792.0) * shrink_)

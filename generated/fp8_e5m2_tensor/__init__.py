@@ -20,7 +20,7 @@ SCHEME = _scheme = Scheme(
         "format e5m2 = float(exponent=5, mantissa=2, specials=ieee, bias=15)\n"
         "\n"
         "scheme fp8_e5m2_tensor {\n"
-        '    "FP8 e5m2 with one scale for the tensor"\n'
+        "    \"FP8 e5m2 with one scale for the tensor\"\n"
         "    dtype = e5m2\n"
         "    granularity = tensor\n"
         "    input scale_ub: f32 = inf\n"
@@ -37,11 +37,17 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E5M2_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
-            inputs=(Input(name="scale_ub", level=TENSOR, default=float("inf")),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
+            inputs=(
+                Input(name="scale_ub", level=TENSOR, default=float("inf")),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -66,16 +72,7 @@ def quantize(
         scale_ub: per tensor; inf if left out.
         scale: per tensor; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        scale_ub=scale_ub,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale_ub=scale_ub, scale=scale)
 
 
 def dequantize(

@@ -13,9 +13,7 @@ from qgen.runtime.tensor import QuantizedTensor
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FNUZ_ = FloatFormat(
-    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
-)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
 
 SCHEME = _scheme = Scheme(
     name="fp8_group",
@@ -25,7 +23,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fnuz = float(exponent=4, mantissa=3, specials=fnuz, bias=8)\n"
         "\n"
         "scheme fp8_group {\n"
-        '    "FP8 with one scale for each group of a row"\n'
+        "    \"FP8 with one scale for each group of a row\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = group(128)\n"
         "    input scale_ub: f32 per tensor = inf\n"
@@ -46,11 +44,17 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(GROUP_128_, TENSOR),
-            fields=(Field(name="scale", format=F32_, level=GROUP_128_),),
-            inputs=(Input(name="scale_ub", level=TENSOR, default=float("inf")),),
+            fields=(
+                Field(name="scale", format=F32_, level=GROUP_128_),
+            ),
+            inputs=(
+                Input(name="scale_ub", level=TENSOR, default=float("inf")),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -60,11 +64,17 @@ SCHEME = _scheme = Scheme(
             suffix="_gfx942",
             formats=(E4M3FNUZ_,),
             levels=(GROUP_128_, TENSOR),
-            fields=(Field(name="scale", format=F32_, level=GROUP_128_),),
-            inputs=(Input(name="scale_ub", level=TENSOR, default=float("inf")),),
+            fields=(
+                Field(name="scale", format=F32_, level=GROUP_128_),
+            ),
+            inputs=(
+                Input(name="scale_ub", level=TENSOR, default=float("inf")),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -89,16 +99,7 @@ def quantize(
         scale_ub: per tensor; inf if left out.
         scale: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        scale_ub=scale_ub,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale_ub=scale_ub, scale=scale)
 
 
 def dequantize(

@@ -11,27 +11,7 @@ from qgen.runtime import ops as _ops
 from qgen.runtime.scheme import Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
-IQ4_NL_ = TableFormat(
-    name="iq4_nl",
-    values=(
-        -127.0,
-        -104.0,
-        -83.0,
-        -65.0,
-        -49.0,
-        -35.0,
-        -22.0,
-        -10.0,
-        1.0,
-        13.0,
-        25.0,
-        38.0,
-        53.0,
-        69.0,
-        89.0,
-        113.0,
-    ),
-)
+IQ4_NL_ = TableFormat(name="iq4_nl", values=(-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0))
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
 
@@ -43,7 +23,7 @@ SCHEME = _scheme = Scheme(
         "format f16 = float(exponent=5, mantissa=10, specials=ieee, bias=15)\n"
         "\n"
         "scheme gguf_iq4_nl {\n"
-        '    "GGUF IQ4_NL, decode only: an f16 scale and 32 codes of a non-linear table"\n'
+        "    \"GGUF IQ4_NL, decode only: an f16 scale and 32 codes of a non-linear table\"\n"
         "    dtype = iq4_nl\n"
         "    granularity = group(32)\n"
         "    store scale: f16\n"
@@ -59,52 +39,16 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(IQ4_NL_,),
             levels=(GROUP_32_,),
-            fields=(Field(name="scale", format=F16_, level=GROUP_32_),),
+            fields=(
+                Field(name="scale", format=F16_, level=GROUP_32_),
+            ),
             inputs=(),
             record=Record(
                 span=32,
                 size=18,
                 pieces=(
                     Piece(source="scale", low=0, width=16, positions=(0,)),
-                    Piece(
-                        source="codes",
-                        low=0,
-                        width=4,
-                        positions=(
-                            16,
-                            24,
-                            32,
-                            40,
-                            48,
-                            56,
-                            64,
-                            72,
-                            80,
-                            88,
-                            96,
-                            104,
-                            112,
-                            120,
-                            128,
-                            136,
-                            20,
-                            28,
-                            36,
-                            44,
-                            52,
-                            60,
-                            68,
-                            76,
-                            84,
-                            92,
-                            100,
-                            108,
-                            116,
-                            124,
-                            132,
-                            140,
-                        ),
-                    ),
+                    Piece(source="codes", low=0, width=4, positions=(16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 20, 28, 36, 44, 52, 60, 68, 76, 84, 92, 100, 108, 116, 124, 132, 140)),
                 ),
             ),
             quantizer=None,

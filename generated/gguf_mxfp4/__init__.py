@@ -11,10 +11,7 @@ from qgen.runtime import ops as _ops
 from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
-GGUF_FP4_ = TableFormat(
-    name="gguf_fp4",
-    values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0),
-)
+GGUF_FP4_ = TableFormat(name="gguf_fp4", values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0))
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)
 
@@ -25,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format gguf_fp4 = table(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)\n"
         "\n"
         "scheme gguf_mxfp4 {\n"
-        '    "GGUF MXFP4: an exponent byte and 32 four-bit floats"\n'
+        "    \"GGUF MXFP4: an exponent byte and 32 four-bit floats\"\n"
         "    dtype = gguf_fp4\n"
         "    granularity = group(32)\n"
         "    store scale: uint8 = exponent(amax) + 125\n"
@@ -43,56 +40,22 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(GGUF_FP4_,),
             levels=(GROUP_32_,),
-            fields=(Field(name="scale", format=UINT8_, level=GROUP_32_),),
+            fields=(
+                Field(name="scale", format=UINT8_, level=GROUP_32_),
+            ),
             inputs=(),
             record=Record(
                 span=32,
                 size=17,
                 pieces=(
                     Piece(source="scale", low=0, width=8, positions=(0,)),
-                    Piece(
-                        source="codes",
-                        low=0,
-                        width=4,
-                        positions=(
-                            8,
-                            16,
-                            24,
-                            32,
-                            40,
-                            48,
-                            56,
-                            64,
-                            72,
-                            80,
-                            88,
-                            96,
-                            104,
-                            112,
-                            120,
-                            128,
-                            12,
-                            20,
-                            28,
-                            36,
-                            44,
-                            52,
-                            60,
-                            68,
-                            76,
-                            84,
-                            92,
-                            100,
-                            108,
-                            116,
-                            124,
-                            132,
-                        ),
-                    ),
+                    Piece(source="codes", low=0, width=4, positions=(8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 12, 20, 28, 36, 44, 52, 60, 68, 76, 84, 92, 100, 108, 116, 124, 132)),
                 ),
             ),
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_32_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_32_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -115,9 +78,7 @@ def quantize(
     Args:
         scale: per group(32); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

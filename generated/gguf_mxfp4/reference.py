@@ -11,10 +11,7 @@ from qgen.runtime.reference.grid import Grid
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)
 TO_UINT8_ = Cast(format=UINT8_, low=0.0, high=255.0)
-GGUF_FP4_ = TableFormat(
-    name="gguf_fp4",
-    values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0),
-)
+GGUF_FP4_ = TableFormat(name="gguf_fp4", values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0))
 TO_GGUF_FP4_ = Cast(format=GGUF_FP4_, low=-12.0, high=12.0)
 
 

@@ -13,10 +13,7 @@ from qgen.runtime.triton.facts import cast_facts, format_facts
 
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)
 TO_UINT8_ = Cast(format=UINT8_, low=0.0, high=255.0)
-GGUF_FP4_ = TableFormat(
-    name="gguf_fp4",
-    values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0),
-)
+GGUF_FP4_ = TableFormat(name="gguf_fp4", values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0))
 TO_GGUF_FP4_ = Cast(format=GGUF_FP4_, low=-12.0, high=12.0)
 UINT8_FACTS = format_facts(UINT8_)
 TO_UINT8_FACTS = cast_facts(TO_UINT8_)

@@ -22,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format f16 = float(exponent=5, mantissa=10, specials=ieee, bias=15)\n"
         "\n"
         "scheme gguf_q4_0 {\n"
-        '    "GGUF Q4_0: an f16 scale and 32 four-bit codes"\n'
+        "    \"GGUF Q4_0: an f16 scale and 32 four-bit codes\"\n"
         "    dtype = uint4\n"
         "    granularity = group(32)\n"
         "    let middle = (qmax + 1) / 2\n"
@@ -41,56 +41,22 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(UINT4_,),
             levels=(GROUP_32_,),
-            fields=(Field(name="scale", format=F16_, level=GROUP_32_),),
+            fields=(
+                Field(name="scale", format=F16_, level=GROUP_32_),
+            ),
             inputs=(),
             record=Record(
                 span=32,
                 size=18,
                 pieces=(
                     Piece(source="scale", low=0, width=16, positions=(0,)),
-                    Piece(
-                        source="codes",
-                        low=0,
-                        width=4,
-                        positions=(
-                            16,
-                            24,
-                            32,
-                            40,
-                            48,
-                            56,
-                            64,
-                            72,
-                            80,
-                            88,
-                            96,
-                            104,
-                            112,
-                            120,
-                            128,
-                            136,
-                            20,
-                            28,
-                            36,
-                            44,
-                            52,
-                            60,
-                            68,
-                            76,
-                            84,
-                            92,
-                            100,
-                            108,
-                            116,
-                            124,
-                            132,
-                            140,
-                        ),
-                    ),
+                    Piece(source="codes", low=0, width=4, positions=(16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 20, 28, 36, 44, 52, 60, 68, 76, 84, 92, 100, 108, 116, 124, 132, 140)),
                 ),
             ),
             quantizer=Quantizer(
-                statistics=(Reduce("peak", ELEMENT, GROUP_32_, (), True),),
+                statistics=(
+                    Reduce("peak", ELEMENT, GROUP_32_, (), True),
+                ),
                 givable={},
                 needs=(0,),
             ),
@@ -107,7 +73,8 @@ def quantize(
     arch: str | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` with this scheme. The options are those of `qgen.quantize`."""
+    """Quantize `x` with this scheme. The options are those of `qgen.quantize`.
+    """
     return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out)
 
 

@@ -22,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format f16 = float(exponent=5, mantissa=10, specials=ieee, bias=15)\n"
         "\n"
         "scheme gguf_q4_1 {\n"
-        '    "GGUF Q4_1: an f16 scale, an f16 minimum and 32 four-bit codes"\n'
+        "    \"GGUF Q4_1: an f16 scale, an f16 minimum and 32 four-bit codes\"\n"
         "    dtype = uint4\n"
         "    granularity = group(32)\n"
         "    let d = (hi - lo) / 15\n"
@@ -52,45 +52,7 @@ SCHEME = _scheme = Scheme(
                 pieces=(
                     Piece(source="scale", low=0, width=16, positions=(0,)),
                     Piece(source="min", low=0, width=16, positions=(16,)),
-                    Piece(
-                        source="codes",
-                        low=0,
-                        width=4,
-                        positions=(
-                            32,
-                            40,
-                            48,
-                            56,
-                            64,
-                            72,
-                            80,
-                            88,
-                            96,
-                            104,
-                            112,
-                            120,
-                            128,
-                            136,
-                            144,
-                            152,
-                            36,
-                            44,
-                            52,
-                            60,
-                            68,
-                            76,
-                            84,
-                            92,
-                            100,
-                            108,
-                            116,
-                            124,
-                            132,
-                            140,
-                            148,
-                            156,
-                        ),
-                    ),
+                    Piece(source="codes", low=0, width=4, positions=(32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 36, 44, 52, 60, 68, 76, 84, 92, 100, 108, 116, 124, 132, 140, 148, 156)),
                 ),
             ),
             quantizer=Quantizer(
@@ -114,7 +76,8 @@ def quantize(
     arch: str | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` with this scheme. The options are those of `qgen.quantize`."""
+    """Quantize `x` with this scheme. The options are those of `qgen.quantize`.
+    """
     return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out)
 
 

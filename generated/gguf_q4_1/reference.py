@@ -21,9 +21,7 @@ def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     d_ = (hi_ - lo_) / grid.constant(15.0)
     ratio_ = grid.constant(1.0) / d_
     test_ = torch.abs(ratio_) == grid.constant(float("inf"))
-    product_ = (x - grid.spread(lo_, GROUP_32_, ELEMENT)) * grid.spread(
-        torch.where(test_, grid.constant(0.0), ratio_), GROUP_32_, ELEMENT
-    )
+    product_ = (x - grid.spread(lo_, GROUP_32_, ELEMENT)) * grid.spread(torch.where(test_, grid.constant(0.0), ratio_), GROUP_32_, ELEMENT)
     codes_ = casts.encode(torch.trunc(product_ + grid.constant(0.5)), TO_UINT4_)
     scale_bits_ = casts.encode(d_, TO_F16_)
     min_bits_ = casts.encode(lo_, TO_F16_)

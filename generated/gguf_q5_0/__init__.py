@@ -22,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format f16 = float(exponent=5, mantissa=10, specials=ieee, bias=15)\n"
         "\n"
         "scheme gguf_q5_0 {\n"
-        '    "GGUF Q5_0: an f16 scale and 32 five-bit codes in two planes"\n'
+        "    \"GGUF Q5_0: an f16 scale and 32 five-bit codes in two planes\"\n"
         "    dtype = uint5\n"
         "    granularity = group(32)\n"
         "    let middle = (qmax + 1) / 2\n"
@@ -41,95 +41,23 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(UINT5_,),
             levels=(GROUP_32_,),
-            fields=(Field(name="scale", format=F16_, level=GROUP_32_),),
+            fields=(
+                Field(name="scale", format=F16_, level=GROUP_32_),
+            ),
             inputs=(),
             record=Record(
                 span=32,
                 size=22,
                 pieces=(
                     Piece(source="scale", low=0, width=16, positions=(0,)),
-                    Piece(
-                        source="codes",
-                        low=4,
-                        width=1,
-                        positions=(
-                            16,
-                            17,
-                            18,
-                            19,
-                            20,
-                            21,
-                            22,
-                            23,
-                            24,
-                            25,
-                            26,
-                            27,
-                            28,
-                            29,
-                            30,
-                            31,
-                            32,
-                            33,
-                            34,
-                            35,
-                            36,
-                            37,
-                            38,
-                            39,
-                            40,
-                            41,
-                            42,
-                            43,
-                            44,
-                            45,
-                            46,
-                            47,
-                        ),
-                    ),
-                    Piece(
-                        source="codes",
-                        low=0,
-                        width=4,
-                        positions=(
-                            48,
-                            56,
-                            64,
-                            72,
-                            80,
-                            88,
-                            96,
-                            104,
-                            112,
-                            120,
-                            128,
-                            136,
-                            144,
-                            152,
-                            160,
-                            168,
-                            52,
-                            60,
-                            68,
-                            76,
-                            84,
-                            92,
-                            100,
-                            108,
-                            116,
-                            124,
-                            132,
-                            140,
-                            148,
-                            156,
-                            164,
-                            172,
-                        ),
-                    ),
+                    Piece(source="codes", low=4, width=1, positions=(16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47)),
+                    Piece(source="codes", low=0, width=4, positions=(48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 52, 60, 68, 76, 84, 92, 100, 108, 116, 124, 132, 140, 148, 156, 164, 172)),
                 ),
             ),
             quantizer=Quantizer(
-                statistics=(Reduce("peak", ELEMENT, GROUP_32_, (), True),),
+                statistics=(
+                    Reduce("peak", ELEMENT, GROUP_32_, (), True),
+                ),
                 givable={},
                 needs=(0,),
             ),
@@ -146,7 +74,8 @@ def quantize(
     arch: str | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` with this scheme. The options are those of `qgen.quantize`."""
+    """Quantize `x` with this scheme. The options are those of `qgen.quantize`.
+    """
     return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out)
 
 

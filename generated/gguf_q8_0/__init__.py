@@ -22,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format f16 = float(exponent=5, mantissa=10, specials=ieee, bias=15)\n"
         "\n"
         "scheme gguf_q8_0 {\n"
-        '    "GGUF Q8_0: an f16 scale and 32 int8 codes"\n'
+        "    \"GGUF Q8_0: an f16 scale and 32 int8 codes\"\n"
         "    dtype = int8\n"
         "    granularity = group(32)\n"
         "    let d = amax / 127\n"
@@ -40,56 +40,22 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT8_,),
             levels=(GROUP_32_,),
-            fields=(Field(name="scale", format=F16_, level=GROUP_32_),),
+            fields=(
+                Field(name="scale", format=F16_, level=GROUP_32_),
+            ),
             inputs=(),
             record=Record(
                 span=32,
                 size=34,
                 pieces=(
                     Piece(source="scale", low=0, width=16, positions=(0,)),
-                    Piece(
-                        source="codes",
-                        low=0,
-                        width=8,
-                        positions=(
-                            16,
-                            24,
-                            32,
-                            40,
-                            48,
-                            56,
-                            64,
-                            72,
-                            80,
-                            88,
-                            96,
-                            104,
-                            112,
-                            120,
-                            128,
-                            136,
-                            144,
-                            152,
-                            160,
-                            168,
-                            176,
-                            184,
-                            192,
-                            200,
-                            208,
-                            216,
-                            224,
-                            232,
-                            240,
-                            248,
-                            256,
-                            264,
-                        ),
-                    ),
+                    Piece(source="codes", low=0, width=8, positions=(16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184, 192, 200, 208, 216, 224, 232, 240, 248, 256, 264)),
                 ),
             ),
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_32_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_32_, (), True),
+                ),
                 givable={},
                 needs=(0,),
             ),
@@ -106,7 +72,8 @@ def quantize(
     arch: str | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` with this scheme. The options are those of `qgen.quantize`."""
+    """Quantize `x` with this scheme. The options are those of `qgen.quantize`.
+    """
     return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out)
 
 

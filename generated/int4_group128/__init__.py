@@ -21,7 +21,7 @@ SCHEME = _scheme = Scheme(
         "format bf16 = float(exponent=8, mantissa=7, specials=ieee, bias=127)\n"
         "\n"
         "scheme int4_group128 {\n"
-        '    "Symmetric INT4 with a bf16 scale for each 128 values of a row"\n'
+        "    \"Symmetric INT4 with a bf16 scale for each 128 values of a row\"\n"
         "    dtype = int4\n"
         "    granularity = group(128)\n"
         "    store scale: bf16 = max(amax, 1e-10) / qmax\n"
@@ -37,11 +37,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT4_,),
             levels=(GROUP_128_,),
-            fields=(Field(name="scale", format=BF16_, level=GROUP_128_),),
+            fields=(
+                Field(name="scale", format=BF16_, level=GROUP_128_),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -64,9 +68,7 @@ def quantize(
     Args:
         scale: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

@@ -22,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format bf16 = float(exponent=8, mantissa=7, specials=ieee, bias=127)\n"
         "\n"
         "scheme int4_group128_asym {\n"
-        '    "Unsigned INT4 with a bf16 scale and a zero point for each 128 values of a row"\n'
+        "    \"Unsigned INT4 with a bf16 scale and a zero point for each 128 values of a row\"\n"
         "    dtype = uint4\n"
         "    granularity = group(128)\n"
         "    let range_start = min(lo, 0)\n"
@@ -75,16 +75,7 @@ def quantize(
         scale: per group(128); stored as given, in place of being computed.
         zero_point: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        scale=scale,
-        zero_point=zero_point,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale, zero_point=zero_point)
 
 
 def dequantize(

@@ -19,7 +19,7 @@ SCHEME = _scheme = Scheme(
     description="Symmetric INT8 with one scale for each 128x128 block",
     text=(
         "scheme int8_block128 {\n"
-        '    "Symmetric INT8 with one scale for each 128x128 block"\n'
+        "    \"Symmetric INT8 with one scale for each 128x128 block\"\n"
         "    dtype = int8\n"
         "    granularity = block(128, 128)\n"
         "    store scale: f32 = max(amax, 1e-10) / qmax\n"
@@ -35,11 +35,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT8_,),
             levels=(BLOCK_128_128_,),
-            fields=(Field(name="scale", format=F32_, level=BLOCK_128_128_),),
+            fields=(
+                Field(name="scale", format=F32_, level=BLOCK_128_128_),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, BLOCK_128_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, BLOCK_128_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -62,9 +66,7 @@ def quantize(
     Args:
         scale: per block(128, 128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

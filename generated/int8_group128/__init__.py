@@ -19,7 +19,7 @@ SCHEME = _scheme = Scheme(
     description="Symmetric INT8 with one scale for each 128 values",
     text=(
         "scheme int8_group128 {\n"
-        '    "Symmetric INT8 with one scale for each 128 values"\n'
+        "    \"Symmetric INT8 with one scale for each 128 values\"\n"
         "    dtype = int8\n"
         "    granularity = group(128)\n"
         "    store scale: f32 = max(amax, 1e-10) / qmax\n"
@@ -35,11 +35,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT8_,),
             levels=(GROUP_128_,),
-            fields=(Field(name="scale", format=F32_, level=GROUP_128_),),
+            fields=(
+                Field(name="scale", format=F32_, level=GROUP_128_),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -62,9 +66,7 @@ def quantize(
     Args:
         scale: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

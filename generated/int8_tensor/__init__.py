@@ -18,7 +18,7 @@ SCHEME = _scheme = Scheme(
     description="Symmetric INT8 with one scale for the tensor",
     text=(
         "scheme int8_tensor {\n"
-        '    "Symmetric INT8 with one scale for the tensor"\n'
+        "    \"Symmetric INT8 with one scale for the tensor\"\n"
         "    dtype = int8\n"
         "    granularity = tensor\n"
         "    store scale: f32 = max(amax, 1e-10) / qmax\n"
@@ -34,11 +34,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT8_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -61,9 +65,7 @@ def quantize(
     Args:
         scale: per tensor; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

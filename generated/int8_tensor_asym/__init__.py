@@ -19,7 +19,7 @@ SCHEME = _scheme = Scheme(
     description="INT8 with one scale and one zero point for the tensor",
     text=(
         "scheme int8_tensor_asym {\n"
-        '    "INT8 with one scale and one zero point for the tensor"\n'
+        "    \"INT8 with one scale and one zero point for the tensor\"\n"
         "    dtype = int8\n"
         "    granularity = tensor\n"
         "    let range_start = min(lo, 0)\n"
@@ -72,16 +72,7 @@ def quantize(
         scale: per tensor; stored as given, in place of being computed.
         zero_point: per tensor; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        scale=scale,
-        zero_point=zero_point,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale, zero_point=zero_point)
 
 
 def dequantize(

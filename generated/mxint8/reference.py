@@ -10,7 +10,7 @@ from qgen.runtime.reference.grid import Grid
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
 TO_INT8_ = Cast(format=INT8_, low=-127.0, high=127.0)
 
@@ -18,11 +18,7 @@ TO_INT8_ = Cast(format=INT8_, low=-127.0, high=127.0)
 def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     amax_ = grid.reduce("amax", x, ELEMENT, GROUP_32_)
     product_ = arithmetic.pow2_floor(amax_) * grid.constant(0.015625)
-    chosen_ = torch.where(
-        torch.abs(amax_) < grid.constant(float("inf")),
-        product_ * grid.constant(64.0),
-        grid.constant(float("nan")),
-    )
+    chosen_ = torch.where(torch.abs(amax_) < grid.constant(float("inf")), product_ * grid.constant(64.0), grid.constant(float("nan")))
     scale_bits_ = casts.encode(grid.given("scale", chosen_), TO_E8M0_)
     scale_ = casts.decode(scale_bits_, E8M0_)
     ratio_ = x / grid.spread((scale_ * grid.constant(0.015625)), GROUP_32_, ELEMENT)

@@ -12,7 +12,7 @@ from qgen.runtime.triton.device.statistics import given, reduce
 from qgen.runtime.triton.facts import cast_facts, format_facts
 
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
 TO_INT8_ = Cast(format=INT8_, low=-127.0, high=127.0)
 E8M0_FACTS = format_facts(E8M0_)

@@ -10,27 +10,7 @@ from qgen.runtime import ops as _ops
 from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
-NF4_ = TableFormat(
-    name="nf4",
-    values=(
-        -1.0,
-        -0.6961928009986877,
-        -0.5250730514526367,
-        -0.39491748809814453,
-        -0.28444138169288635,
-        -0.18477343022823334,
-        -0.09105003625154495,
-        0.0,
-        0.07958029955625534,
-        0.16093020141124725,
-        0.24611230194568634,
-        0.33791524171829224,
-        0.44070982933044434,
-        0.5626170039176941,
-        0.7229568362236023,
-        1.0,
-    ),
-)
+NF4_ = TableFormat(name="nf4", values=(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0))
 GROUP_64_ = Level(matrices=1, rows=1, columns=64)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
 
@@ -41,7 +21,7 @@ SCHEME = _scheme = Scheme(
         "format nf4 = table(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0, 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1)\n"
         "\n"
         "scheme nf4 {\n"
-        '    "NormalFloat4 with an fp32 scale for each 64 values of a row"\n'
+        "    \"NormalFloat4 with an fp32 scale for each 64 values of a row\"\n"
         "    dtype = nf4\n"
         "    granularity = group(64)\n"
         "    store scale: f32 = max(amax, 1e-10) / qmax\n"
@@ -57,11 +37,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(NF4_,),
             levels=(GROUP_64_,),
-            fields=(Field(name="scale", format=F32_, level=GROUP_64_),),
+            fields=(
+                Field(name="scale", format=F32_, level=GROUP_64_),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_64_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_64_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -84,9 +68,7 @@ def quantize(
     Args:
         scale: per group(64); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

@@ -23,7 +23,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fn = float(exponent=4, mantissa=3, specials=nan, bias=7)\n"
         "\n"
         "scheme nvfp4_4over6 {\n"
-        '    "NVFP4 in which each block reaches 4 or 6, whichever has the smaller squared error"\n'
+        "    \"NVFP4 in which each block reaches 4 or 6, whichever has the smaller squared error\"\n"
         "    dtype = e2m1\n"
         "    granularity = group(16)\n"
         "    choose top in (6, 4) by sum(error * error)\n"
@@ -79,16 +79,7 @@ def quantize(
         global_scale: per tensor; stored as given, in place of being computed.
         scale: per group(16); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        global_scale=global_scale,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, global_scale=global_scale, scale=scale)
 
 
 def dequantize(

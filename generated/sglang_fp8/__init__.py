@@ -12,9 +12,7 @@ from qgen.runtime.tensor import QuantizedTensor
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FNUZ_ = FloatFormat(
-    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
-)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
 
 SCHEME = _scheme = Scheme(
     name="sglang_fp8",
@@ -24,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fnuz = float(exponent=4, mantissa=3, specials=fnuz, bias=8)\n"
         "\n"
         "scheme sglang_fp8 {\n"
-        '    "sglang\'s CUDA FP8 quantizers for a row, a group or the tensor, and its static ones"\n'
+        "    \"sglang's CUDA FP8 quantizers for a row, a group or the tensor, and its static ones\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = row\n"
         "    input eps: f32 per tensor = 0\n"
@@ -45,11 +43,17 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(ROW, TENSOR),
-            fields=(Field(name="scale", format=F32_, level=ROW),),
-            inputs=(Input(name="eps", level=TENSOR, default=0.0),),
+            fields=(
+                Field(name="scale", format=F32_, level=ROW),
+            ),
+            inputs=(
+                Input(name="eps", level=TENSOR, default=0.0),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, ROW, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, ROW, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -59,11 +63,17 @@ SCHEME = _scheme = Scheme(
             suffix="_gfx942",
             formats=(E4M3FNUZ_,),
             levels=(ROW, TENSOR),
-            fields=(Field(name="scale", format=F32_, level=ROW),),
-            inputs=(Input(name="eps", level=TENSOR, default=0.0),),
+            fields=(
+                Field(name="scale", format=F32_, level=ROW),
+            ),
+            inputs=(
+                Input(name="eps", level=TENSOR, default=0.0),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, ROW, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, ROW, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -88,9 +98,7 @@ def quantize(
         eps: per tensor; 0 if left out.
         scale: per row; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, eps=eps, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, eps=eps, scale=scale)
 
 
 def dequantize(

@@ -12,9 +12,7 @@ from qgen.runtime.tensor import QuantizedTensor
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FNUZ_ = FloatFormat(
-    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
-)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
 
 SCHEME = _scheme = Scheme(
     name="sglang_fp8_mla",
@@ -24,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fnuz = float(exponent=4, mantissa=3, specials=fnuz, bias=8)\n"
         "\n"
         "scheme sglang_fp8_mla {\n"
-        '    "sglang\'s per_tensor_quant_mla_fp8, whose scale never falls below an earlier one"\n'
+        "    \"sglang's per_tensor_quant_mla_fp8, whose scale never falls below an earlier one\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = tensor\n"
         "    input eps: f32 = 1e-12\n"
@@ -46,14 +44,18 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
             inputs=(
                 Input(name="eps", level=TENSOR, default=9.999999960041972e-13),
                 Input(name="previous_scale", level=TENSOR, default=0.0),
             ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -63,14 +65,18 @@ SCHEME = _scheme = Scheme(
             suffix="_gfx942",
             formats=(E4M3FNUZ_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
             inputs=(
                 Input(name="eps", level=TENSOR, default=9.999999960041972e-13),
                 Input(name="previous_scale", level=TENSOR, default=0.0),
             ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -97,17 +103,7 @@ def quantize(
         previous_scale: per tensor; 0 if left out.
         scale: per tensor; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        eps=eps,
-        previous_scale=previous_scale,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, eps=eps, previous_scale=previous_scale, scale=scale)
 
 
 def dequantize(

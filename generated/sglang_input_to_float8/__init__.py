@@ -12,9 +12,7 @@ from qgen.runtime.tensor import QuantizedTensor
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FNUZ_ = FloatFormat(
-    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
-)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
 
 SCHEME = _scheme = Scheme(
     name="sglang_input_to_float8",
@@ -24,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fnuz = float(exponent=4, mantissa=3, specials=fnuz, bias=8)\n"
         "\n"
         "scheme sglang_input_to_float8 {\n"
-        '    "sglang\'s input_to_float8"\n'
+        "    \"sglang's input_to_float8\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = tensor\n"
         "    let multiplier = 1 / max(amax, 1e-12) * qmax\n"
@@ -45,11 +43,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={},
                 needs=(0,),
             ),
@@ -59,11 +61,15 @@ SCHEME = _scheme = Scheme(
             suffix="_gfx942",
             formats=(E4M3FNUZ_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={},
                 needs=(0,),
             ),
@@ -80,7 +86,8 @@ def quantize(
     arch: str | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` with this scheme. The options are those of `qgen.quantize`."""
+    """Quantize `x` with this scheme. The options are those of `qgen.quantize`.
+    """
     return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out)
 
 

@@ -18,7 +18,7 @@ SCHEME = _scheme = Scheme(
     description="sglang's per_token_quant_int8, which rounds ties away from zero",
     text=(
         "scheme sglang_int8_token {\n"
-        '    "sglang\'s per_token_quant_int8, which rounds ties away from zero"\n'
+        "    \"sglang's per_token_quant_int8, which rounds ties away from zero\"\n"
         "    dtype = int8\n"
         "    granularity = row\n"
         "    store scale: f32 = max(amax, 1e-10) / qmax\n"
@@ -34,11 +34,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT8_,),
             levels=(ROW,),
-            fields=(Field(name="scale", format=F32_, level=ROW),),
+            fields=(
+                Field(name="scale", format=F32_, level=ROW),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, ROW, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, ROW, (), True),
+                ),
                 givable={},
                 needs=(0,),
             ),
@@ -55,7 +59,8 @@ def quantize(
     arch: str | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` with this scheme. The options are those of `qgen.quantize`."""
+    """Quantize `x` with this scheme. The options are those of `qgen.quantize`.
+    """
     return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out)
 
 

@@ -10,7 +10,7 @@ from qgen.runtime.reference.grid import Grid
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
 E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
 TO_E2M1_ = Cast(format=E2M1_, low=-6.0, high=6.0)
 
@@ -19,11 +19,7 @@ def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     amax_ = grid.reduce("amax", x, ELEMENT, GROUP_32_)
     value_ = arithmetic.pow2_floor(amax_)
     chosen_ = torch.where(value_ < amax_, grid.constant(2.0), grid.constant(1.0))
-    chosen_2_ = torch.where(
-        torch.abs(amax_) < grid.constant(float("inf")),
-        (value_ * grid.constant(0.25)) * chosen_,
-        grid.constant(float("nan")),
-    )
+    chosen_2_ = torch.where(torch.abs(amax_) < grid.constant(float("inf")), (value_ * grid.constant(0.25)) * chosen_, grid.constant(float("nan")))
     scale_bits_ = casts.encode(grid.given("scale", chosen_2_), TO_E8M0_)
     scale_ = casts.decode(scale_bits_, E8M0_)
     bounded_ = arithmetic.maximum(scale_, grid.constant(1.1754944e-38))

@@ -22,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format e8m0 = float(exponent=8, mantissa=0, specials=nan, bias=127, signed=false, zero=false)\n"
         "\n"
         "scheme torchao_mxfp6_e2m3_floor {\n"
-        '    "torchao\'s MXFP6 under the floor rule"\n'
+        "    \"torchao's MXFP6 under the floor rule\"\n"
         "    dtype = e2m3\n"
         "    granularity = group(32)\n"
         "    let code_unit = 1\n"
@@ -39,11 +39,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E2M3_,),
             levels=(GROUP_32_,),
-            fields=(Field(name="scale", format=E8M0_, level=GROUP_32_),),
+            fields=(
+                Field(name="scale", format=E8M0_, level=GROUP_32_),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_32_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_32_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -66,9 +70,7 @@ def quantize(
     Args:
         scale: per group(32); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

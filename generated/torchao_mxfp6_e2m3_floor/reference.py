@@ -10,7 +10,7 @@ from qgen.runtime.reference.grid import Grid
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
 E2M3_ = FloatFormat(name="e2m3", exponent=2, mantissa=3, bias=1, specials="none", signed=True, zero=True)
 TO_E2M3_ = Cast(format=E2M3_, low=-7.5, high=7.5)
 
@@ -18,9 +18,7 @@ TO_E2M3_ = Cast(format=E2M3_, low=-7.5, high=7.5)
 def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     amax_ = grid.reduce("amax", x, ELEMENT, GROUP_32_)
     product_ = arithmetic.pow2_floor(amax_) * grid.constant(0.25)
-    chosen_ = torch.where(
-        torch.abs(amax_) < grid.constant(float("inf")), product_, grid.constant(float("nan"))
-    )
+    chosen_ = torch.where(torch.abs(amax_) < grid.constant(float("inf")), product_, grid.constant(float("nan")))
     scale_bits_ = casts.encode(grid.given("scale", chosen_), TO_E8M0_)
     scale_ = casts.decode(scale_bits_, E8M0_)
     bounded_ = arithmetic.maximum(scale_, grid.constant(1.1754944e-38))

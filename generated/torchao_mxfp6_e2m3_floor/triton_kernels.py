@@ -19,7 +19,7 @@ from qgen.runtime.triton.device.statistics import given, reduce
 from qgen.runtime.triton.facts import cast_facts, format_facts
 
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
 E2M3_ = FloatFormat(name="e2m3", exponent=2, mantissa=3, bias=1, specials="none", signed=True, zero=True)
 TO_E2M3_ = Cast(format=E2M3_, low=-7.5, high=7.5)
 E8M0_FACTS = format_facts(E8M0_)
@@ -31,11 +31,7 @@ TO_E2M3_FACTS = cast_facts(TO_E2M3_)
 @triton.jit
 def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     amax_ = reduce(x, tile, 0, "amax", PLAN)
-    chosen_ = tl.where(
-        tl.abs(amax_) < number_of_bits(0x7F800000),
-        pow2_floor(amax_) * number(0.25),
-        number_of_bits(0x7FC00000),
-    )
+    chosen_ = tl.where(tl.abs(amax_) < number_of_bits(0x7F800000), pow2_floor(amax_) * number(0.25), number_of_bits(0x7FC00000))
     scale_bits_ = encode(given(chosen_, tile, 0, PLAN), TO_E8M0_FACTS, PLAN)
     scale_ = decode(scale_bits_, E8M0_FACTS, PLAN)
     bounded_ = maximum(scale_, number_of_bits(0x00800000), PLAN)

@@ -10,7 +10,7 @@ from qgen.runtime.reference.grid import Grid
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
-TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e38)
+TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
 
@@ -21,9 +21,7 @@ def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     chosen_ = torch.where(torch.abs(amax_) < grid.constant(float("inf")), value_, grid.constant(float("nan")))
     scale_bits_ = casts.encode(grid.given("scale", chosen_), TO_E8M0_)
     scale_ = casts.decode(scale_bits_, E8M0_)
-    chosen_2_ = torch.where(
-        scale_ == grid.constant(5.877472e-39), grid.constant(1.0), grid.constant(1.0) / scale_
-    )
+    chosen_2_ = torch.where(scale_ == grid.constant(5.877472e-39), grid.constant(1.0), grid.constant(1.0) / scale_)
     codes_ = casts.encode(x * grid.spread(chosen_2_, GROUP_32_, ELEMENT), TO_E4M3FN_)
     return [codes_, scale_bits_]
 

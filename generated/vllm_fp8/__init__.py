@@ -12,9 +12,7 @@ from qgen.runtime.tensor import QuantizedTensor
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FNUZ_ = FloatFormat(
-    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
-)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
 
 SCHEME = _scheme = Scheme(
     name="vllm_fp8",
@@ -24,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fnuz = float(exponent=4, mantissa=3, specials=fnuz, bias=8)\n"
         "\n"
         "scheme vllm_fp8 {\n"
-        '    "vLLM\'s scaled_fp8_quant: dynamic for the tensor, or static at any level"\n'
+        "    \"vLLM's scaled_fp8_quant: dynamic for the tensor, or static at any level\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = tensor\n"
         "    store scale: f32 = amax / qmax\n"
@@ -44,11 +42,15 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -58,11 +60,15 @@ SCHEME = _scheme = Scheme(
             suffix="_gfx942",
             formats=(E4M3FNUZ_,),
             levels=(TENSOR,),
-            fields=(Field(name="scale", format=F32_, level=TENSOR),),
+            fields=(
+                Field(name="scale", format=F32_, level=TENSOR),
+            ),
             inputs=(),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, TENSOR, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, TENSOR, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -85,9 +91,7 @@ def quantize(
     Args:
         scale: per tensor; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
 
 
 def dequantize(

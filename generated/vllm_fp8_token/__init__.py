@@ -12,9 +12,7 @@ from qgen.runtime.tensor import QuantizedTensor
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FNUZ_ = FloatFormat(
-    name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True
-)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
 
 SCHEME = _scheme = Scheme(
     name="vllm_fp8_token",
@@ -24,7 +22,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fnuz = float(exponent=4, mantissa=3, specials=fnuz, bias=8)\n"
         "\n"
         "scheme vllm_fp8_token {\n"
-        '    "vLLM\'s scaled_fp8_quant, dynamic for each row"\n'
+        "    \"vLLM's scaled_fp8_quant, dynamic for each row\"\n"
         "    dtype = e4m3fn\n"
         "    granularity = row\n"
         "    input scale_ub: f32 per tensor = inf\n"
@@ -45,11 +43,17 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(E4M3FN_,),
             levels=(ROW, TENSOR),
-            fields=(Field(name="scale", format=F32_, level=ROW),),
-            inputs=(Input(name="scale_ub", level=TENSOR, default=float("inf")),),
+            fields=(
+                Field(name="scale", format=F32_, level=ROW),
+            ),
+            inputs=(
+                Input(name="scale_ub", level=TENSOR, default=float("inf")),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, ROW, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, ROW, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -59,11 +63,17 @@ SCHEME = _scheme = Scheme(
             suffix="_gfx942",
             formats=(E4M3FNUZ_,),
             levels=(ROW, TENSOR),
-            fields=(Field(name="scale", format=F32_, level=ROW),),
-            inputs=(Input(name="scale_ub", level=TENSOR, default=float("inf")),),
+            fields=(
+                Field(name="scale", format=F32_, level=ROW),
+            ),
+            inputs=(
+                Input(name="scale_ub", level=TENSOR, default=float("inf")),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, ROW, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, ROW, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -88,16 +98,7 @@ def quantize(
         scale_ub: per tensor; inf if left out.
         scale: per row; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        scale_ub=scale_ub,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale_ub=scale_ub, scale=scale)
 
 
 def dequantize(

@@ -19,7 +19,7 @@ SCHEME = _scheme = Scheme(
     description="vLLM's scaled_int8_quant with zero points: dynamic for each row, or static for the tensor",
     text=(
         "scheme vllm_int8_asym {\n"
-        '    "vLLM\'s scaled_int8_quant with zero points: dynamic for each row, or static for the tensor"\n'
+        "    \"vLLM's scaled_int8_quant with zero points: dynamic for each row, or static for the tensor\"\n"
         "    dtype = int8\n"
         "    granularity = row\n"
         "    store scale: f32 = where((hi - lo) / 255 == 0, max(amax, 1e-10) / 255, (hi - lo) / 255)\n"
@@ -72,16 +72,7 @@ def quantize(
         scale: per row; stored as given, in place of being computed.
         zero_point: per row; stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        scale=scale,
-        zero_point=zero_point,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale, zero_point=zero_point)
 
 
 def dequantize(

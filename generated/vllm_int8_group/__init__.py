@@ -19,7 +19,7 @@ SCHEME = _scheme = Scheme(
     description="vLLM's per_token_group_quant_int8, which truncates",
     text=(
         "scheme vllm_int8_group {\n"
-        '    "vLLM\'s per_token_group_quant_int8, which truncates"\n'
+        "    \"vLLM's per_token_group_quant_int8, which truncates\"\n"
         "    dtype = int8\n"
         "    granularity = group(128)\n"
         "    input eps: f32 per tensor = 1e-10\n"
@@ -36,11 +36,17 @@ SCHEME = _scheme = Scheme(
             suffix="",
             formats=(INT8_,),
             levels=(GROUP_128_, TENSOR),
-            fields=(Field(name="scale", format=F32_, level=GROUP_128_),),
-            inputs=(Input(name="eps", level=TENSOR, default=1.000000013351432e-10),),
+            fields=(
+                Field(name="scale", format=F32_, level=GROUP_128_),
+            ),
+            inputs=(
+                Input(name="eps", level=TENSOR, default=1.000000013351432e-10),
+            ),
             record=None,
             quantizer=Quantizer(
-                statistics=(Reduce("amax", ELEMENT, GROUP_128_, (), True),),
+                statistics=(
+                    Reduce("amax", ELEMENT, GROUP_128_, (), True),
+                ),
                 givable={"scale": (0,)},
                 needs=("scale",),
             ),
@@ -65,9 +71,7 @@ def quantize(
         eps: per tensor; 1e-10 if left out.
         scale: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, eps=eps, scale=scale
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, eps=eps, scale=scale)
 
 
 def dequantize(

@@ -23,7 +23,7 @@ SCHEME = _scheme = Scheme(
         "format e4m3fn = float(exponent=4, mantissa=3, specials=nan, bias=7)\n"
         "\n"
         "scheme vllm_nvfp4 {\n"
-        '    "vLLM\'s scaled_fp4_quant, whose global scale divides"\n'
+        "    \"vLLM's scaled_fp4_quant, whose global scale divides\"\n"
         "    dtype = e2m1\n"
         "    granularity = group(16)\n"
         "    store global_scale: f32 per tensor = 2688 / max(amax, 1e-10)\n"
@@ -76,16 +76,7 @@ def quantize(
         global_scale: per tensor; stored as given, in place of being computed.
         scale: per group(16); stored as given, in place of being computed.
     """
-    return _ops.quantize(
-        x,
-        _scheme,
-        scale_layout=scale_layout,
-        backend=backend,
-        arch=arch,
-        out=out,
-        global_scale=global_scale,
-        scale=scale,
-    )
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, global_scale=global_scale, scale=scale)
 
 
 def dequantize(

@@ -25,7 +25,10 @@ def overheads(case: Case, device: torch.device) -> Overheads:
     given = case.given_on(device)
     x = torch.randn(case.shape, dtype=torch.bfloat16, device=device)
     name = case.scheme.name if case.scheme.name in qgen.schemes() else case.scheme
-    call = functools.partial(qgen.quantize, scheme=name, **given)
+
+    def call(x: torch.Tensor) -> qgen.QuantizedTensor:
+        return qgen.quantize(x, name, **given)
+
     torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as empty, timing.environment(QGEN_CACHE_DIR=empty):
         start = time.perf_counter()
