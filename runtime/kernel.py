@@ -93,10 +93,6 @@ class Kernel:
         )
 
     @property
-    def vector(self) -> int:
-        return min(self.tiling.chunk, 16)
-
-    @property
     def name(self) -> str:
         if isinstance(self.sink, Values):
             return "qgen_dequantize"

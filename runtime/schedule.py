@@ -82,6 +82,8 @@ class _Scheduler:
         self.span = sink.record.span if sink and sink.record else 1
         self.chunk = self._chunk()
         self.size = self._merged_size()
+        if self.chunk > 16 and not self._aligned():  # a shorter chunk may still be whole
+            self.chunk = 16
         self.source, self.sink = self._end(job.source, 0), self._end(job.sink, len(job.source.operands))
 
     def schedule(self) -> Schedule:
@@ -146,7 +148,7 @@ class _Scheduler:
             return Values(first, offsets)
         own = zip(end.variant.separate_fields, end.layouts, strict=True)
         cells = {f: self._cells(first + 1 + i, f.level, layout) for i, (f, layout) in enumerate(own)}
-        vector = min(self.chunk, 16) * end.variant.bits // 8
+        vector = self.chunk * end.variant.bits // 8
         alignment = math.gcd(end.variant.row_bytes(self.size[2]) if end.variant.record else vector, 16)
         alignment = math.gcd(alignment, self._alignment(first)) if self._aligned() else 1
         return Storage(end.variant, first, tuple(map(cells.get, end.variant.fields)), alignment)
@@ -169,8 +171,8 @@ class _Scheduler:
         )
 
     def _has_vectors(self, index: int, bits: int) -> bool:
-        vector = min(self.chunk, 16)
-        return self.size[2] % vector == 0 and self._alignment(index) >= math.gcd(16, vector * bits // 8)
+        wanted = math.gcd(16, self.chunk * bits // 8)
+        return self.size[2] % self.chunk == 0 and self._alignment(index) >= wanted
 
     def _aligned(self) -> bool:
         def whole(end: Plain | Quantized, index: int) -> bool:
@@ -186,14 +188,14 @@ class _Scheduler:
             )
 
         ends = whole(self.job.source, 0) and whole(self.job.sink, len(self.job.source.operands))
-        return ends and self.size[2] % min(self.chunk, 16) == 0
+        return ends and self.size[2] % self.chunk == 0
 
     def _fits(self, level: Level) -> bool:
         if level.matrices == ALL or level.rows == ALL:
             return False
         finer = [finer for finer in self.job.variants[-1].levels if finer.within(level)]
         down, across = least_axes(finer, self.span, self.size[2])
-        return max(1 << across.bits, min(self.chunk, 16)) << down.bits <= self.taste.max_slots(self.chunk)
+        return max(1 << across.bits, self.chunk) << down.bits <= self.taste.max_slots(self.chunk)
 
     def _needed(self, needs: Needs, through: bool = True) -> set[int]:
         """The statistics behind `needs`; unless `through`, not those behind one that is fetched."""

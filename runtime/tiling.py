@@ -107,5 +107,5 @@ def fit(down: Axis, across: Axis, columns: int, chunk: int, style: Style, max_sl
     """Grow the least axes to the backend's taste. The number of rows plays no part."""
     slots, whole_line = ceil_log2(style.slots), min(6, ceil_log2(max_slots) - down.bits)
     wanted = min(across.covering(columns).bits, ceil_log2(style.run), max(slots - down.bits, whole_line))
-    across = across.grown(max(wanted, ceil_log2(min(chunk, 16))))
-    return Tiling(down.grown(slots - across.bits), across, min(chunk, 1 << across.bits))
+    across = across.grown(max(wanted, ceil_log2(chunk)))
+    return Tiling(down.grown(slots - across.bits), across, chunk)

@@ -6,28 +6,49 @@ from qgen.runtime import placement
 from qgen.runtime.job import Job, Plain
 from qgen.runtime.kernel import Kernel
 from qgen.runtime.schedule import by_column
+from qgen.runtime.scheme import Variant
 from qgen.runtime.tiling import Style, Tiling
 
 # (elements in a chunk, chunks for each thread, threads, chunks along a row)
 SHAPES = {
     "quantize": (16, 1, 128, 32),
+    "quantize narrow": (32, 1, 128, 32),
     "quantize by column": (8, 4, 128, 32),
     "gather": (16, 4, 256, 32),
     "gather by column": (8, 8, 256, 16),
     "dequantize": (8, 2, 128, 32),
+    "dequantize narrow": (16, 1, 128, 32),
+    "dequantize records": (16, 2, 128, 32),
 }
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
 HELD = 64
 """A thread takes up to this many elements before a tile takes more threads than `BUSY`."""
-BUSY = 256
+BUSY = 128
 REGISTERS = 64
 
 
 def _shape(job: Job, gathers: bool = False) -> tuple[int, int, int, int]:
+    """Codes narrower than a byte leave less time for each element, so a thread's set-up serves more."""
+    variant, columns = job.variants[-1], " by column" if by_column(job) else ""
+    narrow = variant.bits < 8 and not columns
     if isinstance(job.sink, Plain):
-        return SHAPES["dequantize"]
-    return SHAPES[("gather" if gathers else "quantize") + (" by column" if by_column(job) else "")]
+        return SHAPES["dequantize" + (" records" if variant.record else " narrow" if narrow else "")]
+    if gathers:
+        return SHAPES["gather" + columns]
+    return SHAPES["quantize" + (" narrow" if narrow and not _weighs_candidates(variant) else columns)]
+
+
+def _weighs_candidates(variant: Variant) -> bool:
+    """Whether a quantizer keeps more than its input for each element, and so needs its registers."""
+    statistics = variant.quantizer.statistics if variant.quantizer else ()
+    return any(reduce.over == ELEMENT and not reduce.of_input for reduce in statistics)
+
+
+def _chunks_each(job: Job, chunk: int, gathers: bool) -> int:
+    """A thread takes twice as many where a scheme's cells halve the widest chunk."""
+    widest, each = _shape(job, gathers)[:2]
+    return 2 * each if chunk < widest == 32 else each
 
 
 def chunk(job: Job, most: int) -> int:
@@ -45,13 +66,14 @@ def max_slots(chunk: int) -> int:
 
 
 def style(job: Job, chunk: int, gathers: bool) -> Style:
-    _, unroll, threads, run = _shape(job, gathers)
-    return Style(slots=chunk * unroll * threads, run=chunk * run)
+    threads, run = _shape(job, gathers)[2:]
+    return Style(slots=chunk * _chunks_each(job, chunk, gathers) * threads, run=chunk * run)
 
 
 def unroll(job: Job, tiling: Tiling, gathers: bool) -> int:
-    chunks, each = tiling.slots // tiling.chunk, _shape(job, gathers)[1]
-    while chunks // each > BUSY and each < MAX_UNROLL and each * tiling.chunk < HELD:
+    chunks, each = tiling.slots // tiling.chunk, _chunks_each(job, tiling.chunk, gathers)
+    busy = max(BUSY, _shape(job, gathers)[2])
+    while chunks // each > busy and each < MAX_UNROLL and each * tiling.chunk < HELD:
         each *= 2
     return each
 

@@ -78,11 +78,11 @@ def _multiples(kernel: Kernel) -> dict[tuple[int, ...], int]:
             row_alignment[end.operand] = end.alignment
             arrays += end.fields
         elif kernel.aligned:
-            row_alignment[end.operand] = math.gcd(16, kernel.vector * kernel.dtype.itemsize)
+            row_alignment[end.operand] = math.gcd(16, kernel.tiling.chunk * kernel.dtype.itemsize)
     for cells in arrays:
         if isinstance(cells, Cells) and cells.packed:
-            row_alignment[cells.operand] = math.gcd(16, kernel.vector * cells.itemsize)
-    found: dict[tuple[int, ...], int] = {(3,): kernel.vector if kernel.aligned else 1}
+            row_alignment[cells.operand] = math.gcd(16, kernel.tiling.chunk * cells.itemsize)
+    found: dict[tuple[int, ...], int] = {(3,): kernel.tiling.chunk if kernel.aligned else 1}
     for operand, alignment in row_alignment.items():
         found[0, operand] = alignment
         found[1, operand, 0] = found[1, operand, 1] = alignment // kernel.operands[operand]

@@ -49,6 +49,7 @@ def _float(format: FloatFormat) -> Static:
         signed=format.signed,
         zero=format.zero,
         native=NATIVE.get(format),
+        **_fp8_casts(format),
         has_nan=format.nan_code is not None,
         nan_code=format.nan_code,
         max_code=format.max_code,
@@ -61,6 +62,16 @@ def _float(format: FloatFormat) -> Static:
         normal_from_bits=f32_bits(least_normal * (1 if format.zero else 1.5)),
         rebias=tuple(2.0**power for power in rebias if power),
     )
+
+
+def _fp8_casts(format: FloatFormat) -> dict[str, str]:
+    if format not in NATIVE or format.bits != 8:
+        return {}
+    cast = f"cvt.rn.satfinite.e{format.exponent}m{format.mantissa}x2.f32"
+    return {
+        "cast_one": f"{{ .reg .b16 a; {cast} a, 0f00000000, $1; cvt.u32.u16 $0, a; }}",
+        "cast_four": f"{{ .reg .b16 a, b; {cast} a, $2, $1; {cast} b, $4, $3; mov.b32 $0, {{a, b}}; }}",
+    }
 
 
 def _table(format: TableFormat) -> Static:

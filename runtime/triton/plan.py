@@ -35,7 +35,7 @@ def plan(kernel: Kernel, runs_on: str | None, dependent_launch: bool) -> Static:
         ptx=oldest >= 80,
         fp8=oldest >= 90,  # Triton's casts round twice on sm89
         dependent_launch=dependent_launch,
-        **{name: getattr(kernel, name) for name in ("aligned", "vector", "wide", "gathers", "backwards")},
+        **{name: getattr(kernel, name) for name in ("aligned", "wide", "gathers", "backwards")},
         chunk=tiling.chunk,
         rows=tiling.rows.extent,
         columns=tiling.columns.extent,

@@ -11,10 +11,12 @@ SHAPES = {
     "quantize by column": (4096, 256, 32),
     "gather": (16384, 1024, 64),
     "gather by column": (16384, 128, 64),
-    "dequantize": (2048, 1024, 32),
+    "dequantize": (4096, 1024, 32),
 }
 MAX_SLOTS = 32768
 MAX_THREADS = 512
+HELD = 64
+"""Elements for each thread, where a scheme's cells make the tile larger."""
 
 
 def _shape(job: Job, gathers: bool) -> tuple[int, int, int]:
@@ -37,8 +39,9 @@ def style(job: Job, chunk: int, gathers: bool) -> Style:
 
 def run(kernel: Kernel) -> int:
     """How many neighbouring elements a thread holds. Threads that store values store one vector each."""
-    return min(kernel.vector, 8 if isinstance(kernel.sink, Values) else 16)
+    return min(kernel.tiling.chunk, 8 if isinstance(kernel.sink, Values) else 16)
 
 
 def threads(job: Job, tiling: Tiling, gathers: bool) -> int:
-    return min(MAX_THREADS, tiling.slots // _shape(job, gathers)[2])
+    slots, _, each = _shape(job, gathers)
+    return min(MAX_THREADS, tiling.slots // (each if tiling.slots <= slots else HELD))

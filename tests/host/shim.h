@@ -81,6 +81,7 @@ inline bool negative(float v) { return __float_as_uint(v) >> 31; }
 inline float max(float a, float b) { return a != a || b != b ? gpu_result(a + b) : a > b || (a == b && negative(b)) ? a : b; }
 inline float min(float a, float b) { return a != a || b != b ? gpu_result(a + b) : a < b || (a == b && negative(a)) ? a : b; }
 inline float limit(float a, float b) { return min(max(a, -b), b); }
+inline float at_least(float a, float b) { return copysignf(max(fabsf(a), b), a); }
 inline float larger(float a, float b) { return gpu_result(copysignf(max(fabsf(a), fabsf(b)), negative(a) != negative(b) ? -1 : 1)); }
 
 template <int Exponent, int Mantissa>

@@ -107,6 +107,8 @@ CASES = [
     ("nested(row, matrix)", (2, 9, 80)),
     ("narrow(int2, 4)", (3, 70)),
     ("narrow(int3)", (3, 160)),
+    ("narrow(int3)", (3, 176)),
+    ("narrow(int4, 128)", (3, 80)),
     ("narrow(uint7, 8)", (3, 61)),
     ("awq_order", (3, 100)),
     ("k_quant", (3, 768)),

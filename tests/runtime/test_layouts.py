@@ -42,7 +42,7 @@ def test_swizzled_tiles():
     assert raw(qgen.quantize(x, "nvfp4", scale_layout="swizzled_128x4").scale).tolist() == expected
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.permutations(LAYOUTS, 2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(LAYOUTS, 2)))
 def test_any_layout_converts_to_any_other(old, new):
     x = randn(2, 7, 160)
     converted = qgen.quantize(x, "mxfp8", scale_layout=old).with_layout(new)

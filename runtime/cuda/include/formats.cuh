@@ -148,10 +148,11 @@ struct Float {
   template <Operand Known, Zeros Sign>
   static QG_FN float round(float v, float low, float high) {
     if constexpr (is_f32) return v;
-    else if constexpr (by_addition && Kind == Specials::none) {
-      const float held = clamp(nan_to_zero<Known>(v), low, high), lift = 1.5f * (1 << dropped);
-      const float binade = from_bits(bits_of(fmaxf(fabsf(held), two_to(min_exponent))) & exponent_bits);
-      const float rounded = __fmaf_rn(binade, -lift, __fmaf_rn(binade, lift, held));
+    else if constexpr (by_addition && Kind == Specials::none && Mantissa < 10) {
+      // Lifted, a number's last bit weighs one step of the format, and is zero where there is a tie.
+      const float held = clamp(nan_to_zero<Known>(v), low, high), lift = 1 << dropped;
+      const float anchor = hw::at_least(held, two_to(min_exponent) * (1.0f + 4.0f / lift));
+      const float rounded = __fmaf_rn(anchor, lift, -__fmaf_rn(anchor, lift, -held));
       return Sign == Zeros::keep_sign ? copysignf(rounded, held) : rounded;
     } else return decode(encode<Known>(v, low, high));
   }

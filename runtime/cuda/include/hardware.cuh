@@ -43,13 +43,15 @@ QG_BINARY(min_bf16x2, u32, "r", "min.NaN.bf16x2")
 QG_BINARY(max_f16x2, u32, "r", "max.NaN.f16x2")
 QG_BINARY(min_f16x2, u32, "r", "min.NaN.f16x2")
 
-// `limit` clamps to -b..b. The `larger` pair gives the larger magnitudes, with any signs.
+// `limit` clamps to -b..b, and `at_least` pushes out of it. The `larger` pair gives the larger magnitudes, with any signs.
 #if __CUDA_ARCH__ >= 860
 QG_BINARY(limit, float, "f", "min.NaN.xorsign.abs.f32")
+QG_BINARY(at_least, float, "f", "max.NaN.xorsign.abs.f32")
 QG_BINARY(larger_bf16x2, u32, "r", "max.NaN.xorsign.abs.bf16x2")
 QG_BINARY(larger_f16x2, u32, "r", "max.NaN.xorsign.abs.f16x2")
 #else
 QG_FN float limit(float a, float b) { return min(max(a, -b), b); }
+QG_FN float at_least(float a, float b) { return copysignf(max(fabsf(a), b), a); }
 QG_FN u32 larger_bf16x2(u32 a, u32 b) { return max_bf16x2(a & 0x7fff7fff, b & 0x7fff7fff); }
 QG_FN u32 larger_f16x2(u32 a, u32 b) { return max_f16x2(a & 0x7fff7fff, b & 0x7fff7fff); }
 #endif

@@ -69,6 +69,22 @@ def limited(v: tl.tensor, HIGH: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def at_least(v: tl.tensor, LOW: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    """Pushed out of -LOW..LOW. `v` is not NaN."""
+    if PLAN.fp8:  # whose GPUs have this instruction too
+        return tl.inline_asm_elementwise(
+            "max.xorsign.abs.f32 $0, $1, $2;",
+            "=f,f,f",
+            [v, number(LOW)],
+            dtype=tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return with_sign_of(tl.maximum(tl.abs(v), LOW), v)
+
+
+@triton.jit
 def by_instruction(v: tl.tensor, INSTRUCTION: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [v], dtype=tl.float32, is_pure=True, pack=1)
 
@@ -179,15 +195,15 @@ def corrected(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 def quotient(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False) -> tl.tensor:
     """n / d for a narrow cast to see: exact within 2^-40..2^40, and on the right side outside.
 
-    A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator.
+    A power of two moves the divisor near one, and takes its sign, zero, infinity and NaN to the numerator.
     """
     if PLAN.interpreted:  # whose fma is not fused
         q = divide(n, d)
     else:
         size = tl.abs(d)
         power = from_bits(0x7F800000 - tl.maximum(bits_of(d) & 0x7F800000, 0x800000))
-        scaled = n * with_sign_of(tl.where(size == 0, infinity(), power), d)
-        near_one = tl.where((size == 0) | (size == infinity()), 1.0, size * power)
+        scaled = n * with_sign_of(tl.where(size > 0, power, size + infinity()), d)
+        near_one = tl.where((size > 0) & (size < infinity()), size * power, 1.0)
         if PLAN.ptx and NOT_NAN:  # one instruction takes the magnitude, bounds it, and turns NaN into zero
             bounded = by_instruction(scaled, "{ .reg .f32 a; abs.f32 a, $1; mul.sat.f32 $0, a, 0f2B000000; }")
             q = with_sign_of(corrected(bounded, near_one * 4.547473508864641e-13, PLAN), scaled)  # 2^-41

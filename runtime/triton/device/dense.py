@@ -16,7 +16,8 @@ def value_addresses(tile: tl.tuple, VALUES: tl.constexpr, PLAN: tl.constexpr) ->
         column += item
     found = address(tile, VALUES.operand, tile[2], row, column, PLAN.aligned)
     if VALUES.offsets is not None:
-        found += tl.multiple_of(tl.load(tile[0][VALUES.offsets] + tile[2]), VALUES.offset_multiple)
+        MULTIPLE: tl.constexpr = VALUES.offset_multiple
+        found += tl.multiple_of(tl.load(tile[0][VALUES.offsets] + tile[2]), MULTIPLE)
     if VALUES.paired:
         found = found.to(tl.pointer_type(tl.int32))
     return found + item if PLAN.aligned else found, real & (row < tile[5]) & (column < tile[6])

@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 
 from qgen.runtime.triton.device.arithmetic import (
+    at_least,
     bits_of,
     from_bits,
     infinity,
     limited,
     maximum,
     minimum,
+    negated,
     number_of_bits,
     round_even,
     with_sign_of,
@@ -57,6 +59,21 @@ def magnitude_code(size: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def to_fp8(v: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """In whole words. Triton's own cast can leave half of one undefined, and ptxas then loses the rest."""
+    if v.shape[2] < 4:
+        return tl.inline_asm_elementwise(FORMAT.cast_one, "=r,f", [v], dtype=tl.int32, is_pure=True, pack=1)
+    else:
+        return four_at_a_time(v, tl.constexpr(FORMAT.cast_four))
+
+
+@triton.jit
+def four_at_a_time(v: tl.tensor, INSTRUCTIONS: tl.constexpr) -> tl.tensor:
+    codes = tl.inline_asm_elementwise(INSTRUCTIONS, "=r,f,f,f,f", [v], dtype=tl.int8, is_pure=True, pack=4)
+    return codes.to(tl.uint8, bitcast=True).to(tl.int32)
+
+
+@triton.jit
 def encode_float(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr) -> tl.tensor:
     FORMAT: tl.constexpr = CAST.format
     if FORMAT.bits == 32:
@@ -65,7 +82,7 @@ def encode_float(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: 
         return saturated(v, CAST, PLAN).to(FORMAT.native).to(tl.uint16, bitcast=True).to(tl.int32)
     elif PLAN.fp8 and FORMAT.native is not None and not CAST.keeps_infinity:
         held = v if CAST.whole_range else saturated(v, CAST, PLAN)  # the instruction saturates
-        return held.to(FORMAT.native).to(tl.uint8, bitcast=True).to(tl.int32)
+        return to_fp8(held, FORMAT)
     else:
         held = saturated(without_nan(v, NOT_NAN or FORMAT.has_nan), CAST, PLAN)
         code = magnitude_code(tl.abs(held), FORMAT)
@@ -125,15 +142,15 @@ def to_int8(v: tl.tensor) -> tl.tensor:
     FOUR: tl.constexpr = """{ .reg .s32 a, b, c, d;
         cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
         cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, c; }"""
-    return tl.inline_asm_elementwise(FOUR, "=r,f,f,f,f", [v], dtype=tl.int8, is_pure=True, pack=4)
+    return four_at_a_time(v, FOUR)
 
 
 @triton.jit
 def encode_int(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: tl.constexpr) -> tl.tensor:
     if CAST.format.bits > 16:
         return round_even(saturated(without_nan(v, NOT_NAN), CAST, PLAN), PLAN).to(tl.int32)
-    elif PLAN.ptx and CAST.format.bits == 8 and CAST.format.signed and CAST.whole_range:
-        return to_int8(v).to(tl.uint8, bitcast=True).to(tl.int32)
+    elif PLAN.ptx and CAST.format.bits == 8 and CAST.format.signed and CAST.whole_range and v.shape[2] >= 4:
+        return to_int8(v)
     else:
         return bits_of(biased(v, CAST, PLAN, NOT_NAN)) & ((1 << CAST.format.bits) - 1)
 
@@ -210,11 +227,12 @@ def round_to(
     FORMAT: tl.constexpr = CAST.format
     if FORMAT.kind == "float" and FORMAT.bits == 32:
         return v
-    elif FORMAT.kind == "float" and FORMAT.by_addition and not FORMAT.has_nan:
+    elif FORMAT.kind == "float" and FORMAT.by_addition and not FORMAT.has_nan and FORMAT.mantissa < 10:
         held = saturated(without_nan(v, NOT_NAN), CAST, PLAN)
-        binade = from_bits(bits_of(tl.maximum(tl.abs(held), FORMAT.least_normal)) & 0x7F800000)
-        LIFT: tl.constexpr = 1.5 * (1 << FORMAT.dropped)
-        rounded = tl.fma(binade, -LIFT, tl.fma(binade, LIFT, held))  # the products are exact
+        # Lifted, a number's last bit weighs one step of the format, and is zero where there is a tie.
+        LIFT: tl.constexpr = 1.0 * (1 << FORMAT.dropped)
+        anchor = at_least(held, FORMAT.least_normal * (1.0 + 4.0 / LIFT), PLAN)
+        rounded = tl.fma(anchor, LIFT, negated(tl.fma(anchor, LIFT, negated(held))))  # the products are exact
         return rounded if ANY_ZERO else with_sign_of(rounded, held)
     elif FORMAT.kind == "int" and FORMAT.bits <= 16:
         return biased(v, CAST, PLAN, NOT_NAN) - 12582912.0
