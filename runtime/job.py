@@ -59,3 +59,9 @@ class Job:
     @property
     def variants(self) -> list[Variant]:
         return [end.variant for end in (self.source, self.sink) if isinstance(end, Quantized)]
+
+    @property
+    def work(self) -> int:
+        """Roughly how many operations the sink spends on each element."""
+        quantizer = self.sink.variant.quantizer if isinstance(self.sink, Quantized) else None
+        return quantizer.work if quantizer else 0

@@ -11,17 +11,17 @@ from qgen.runtime.reference.grid import Grid
 from qgen.runtime.schedule import Schedule
 from qgen.runtime.shapes import round_up
 
-Zeros = Callable[[int], Callable[[], torch.Tensor]]
-"""Given a count, a function that makes so many int32 zeros on the job's device."""
+Keys = Callable[[int], Callable[[], torch.Tensor]]
+"""Given a count, a function that makes so many int32 keys on the job's device, ready for the kernels."""
 
 
-def chain(job: Job, schedule: Schedule, launches: list[Run], zeros: Zeros) -> Run:
+def chain(job: Job, schedule: Schedule, launches: list[Run], make_keys: Keys) -> Run:
     own = len(job.source.operands) + len(job.sink.operands) + len(job.given)
     if len(schedule.operands) == own:
         return launches[0]
     grid, spare = Grid(schedule.size, job.device), [None] * (len(schedule.operands) - own)
     *starts, total = itertools.accumulate((round_up(n, 4) for n in schedule.keys.values()), initial=0)
-    fresh_keys = zeros(total) if total else None
+    fresh_keys = make_keys(total) if total else None
     folds = [fold for each in schedule.passes for fold in each.folds]
 
     def run(operands: list[Any]) -> None:

@@ -57,7 +57,9 @@ class Schedule:
     """The job's own, then the ones below, which exist only while it runs."""
     offsets: dict[int, Plain]
     keys: dict[int, int]
-    """The length of each array of keys, which must start as zeros."""
+    """The length of each array of keys."""
+    keys_meet: bool
+    """Whether several patches share some key. Each key must then start as zero."""
     passes: tuple[Pass, ...]
 
 
@@ -76,6 +78,7 @@ class _Scheduler:
         self.operands: list[Operand | None] = [*job.source.operands, *job.sink.operands, *job.given.values()]
         self.offsets: dict[int, Plain] = {}
         self.keys: dict[int, int] = {}
+        self.keys_meet = False
         self.fetched: dict[int, Cells] = {}
         sink = job.sink.variant if isinstance(job.sink, Quantized) else None
         self.quantizer = (sink and sink.quantizer) or Quantizer((), {}, ())
@@ -95,7 +98,9 @@ class _Scheduler:
         # Arrays of keys and parts join the operands as passes are planned, and every kernel takes them all.
         drafts = [self._draft([i for i in stages if stages[i] == stage]) for stage in range(1, last + 2)]
         passes = [self._finish(*draft, before=n, after=last - n) for n, draft in enumerate(drafts)]
-        return Schedule(self.size, tuple(self.operands), self.offsets, self.keys, tuple(passes))
+        return Schedule(
+            self.size, tuple(self.operands), self.offsets, self.keys, self.keys_meet, tuple(passes)
+        )
 
     def _chunk(self) -> int:
         extents = [level.columns for v in self.job.variants for level in v.levels if level.columns != 1]
@@ -234,6 +239,7 @@ class _Scheduler:
             else:
                 uses[index] = Emit(within, patch, totals)
                 self.keys[totals.operand] = math.prod(reduce.level.cells(*self.size))
+                self.keys_meet |= patch.cells(*self.size) != reduce.level.cells(*self.size)
         return tiling, uses, folds
 
     def _patch(self, tiling: Tiling, reduce: Reduce, held: bool) -> tuple[InTile, Level]:
@@ -279,7 +285,7 @@ class _Scheduler:
             aligned=self._aligned(),
             wide=max(rows, columns, *self._spans()) >= 1 << 30,
             gathers=after > 0,
-            follows_own=before > 0 or bool(self.keys),
+            follows_own=before > 0,
             backwards=after % 2 == 1,  # each pass starts where the last left data in the cache
             arch=self.job.arch,
         )

@@ -40,6 +40,8 @@ class Quantizer:
     givable: dict[str, Needs]
     """The fields that a caller may give, and what computing them would need."""
     needs: Needs
+    work: int = 0
+    """Roughly how many operations it spends on each element."""
 
 
 @dataclass(eq=False)

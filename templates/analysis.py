@@ -24,16 +24,28 @@ class Analysis:
                 self.users[argument].append(index)
 
     @cached_property
-    def quotients(self) -> set[int]:
-        """Divisions of elements by a shared value, where nothing can tell how tiny or huge a result is."""
-        blind, blind_to_zeros = self._blind(only_integers=False), self._blind(only_integers=True)
+    def shared_divisions(self) -> set[int]:
+        """Those of elements by a value that many of them share."""
         return {
             index
             for index, node in enumerate(self.nodes)
             if node.op == "div"
-            and index in blind | blind_to_zeros
             and self.nodes[node.args[0]].level == ELEMENT != self.nodes[node.args[1]].level
         }
+
+    @cached_property
+    def quotients(self) -> set[int]:
+        """Shared divisions where nothing can tell how tiny or huge a result is."""
+        return self.shared_divisions & (self._blind(only_integers=False) | self._blind(only_integers=True))
+
+    @cached_property
+    def work(self) -> int:
+        """The operations on each element. A division that must be exact everywhere counts as four."""
+        return sum(
+            4 if node.op == "div" and index not in self.quotients else 1
+            for index, node in enumerate(self.nodes)
+            if node.level == ELEMENT and node.op != "x"
+        )
 
     def _blind(self, only_integers: bool) -> set[int]:
         return self._seen_only_by(

@@ -119,6 +119,8 @@ class Printer(ABC):
         """A faster form of the operation, for the targets that spell it."""
         if index in self.analysis.quotients:
             return "quotient_or_zero" if index in self.analysis.never_nan else "quotient"
+        if index in self.analysis.shared_divisions:
+            return "shared_division"
         return "product_or_zero" if index in self.analysis.products else ""
 
     def operand(self, text: str, operand: Node, user: Node) -> str:

@@ -12,6 +12,7 @@ import jinja2
 from qgen.dsl.formats import Cast, TableFormat
 from qgen.dsl.program import Field, Input, Lowered
 from qgen.templates import cuda, names, triton
+from qgen.templates.analysis import Analysis
 from qgen.templates.needs import dependencies
 from qgen.templates.printer import Printer, givable
 from qgen.templates.reference import ReferencePrinter
@@ -148,6 +149,7 @@ def _package(lowered: Lowered) -> dict[str, Any]:
             parts["statistics"] = [symbols.python(arguments) for arguments in found.statistics]
             parts["givable"] = [(name, symbols.python(needs)) for name, needs in found.givable.items()]
             parts["needs"] = symbols.python(found.results)
+            parts["work"] = Analysis(branch.quantize).work
         variants.append(parts)
     arguments: dict[str, Input | Field] = {}
     for branch in lowered.branches:

@@ -9,8 +9,8 @@ from qgen.templates.names import shortest
 from qgen.templates.printer import Printer
 
 HOMES = {
-    "arithmetic": "ceil divide exponent floor maximum minimum negated number number_of_bits pow2 pow2_ceil "
-    "pow2_floor product_or_zero quotient round_away round_even trunc",
+    "arithmetic": "ceil divide divide_shared exponent floor maximum minimum negated number number_of_bits "
+    "pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even trunc",
     "formats": "decode encode round_to",
     "kernel": "load_part",
     "statistics": "given reduce",
@@ -34,6 +34,7 @@ class TritonPrinter(Printer):
         "min": "minimum({all}, PLAN)",
         "max": "maximum({all}, PLAN)",
         **{name: name + "({0})" for name in ("exponent", "pow2_floor", "pow2_ceil")},
+        "shared_division": "divide_shared({0}, {1}, PLAN)",
         "quotient": "quotient({0}, {1}, PLAN)",
         "quotient_or_zero": "quotient({0}, {1}, PLAN, NOT_NAN=True)",
         "product_or_zero": "product_or_zero({0}, {1})",

@@ -49,6 +49,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=7,
             ),
         ),
     ),

@@ -48,6 +48,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=7,
             ),
         ),
     ),

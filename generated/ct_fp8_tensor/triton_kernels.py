@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, number
+from qgen.runtime.triton.device.arithmetic import divide, divide_shared, number
 from qgen.runtime.triton.device.formats import decode, encode, round_to
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -28,8 +28,8 @@ def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     chosen_ = tl.where(rounded_ == number(0.0), number(0.0078125), rounded_)
     scale_bits_ = encode(given(chosen_, tile, 0, PLAN), TO_BF16_FACTS, PLAN)
     scale_ = decode(scale_bits_, BF16_FACTS, PLAN)
-    total_ = round_to(divide(x, scale_), TO_BF16_FACTS, PLAN) + number(0.0)
-    codes_ = encode(total_, TO_E4M3FN_FACTS, PLAN)
+    rounded_2_ = round_to(divide_shared(x, scale_, PLAN), TO_BF16_FACTS, PLAN)
+    codes_ = encode(rounded_2_ + number(0.0), TO_E4M3FN_FACTS, PLAN)
     return (codes_, scale_bits_)
 
 

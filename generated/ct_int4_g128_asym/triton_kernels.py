@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.runtime.triton.device.arithmetic import divide, maximum, minimum, number, round_even
+from qgen.runtime.triton.device.arithmetic import divide, divide_shared, maximum, minimum, number, round_even
 from qgen.runtime.triton.device.formats import decode, encode, round_to
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -34,11 +34,11 @@ def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     rounded_2_ = round_to(divide(low_, scale_), TO_BF16_FACTS, PLAN)
     rounded_3_ = round_to(number(-8.0) - rounded_2_, TO_BF16_FACTS, PLAN)
     chosen_2_ = tl.where(range_ == number(0.0), number(0.0), round_even(rounded_3_, PLAN))
+    rounded_4_ = round_to(divide_shared(x, scale_, PLAN), TO_BF16_FACTS, PLAN)
     zero_point_bits_ = encode(given(chosen_2_ + number(8.0), tile, 1, PLAN), TO_UINT4_FACTS, PLAN)
     zero_point_ = decode(zero_point_bits_, UINT4_FACTS, PLAN)
-    total_ = round_to(divide(x, scale_), TO_BF16_FACTS, PLAN) + (zero_point_ - number(8.0))
-    value_ = round_even(round_to(total_, TO_BF16_FACTS, PLAN), PLAN)
-    codes_ = encode(value_ + number(8.0), TO_UINT4_FACTS, PLAN)
+    rounded_5_ = round_to(rounded_4_ + (zero_point_ - number(8.0)), TO_BF16_FACTS, PLAN)
+    codes_ = encode(round_even(rounded_5_, PLAN) + number(8.0), TO_UINT4_FACTS, PLAN)
     return (codes_, scale_bits_, zero_point_bits_)
 
 

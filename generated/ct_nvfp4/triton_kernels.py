@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, number
+from qgen.runtime.triton.device.arithmetic import divide, divide_shared, number
 from qgen.runtime.triton.device.formats import decode, encode, round_to
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -43,7 +43,8 @@ def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     scale_bits_ = encode(given(chosen_2_, tile, 1, PLAN), TO_E4M3FN_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
     block_step_ = divide(scale_, global_scale_)
-    codes_ = encode(divide(x, block_step_) + number(0.0), TO_E2M1_FACTS, PLAN)
+    total_ = divide_shared(x, block_step_, PLAN) + number(0.0)
+    codes_ = encode(total_, TO_E2M1_FACTS, PLAN)
     return (codes_, global_scale_bits_, scale_bits_)
 
 

@@ -58,6 +58,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"global_scale": (0,), "scale": (1, "global_scale")},
                 needs=(2, 3, "global_scale", "scale"),
+                work=24,
             ),
         ),
     ),

@@ -5,7 +5,13 @@ import triton
 import triton.language as tl
 
 from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime.triton.device.arithmetic import divide, number, number_of_bits, product_or_zero
+from qgen.runtime.triton.device.arithmetic import (
+    divide,
+    divide_shared,
+    number,
+    number_of_bits,
+    product_or_zero,
+)
 from qgen.runtime.triton.device.formats import decode, encode
 from qgen.runtime.triton.device.kernel import load_part
 from qgen.runtime.triton.device.statistics import given, reduce
@@ -52,5 +58,5 @@ def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = decode(codes_, E2M1_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
-    ratio_ = divide((code_ * scale_) * (global_scale_ * shrink_), number(2688.0) * shrink_)
+    ratio_ = divide_shared((code_ * scale_) * (global_scale_ * shrink_), number(2688.0) * shrink_, PLAN)
     return ratio_

@@ -57,6 +57,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
         Variant(
@@ -77,6 +78,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
     ),

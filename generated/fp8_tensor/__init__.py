@@ -56,6 +56,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
         Variant(
@@ -76,6 +77,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
     ),

@@ -59,6 +59,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={},
                 needs=(0,),
+                work=4,
             ),
         ),
     ),

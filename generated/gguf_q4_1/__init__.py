@@ -62,6 +62,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={},
                 needs=(0, 1),
+                work=5,
             ),
         ),
     ),

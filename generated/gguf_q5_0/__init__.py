@@ -60,6 +60,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={},
                 needs=(0,),
+                work=4,
             ),
         ),
     ),

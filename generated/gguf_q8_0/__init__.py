@@ -58,6 +58,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={},
                 needs=(0,),
+                work=3,
             ),
         ),
     ),

@@ -53,6 +53,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0, 1), "zero_point": (0, "scale")},
                 needs=("scale", "zero_point"),
+                work=4,
             ),
         ),
     ),

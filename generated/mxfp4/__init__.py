@@ -50,6 +50,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
     ),

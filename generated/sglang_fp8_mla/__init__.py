@@ -58,6 +58,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
         Variant(
@@ -79,6 +80,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
     ),

@@ -54,6 +54,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={},
                 needs=(0,),
+                work=2,
             ),
         ),
         Variant(
@@ -72,6 +73,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={},
                 needs=(0,),
+                work=2,
             ),
         ),
     ),

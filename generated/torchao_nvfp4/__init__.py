@@ -54,6 +54,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"global_scale": (0,), "scale": (1, "global_scale")},
                 needs=("global_scale", "scale"),
+                work=2,
             ),
         ),
     ),

@@ -53,6 +53,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
         Variant(
@@ -71,6 +72,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0,)},
                 needs=("scale",),
+                work=2,
             ),
         ),
     ),

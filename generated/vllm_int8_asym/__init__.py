@@ -50,6 +50,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={"scale": (0, 1, 2), "zero_point": (1, "scale")},
                 needs=("scale", "zero_point"),
+                work=4,
             ),
         ),
     ),

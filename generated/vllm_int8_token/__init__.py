@@ -45,6 +45,7 @@ SCHEME = _scheme = Scheme(
                 ),
                 givable={},
                 needs=(0,),
+                work=2,
             ),
         ),
     ),

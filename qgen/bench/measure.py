@@ -68,7 +68,6 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         if not _error(theirs, x) <= 1.5 * _error(q, x):
             raise WrongResult(f"{case.label}: {name}'s result is not a quantization of its input")
         times[name] = timing.device_time(functools.partial(peer, **given), inputs, moved)
-    torch.cuda.empty_cache()  # finished graphs keep their pools until now
     return Result(case.label, case.op, case.shape, moved, limit(moved, device), times)
 
 

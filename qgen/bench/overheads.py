@@ -11,6 +11,8 @@ import qgen
 from qgen.bench import peers, timing
 from qgen.bench.cases import Case
 
+HOST_ROWS = (1, 64)
+
 
 @dataclass(frozen=True)
 class Overheads:
@@ -46,9 +48,10 @@ def overheads(case: Case, device: torch.device) -> Overheads:
         for library, peer in peers.installed(case.label).items()
         if library in ("vLLM", "sglang")
     }
-    row = x[:1].clone()
-    times = {"qgen": timing.host_time(lambda: qgen.quantize(row, name, **given))}
-    times |= {
-        library: timing.host_time(functools.partial(peer, row, **given)) for library, peer in eager.items()
-    }
+    times = {}
+    for rows in HOST_ROWS:
+        few = x[:rows].clone()
+        times[f"qgen, M={rows}"] = timing.host_time(functools.partial(qgen.quantize, few, name, **given))
+        for library, peer in eager.items():
+            times[f"{library}, M={rows}"] = timing.host_time(functools.partial(peer, few, **given))
     return Overheads(case.label, first, temporary, times)

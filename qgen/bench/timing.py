@@ -30,12 +30,12 @@ def device_time(call: Callable[[Input], Any], inputs: Sequence[Input], moved_byt
     """Microseconds a call: the median over replays of a CUDA graph of calls on each input in turn."""
     rounds = max(1, min(MAX_SETS, 3_000_000_000 // moved_bytes) // len(inputs))
     call(inputs[0])
-    graph = torch.cuda.CUDAGraph()
+    graph, pool = torch.cuda.CUDAGraph(), _pool().pool()
     # Outputs rotate too. One that was freed at once would be overwritten while still in the cache.
     outputs: collections.deque[Any] = collections.deque(maxlen=len(inputs))
     torch.cuda.synchronize()
     with torch.cuda.stream(_side_stream()):
-        graph.capture_begin()
+        graph.capture_begin(pool=pool)
         try:
             outputs.extend(call(each) for _ in range(rounds) for each in inputs)
         finally:
@@ -48,6 +48,15 @@ def device_time(call: Callable[[Input], Any], inputs: Sequence[Input], moved_byt
     torch.cuda.synchronize()
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks))
     return float(1000 * milliseconds / (rounds * len(inputs)))
+
+
+@functools.cache
+def _pool() -> torch.cuda.CUDAGraph:
+    """A graph that keeps one memory pool alive for all. Memory that is freed slows the next milliseconds."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.zeros(1, device="cuda")
+    return graph
 
 
 @functools.cache

@@ -94,7 +94,7 @@ def print_times(results: list[Result]) -> None:
 
 def _print_overheads(costs: list[Overheads]) -> None:
     callers = list(dict.fromkeys(name for cost in costs for name in cost.host_microseconds))
-    headings = ["case", "first call, s", "temporary bytes", *(f"{name} on the host, us" for name in callers)]
+    headings = ["case", "first call, s", "temporary bytes", *(f"{name}, host us" for name in callers)]
     rows = [
         [
             cost.case,

@@ -27,7 +27,8 @@ def obstacle(device: torch.device) -> str | None:
 def prepare(job: Job) -> Run:
     planned = schedule(job, shapes)
     launches = [_launcher(job, planned, each) for each in planned.passes]
-    return passes.chain(job, planned, launches, functools.partial(_zeros, device=job.device))
+    keys = functools.partial(_zeros if planned.keys_meet else _unset, device=job.device)
+    return passes.chain(job, planned, launches, keys)
 
 
 def sources(job: Job) -> list[str]:
@@ -61,7 +62,9 @@ def _launcher(job: Job, planned: Schedule, each: Pass) -> Run:
     changing = struct.Struct("=" + "".join("Q" if operand else "f4x" for operand in planned.operands))
     strides = [n * o.itemsize if o else 0 for o in planned.operands for n in (o.strides if o else range(3))]
     divisors = *divisor(each.tiles[2]), *divisor(each.tiles[1])
-    fixed = struct.pack(f"={len(strides) + 2}q7I4x", *strides, rows, columns, *divisors, blocks)
+    fixed = struct.pack(
+        f"={len(strides) + 2}q8I", *strides, rows, columns, *divisors, blocks, planned.keys_meet
+    )
     launch = driver.launcher(
         _function(kernel, unroll, job.device), blocks, threads, changing, fixed, job.device
     )
@@ -71,15 +74,20 @@ def _launcher(job: Job, planned: Schedule, each: Pass) -> Run:
     return lambda operands: launch(*[v if isinstance(v, float) else v.data_ptr() for v in operands])
 
 
+def _unset(count: int, device: torch.device) -> Callable[[], torch.Tensor]:
+    allocate = allocator([Buffer((count,), (1,), torch.int32)], device)
+    return lambda: allocate()[0]
+
+
 def _zeros(count: int, device: torch.device) -> Callable[[], torch.Tensor]:
     blocks = -(-count // CLEAR_THREADS)
     launch = driver.launcher(
         _clear(device), blocks, CLEAR_THREADS, struct.Struct("=Q"), struct.pack("=Q", count), device
     )
-    allocate = allocator([Buffer((count,), (1,), torch.int32)], device)
+    allocate = _unset(count, device)
 
     def zeros() -> torch.Tensor:
-        [keys] = allocate()
+        keys = allocate()
         launch(keys.data_ptr())
         return keys
 

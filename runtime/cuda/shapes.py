@@ -6,7 +6,6 @@ from qgen.runtime import placement
 from qgen.runtime.job import Job, Plain
 from qgen.runtime.kernel import Kernel
 from qgen.runtime.schedule import by_column
-from qgen.runtime.scheme import Variant
 from qgen.runtime.tiling import Style, Tiling
 
 # (elements in a chunk, chunks for each thread, threads, chunks along a row)
@@ -14,7 +13,7 @@ SHAPES = {
     "quantize": (16, 1, 128, 32),
     "quantize narrow": (32, 1, 128, 32),
     "quantize by column": (8, 4, 128, 32),
-    "gather": (16, 4, 256, 32),
+    "gather": (16, 4, 256, 512),
     "gather by column": (8, 8, 256, 16),
     "dequantize": (8, 2, 128, 32),
     "dequantize narrow": (16, 1, 128, 32),
@@ -26,6 +25,8 @@ HELD = 64
 """A thread takes up to this many elements before a tile takes more threads than `BUSY`."""
 BUSY = 128
 REGISTERS = 64
+LIGHT, HEAVY = 3, 10
+"""A quantizer that does more work than these needs its registers, and holds fewer elements."""
 
 
 def _shape(job: Job, gathers: bool = False) -> tuple[int, int, int, int]:
@@ -36,13 +37,7 @@ def _shape(job: Job, gathers: bool = False) -> tuple[int, int, int, int]:
         return SHAPES["dequantize" + (" records" if variant.record else " narrow" if narrow else "")]
     if gathers:
         return SHAPES["gather" + columns]
-    return SHAPES["quantize" + (" narrow" if narrow and not _weighs_candidates(variant) else columns)]
-
-
-def _weighs_candidates(variant: Variant) -> bool:
-    """Whether a quantizer keeps more than its input for each element, and so needs its registers."""
-    statistics = variant.quantizer.statistics if variant.quantizer else ()
-    return any(reduce.over == ELEMENT and not reduce.of_input for reduce in statistics)
+    return SHAPES["quantize" + (" narrow" if narrow and job.work <= HEAVY else columns)]
 
 
 def _chunks_each(job: Job, chunk: int, gathers: bool) -> int:
@@ -72,8 +67,8 @@ def style(job: Job, chunk: int, gathers: bool) -> Style:
 
 def unroll(job: Job, tiling: Tiling, gathers: bool) -> int:
     chunks, each = tiling.slots // tiling.chunk, _chunks_each(job, tiling.chunk, gathers)
-    busy = max(BUSY, _shape(job, gathers)[2])
-    while chunks // each > busy and each < MAX_UNROLL and each * tiling.chunk < HELD:
+    busy, held = max(BUSY, _shape(job, gathers)[2]), HELD if job.work <= LIGHT else HELD // 2
+    while chunks // each > busy and each < MAX_UNROLL and each * tiling.chunk < held:
         each *= 2
     return each
 

@@ -78,12 +78,14 @@ def _table(format: TableFormat) -> Static:
     size = 1 << format.bits
     thresholds = [*format.thresholds, *[math.inf] * 2 * size]
     ranked = (*format.ranked, *[0] * size)[:size]
+    ordered = format.ranked == tuple(range(len(format.ranked)))
     return Static(
         kind="table",
         bits=format.bits,
         values=_entries(format.value(code) for code in range(size)),
         steps=tuple(_entries(thresholds[(size >> step + 1) - 1 :][:size]) for step in range(format.bits)),
-        ranked=None if format.ranked == tuple(range(len(format.ranked))) else Static(entries=ranked),
+        ranked=None if ordered else Static(entries=ranked),
+        nibbles=None if ordered or size > 16 else sum(code << 4 * rank for rank, code in enumerate(ranked)),
     )
 
 

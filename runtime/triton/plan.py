@@ -135,9 +135,8 @@ class _Facts:
             if bits > 0 and shape[axis] > 1:
                 outer, inner = math.prod(shape[: axis + 1]) >> bits, math.prod(shape[axis + 1 :])
                 shape[axis] = 1 if (whole := shape[axis] == 1 << bits) else shape[axis]
-                folds.append(
-                    Static(axis=axis, bits=bits, whole=whole, outer=outer, inner=inner, shape=tuple(shape))
-                )
+                sizes = {"outer": outer, "inner": inner, "tree": (outer, *[2] * bits, inner)}
+                folds.append(Static(axis=axis, bits=bits, whole=whole, shape=tuple(shape), **sizes))
         # A plain tensor reads as zero where it ends, which changes no magnitude.
         padded = (
             reduce.of_input

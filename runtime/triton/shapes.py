@@ -8,6 +8,7 @@ from qgen.runtime.tiling import Style, Tiling
 # (elements in a tile, of those along a row, elements for each thread)
 SHAPES = {
     "quantize": (4096, 1024, 32),
+    "quantize heavy": (2048, 1024, 16),
     "quantize by column": (4096, 256, 32),
     "gather": (16384, 1024, 64),
     "gather by column": (16384, 128, 64),
@@ -17,11 +18,15 @@ MAX_SLOTS = 32768
 MAX_THREADS = 512
 HELD = 64
 """Elements for each thread, where a scheme's cells make the tile larger."""
+LIGHT, HEAVY = 4, 10
+"""A quantizer that does more work than these needs its registers, and holds fewer elements."""
 
 
 def _shape(job: Job, gathers: bool) -> tuple[int, int, int]:
     if isinstance(job.sink, Plain):
         return SHAPES["dequantize"]
+    if job.work > HEAVY and not gathers:
+        return SHAPES["quantize heavy"]
     return SHAPES[("gather" if gathers else "quantize") + (" by column" if by_column(job) else "")]
 
 
@@ -44,4 +49,4 @@ def run(kernel: Kernel) -> int:
 
 def threads(job: Job, tiling: Tiling, gathers: bool) -> int:
     slots, _, each = _shape(job, gathers)
-    return min(MAX_THREADS, tiling.slots // (each if tiling.slots <= slots else HELD))
+    return min(MAX_THREADS, tiling.slots // (HELD if tiling.slots > slots and job.work <= LIGHT else each))

@@ -46,6 +46,7 @@ def test_each_skeleton_compiles_for_every_target_and_each_scheme_for_one(arch):
         ("fp8_column", (8, 1024), "row_major"),
         ("nvfp4_4over6", (8, 1024), "swizzled_128x4"),
         ("gguf_q5_0", (8, 1024), "row_major"),
+        ("ct_fp8_channel", (8, 1024), "row_major"),
     ]
     cases = skeletons + [(name, (8, 1024), "row_major") for name in share]
     code = f"""

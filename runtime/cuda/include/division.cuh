@@ -46,8 +46,7 @@ QG_FN auto operator/(const Many<float, U, W>& ns, const Many<float, Ud, Wd>& ds)
 // outside, it keeps its sign and its side. With Operand::not_nan, zero takes the place of NaN.
 template <Operand Want = Operand::any, class Numerators, class Divisors>
 QG_FN auto quotient(const Numerators& ns, const Divisors& ds) {
-  // A branch keeps every result in registers at once, which for so many would halve the occupancy.
-  if constexpr (Numerators::chunks * Numerators::width <= 32) {
+  if constexpr (Numerators::chunks * Numerators::width <= most_across_branch) {
     if (are_moderate(ds) & none_is_huge(ns)) return corrected(ns, ds);
   }
   // A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator.
@@ -62,7 +61,9 @@ QG_FN auto quotient(const Numerators& ns, const Divisors& ds) {
 template <class As, class Bs>
 QG_FN auto product_or_zero(const As& as, const Bs& bs) {
   const auto products = as * bs;
-  if (none_is_huge(as) & none_is_huge(bs)) return products;
+  if constexpr (As::chunks * As::width <= most_across_branch) {
+    if (none_is_huge(as) & none_is_huge(bs)) return products;
+  }
   return each([](float product) { return nan_to_zero<Operand::any>(product); }, products);
 }
 

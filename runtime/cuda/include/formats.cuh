@@ -68,6 +68,7 @@ struct Float {
   static QG_FN float saturate(float v, float low, float high) {
     if (high <= largest()) return clamp(v, low, high);
     const float finite = clamp(v, Signed ? -largest() : 0.0f, largest());
+    if (Signed && largest() >= 32768.0f) return __fmaf_rn(v, two_to(-149), finite);  // only an infinity shows
     return (Signed ? fabsf(v) : v) == infinity() ? v : finite;
   }
 
@@ -265,7 +266,7 @@ template <class Format, Operand Known = Operand::any, int U, int W>
 QG_FN auto encode(const Many<float, U, W>& values, float low, float high) {
   if constexpr (W % Format::together == 0 && Format::together > 1) {
     Packed<Format::bits, U, W> codes;
-    if constexpr (Format::in_hardware && Format::bits == 16) {
+    if constexpr (Format::in_hardware && Format::bits == 16 && U * W <= most_across_branch) {
       if (high == infinity()) {  // saturation is rare: look for it afterwards
         bool finite = true;
         QG_UNROLL for (int u = 0; u < U; ++u) {

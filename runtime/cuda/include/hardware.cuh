@@ -28,6 +28,9 @@ QG_FN void follow_stream() {
 #endif
 }
 
+// Into the L2 cache, which every writer goes through: this is safe before `follow_stream`.
+QG_FN void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 #define QG_BINARY(name, type, kind, instruction)              \
   QG_FN type name(type a, type b) {                           \
     type r;                                                   \

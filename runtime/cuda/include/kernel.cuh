@@ -13,6 +13,8 @@ struct Decoded {
     template <int F> QG_FN auto field() const { return Storage::template load_field<F>(tile); }
   };
 
+  template <class Tile> static QG_FN void prefetch(const Tile&) {}
+
   template <class Tile>
   static QG_FN auto load(const Tile& tile) {
     return round<Format>(Scheme::dequantize(Context<Tile>{tile}), -infinity(), infinity());
@@ -47,7 +49,7 @@ template <class Plan>
 QG_FN void run(const Arguments<Plan::operands>& arguments) {
   const Tile<Plan> tile(arguments);
   // After another of the op's own kernels the source is known to be ready, and loading can start at once.
-  if constexpr (!Plan::source_ready) hw::follow_stream();
+  if constexpr (!Plan::source_ready) Plan::Source::prefetch(tile), hw::follow_stream();
   const auto x = Plan::Source::load(tile);
   if constexpr (Plan::source_ready) hw::follow_stream();
   Plan::Sink::store(tile, x);

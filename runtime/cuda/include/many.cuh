@@ -11,6 +11,9 @@ struct Many {
   QG_FN T operator()(int u, int v = 0) const { return at[Chunks > 1 ? u : 0][Width > 1 ? v : 0]; }
 };
 
+// A branch keeps every result in registers at once, which for more than these would halve the occupancy.
+constexpr int most_across_branch = 32;
+
 template <class T>
 QG_FN Many<T, 1, 1> one(T value) { return {{{value}}}; }
 

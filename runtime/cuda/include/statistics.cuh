@@ -181,7 +181,8 @@ struct Emit {
         if (v >= tile.count[u]) continue;
         u32* cell = reinterpret_cast<u32*>(Array::address(tile, tile.template cell<typename Array::Level>(u, v)));
         if constexpr (Op::ordered) *cell = bits_of(parts(u, v));
-        else atomicMax(cell, Op::key(parts(u, v)));
+        else if (tile.arguments.keys_meet) atomicMax(cell, Op::key(parts(u, v)));
+        else *cell = Op::key(parts(u, v));
       }
     }
     return one(0.0f);

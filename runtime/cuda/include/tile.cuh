@@ -30,6 +30,7 @@ struct Arguments {
   u64 rows, columns;
   Divisor tiles_across, tiles_down;
   u32 tiles;
+  u32 keys_meet;  // several patches may share a key, which then starts as zero
 };
 
 // Cells of `Extent` positions take 2^Bits slots each, so that they still reduce along the bits of the slot.
@@ -77,6 +78,9 @@ struct Tile {
       count[u] = !inside ? 0 : aligned || columns - column[u] >= chunk ? chunk : int(columns - column[u]);
     }
   }
+
+  // Whether this tile may start while the kernel before is still running.
+  QG_FN bool is_early() const { return blockIdx.x < (1 << 17) / threads; }
 
   // How many values of a level a thread has: among its chunks, and within a chunk.
   static constexpr u32 slots_apart = (unroll - 1) * 32 * chunk;

@@ -22,6 +22,13 @@ struct Values {
     return found;
   }
 
+  template <class Tile>
+  static QG_FN void prefetch(const Tile& tile) {
+    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
+      if (tile.count[u] && tile.is_early()) hw::prefetch(address(tile, u));
+    }
+  }
+
   // Elements that do not exist read as zero.
   template <class Tile>
   static QG_FN auto load(const Tile& tile) {

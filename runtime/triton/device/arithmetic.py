@@ -60,6 +60,16 @@ def minimum(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def max_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def min_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def limited(v: tl.tensor, HIGH: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Clamped to -HIGH..HIGH, keeping NaN."""
     if PLAN.ptx:
@@ -189,6 +199,23 @@ def corrected(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
         reciprocal = divide(number(1.0), d)
     q = n * reciprocal
     return tl.fma(tl.fma(q, d, negated(n)), negated(reciprocal), q)
+
+
+@triton.jit
+def divide_shared(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """IEEE's n / d, by the short sequence unless the tile holds something outside 2^-60..2^60."""
+    n = tl.broadcast(n, d)[0]
+    if PLAN.ptx:
+        least = tl.min(((bits_of(n) << 1) - 1).to(tl.uint32, bitcast=True), 2, keep_dims=True)  # zero wraps
+        most = tl.reduce(tl.abs(n), 2, max_keeping_nan, keep_dims=True)
+        plain = tl.min(((d >= 2.0**-60) & (d <= 2.0**60)).to(tl.int32), 2, keep_dims=True)
+        if tl.min(tl.where((least >= 0x42FFFFFF) & (most <= 2.0**60), plain, 0)) != 0:
+            q = corrected(n, d, PLAN)
+        else:
+            q = divide(n, d)
+        return q
+    else:
+        return divide(n, d)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 from qgen.runtime.triton.device.arithmetic import (
     at_least,
     bits_of,
+    by_instruction,
     from_bits,
     infinity,
     limited,
@@ -191,7 +192,9 @@ def encode_table(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr, NOT_NAN: 
             threshold = look_up(rank, FORMAT.steps[step])
         above = (held > from_bits(threshold)).to(tl.float32)
         rank = bits_of(tl.fma(above, number_of_bits(HALF >> step), from_bits(rank)))
-    if FORMAT.ranked is not None:
+    if FORMAT.nibbles is not None:
+        rank = (tl.full((1, 1, 1), FORMAT.nibbles, tl.uint64) >> (4 * rank).to(tl.uint64)).to(tl.int32) & 15
+    elif FORMAT.ranked is not None:
         rank = look_up(rank, FORMAT.ranked)
     return rank
 
@@ -234,6 +237,8 @@ def round_to(
         anchor = at_least(held, FORMAT.least_normal * (1.0 + 4.0 / LIFT), PLAN)
         rounded = tl.fma(anchor, LIFT, negated(tl.fma(anchor, LIFT, negated(held))))  # the products are exact
         return rounded if ANY_ZERO else with_sign_of(rounded, held)
+    elif PLAN.ptx and FORMAT.kind == "float" and FORMAT.native == tl.bfloat16:  # as the high half of a pair
+        return by_instruction(saturated(v, CAST, PLAN), "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
     elif FORMAT.kind == "int" and FORMAT.bits <= 16:
         return biased(v, CAST, PLAN, NOT_NAN) - 12582912.0
     else:

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from qgen.runtime.triton.device.arithmetic import bits_of, from_bits, negated, number, number_of_bits
+from qgen.runtime.triton.device.arithmetic import (
+    bits_of,
+    from_bits,
+    max_keeping_nan,
+    min_keeping_nan,
+    negated,
+    number,
+    number_of_bits,
+)
 from qgen.runtime.triton.device.tile import cell_address, cells, load_cells
 
 
@@ -27,16 +35,6 @@ def from_key(key: tl.tensor, STATISTIC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def max_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def min_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
 def fold_axis(v: tl.tensor, AXIS: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
     if HOW == "key":
         return tl.max(v, AXIS, keep_dims=True)
@@ -48,13 +46,12 @@ def fold_axis(v: tl.tensor, AXIS: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def add_pairs(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Halves the middle axis. The sum of two numbers is the one sum whose order cannot vary."""
-    pairs = tl.reshape(v, (v.shape[0], v.shape[1] // 2, 2, v.shape[2]))
+    """Along the last axis but one, of size 2. The sum of two numbers is the one whose order cannot vary."""
     if PLAN.interpreted:  # whose sum starts from +0
-        first, second = tl.split(tl.permute(pairs, (0, 1, 3, 2)))
+        first, second = tl.split(tl.trans(v))
         return first + second
     else:
-        return tl.sum(pairs, 2)
+        return tl.sum(v, len(v.shape) - 2)
 
 
 @triton.jit
@@ -63,12 +60,13 @@ def fold(v: tl.tensor, FOLD: tl.constexpr, HOW: tl.constexpr, PLAN: tl.constexpr
     if FOLD.whole and HOW != "sum":
         return fold_axis(v, FOLD.axis, HOW)
     else:
-        runs = tl.reshape(v, (FOLD.outer, 1 << FOLD.bits, FOLD.inner))
-        if HOW == "sum":
+        if HOW == "sum":  # one reshape for the whole tree, as a chain of them takes minutes to compile
+            runs = tl.reshape(v, tl.constexpr(FOLD.tree))
             for _ in tl.static_range(tl.constexpr(FOLD.bits)):
                 runs = add_pairs(runs, PLAN)
+            runs = runs[:, None, :]
         else:
-            runs = fold_axis(runs, 1, HOW)
+            runs = fold_axis(tl.reshape(v, (FOLD.outer, 1 << FOLD.bits, FOLD.inner)), 1, HOW)
         if not FOLD.whole:
             runs = tl.broadcast_to(runs, (FOLD.outer, 1 << FOLD.bits, FOLD.inner))
         return tl.reshape(runs, (FOLD.shape[0], FOLD.shape[1], FOLD.shape[2]))
