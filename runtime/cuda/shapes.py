@@ -21,11 +21,10 @@ SHAPES = {
 }
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
-HELD = 64
-"""A thread takes up to this many elements before a tile takes more threads than `BUSY`."""
-BUSY = 128
+GROWTH = ((128, 32), (256, 64))
+"""Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
 REGISTERS = 64
-LIGHT, HEAVY = 3, 10
+LIGHT, HEAVY = 4, 10
 """A quantizer that does more work than these needs its registers, and holds fewer elements."""
 
 
@@ -67,9 +66,10 @@ def style(job: Job, chunk: int, gathers: bool) -> Style:
 
 def unroll(job: Job, tiling: Tiling, gathers: bool) -> int:
     chunks, each = tiling.slots // tiling.chunk, _chunks_each(job, tiling.chunk, gathers)
-    busy, held = max(BUSY, _shape(job, gathers)[2]), HELD if job.work <= LIGHT else HELD // 2
-    while chunks // each > busy and each < MAX_UNROLL and each * tiling.chunk < held:
-        each *= 2
+    for threads, held in GROWTH if job.work <= LIGHT else GROWTH[:1]:
+        threads = max(threads, _shape(job, gathers)[2])
+        while chunks // each > threads and each < MAX_UNROLL and each * tiling.chunk < held:
+            each *= 2
     return each
 
 

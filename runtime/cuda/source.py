@@ -110,7 +110,8 @@ class _Plan:
             "aligned": kernel.aligned,
             "partial_warps": has_partial_warps(kernel),
             "backwards": kernel.backwards,
-            "source_ready": kernel.follows_own and kernel.source == Values(0),
+            "reads_ahead": kernel.source == Values(0) and (kernel.follows_own or kernel.gathers),
+            "follows_pass": kernel.follows_own,
         }
         return f"""namespace qg {{
 {"".join(self.pieces)}

@@ -49,9 +49,10 @@ template <class Plan>
 QG_FN void run(const Arguments<Plan::operands>& arguments) {
   const Tile<Plan> tile(arguments);
   // After another of the op's own kernels the source is known to be ready, and loading can start at once.
-  if constexpr (!Plan::source_ready) Plan::Source::prefetch(tile), hw::follow_stream();
+  const bool ready = Plan::reads_ahead && (Plan::follows_pass || arguments.keys_meet);
+  if (!ready) Plan::Source::prefetch(tile), hw::follow_stream();
   const auto x = Plan::Source::load(tile);
-  if constexpr (Plan::source_ready) hw::follow_stream();
+  if (ready) hw::follow_stream();
   Plan::Sink::store(tile, x);
 }
 

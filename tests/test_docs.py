@@ -1,0 +1,34 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import qgen
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", "api.md"])
+def test_python_examples_run(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {}
+    exec("\n".join(blocks(page, "python")), names)
+    assert qgen.dequantize(names["q"]).isfinite().all()
+
+
+def test_the_readmes_spec_builds():
+    [text] = blocks("README.md", "qg")
+    assert qgen.parse_spec(text)["my_nvfp4"].variants[0].names == ("codes", "global_scale", "scale")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", PAGES[page].read_text(encoding="utf-8"))
+    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
