@@ -1,4 +1,4 @@
-"""Libraries of schemes: the built-in one, and those that users load."""
+"""Libraries of schemes and producers: the built-in one, and those that users load."""
 
 import os
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ from qgen.dsl.lower import lower
 from qgen.dsl.model import Scheme
 from qgen.dsl.namespace import Namespace
 from qgen.dsl.parser import parse, parse_part
+from qgen.dsl.producers import lower_producer
+from qgen.dsl.program import LoweredProducer
 from qgen.dsl.resolve import resolve
 
 
@@ -39,6 +41,15 @@ class Library:
             self._schemes[reference] = self._checked(use)
         return self._schemes[reference]
 
+    @property
+    def producer_names(self) -> tuple[str, ...]:
+        return tuple(self._namespace.producers)
+
+    def producer(self, name: str) -> LoweredProducer:
+        declaration = self._namespace.producers[name]
+        with blaming(declaration.at):
+            return lower_producer(declaration, self._namespace)
+
     def _checked(self, use: Expr) -> Scheme:
         with blaming(use.at):
             scheme = resolve(use, self._namespace)
@@ -51,6 +62,8 @@ class Library:
                 Expander().format(Name(name, at=term.at), Scope(self._namespace))
         for name in self.names:
             self._schemes[name] = self._checked(Name(name, at=self._namespace.schemes[name].at))
+        for name in self.producer_names:
+            self.producer(name)
 
 
 @cache

@@ -188,6 +188,10 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
         description = "" if block.description is None else self._string(block.description)
         return syntax.SchemeDeclaration(name.text, parameters, parent, description, block.body, at=name.at)
 
+    def producer(self, name: Token, block: _Block) -> syntax.ProducerDeclaration:
+        description = "" if block.description is None else self._string(block.description)
+        return syntax.ProducerDeclaration(str(name), description, block.body, at=self.at(name))
+
     def _string(self, token: Token) -> str:
         try:
             return vocabulary.check_description(json.loads(token, strict=False), self.at(token))
@@ -203,11 +207,13 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
 
     def _statements(self, block: _Block) -> tuple[syntax.Statement, ...]:
         if block.description is not None:
-            raise SpecError("only a scheme has a description", self.at(block.description), "use a # comment")
+            raise SpecError(
+                "only a scheme or a producer has a description", self.at(block.description), "use a # comment"
+            )
         return block.body
 
     def setting(self, name: Token, value: Expr) -> syntax.Setting:
-        return syntax.Setting(vocabulary.setting(str(name), self.at(name)), value, at=self.at(name))
+        return syntax.Setting(vocabulary.SPELLINGS.get(name, str(name)), value, at=self.at(name))
 
     def inline_rule(self, name: Token, block: _Block) -> syntax.InlineRule:
         if name != "scale_rule":

@@ -18,20 +18,22 @@ def place(variant: Variant, code_bits: int, levels: Sequence[Level]) -> Record |
         return None
     stores = {store.name: store for store in variant.stores}
     for item in layout.items:
-        if head(item) not in (*stores, CODES, "pad"):
-            hint = "a record holds codes, stored fields and pad(bytes)"
+        if head(item) not in (*stores, CODES, "pad", "raw"):
+            hint = "a record holds codes, stored fields, pad(bytes) and raw(bytes)"
             if not head(item):
                 raise SpecError("this cannot go in a record", item.at, hint)
-            raise unknown("field", head(item), item.at, (*stores, CODES, "pad"), hint)
+            raise unknown("field", head(item), item.at, (*stores, CODES, "pad", "raw"), hint)
     held = {head(item): stores[head(item)] for item in layout.items if head(item) in stores}
     span = _span(layout, variant.block, list(held.values()), levels)
     sources = {CODES: (code_bits, span)}
     sources |= {name: (store.format.bits, span // store.level.columns) for name, store in held.items()}
     placer = _Placer(sources)
     for item in layout.items:
+        if placer.raw:
+            raise SpecError("nothing can follow a record's raw bytes", item.at, "put raw(bytes) last")
         placer.add(item)
     placer.check_complete(layout)
-    return Record(span, placer.end // 8, tuple(placer.pieces))
+    return Record(span, placer.end // 8, tuple(placer.pieces), placer.raw)
 
 
 def _check_dense(variant: Variant, bits: int) -> None:
@@ -78,15 +80,16 @@ class _Placer:
         self.sources = sources
         """The width of each source's values, and how many a record has."""
         self.pieces: list[Piece] = []
-        self.end = 0
+        self.end = self.raw = 0
         self._placed: dict[str, set[int]] = {source: set() for source in sources}
         self._owners: dict[int, str] = {}
         self._terms = 0
 
     def add(self, item: Expr) -> None:
-        if head(item) == "pad":
+        if head(item) in ("pad", "raw") and head(item) not in self.sources:
             size = arguments(item, ("bytes",), required=1)["bytes"]
-            self.end += 8 * integer_in(size, 1, limits.RECORD_BYTES, "the padding")
+            count = integer_in(size, 1, limits.RECORD_BYTES, "the padding")
+            self.end, self.raw = self.end + 8 * count, count * (head(item) == "raw")
         else:
             self._add_piece(item, head(item))
         self._check_size(self.end, item)

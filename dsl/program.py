@@ -33,7 +33,13 @@ Op = Literal[
     "round",  # detail: a Cast; encode, then decode
     "round_input",  # round to the dtype of the tensor being quantized, as Cast.to does
     "reduce",  # detail: a Reduction
+    # Only in producers.
+    "count",  # the number of elements in a row
+    "narrow",  # round to the input's dtype as PyTorch does, overflowing to infinity
+    "exp", "log", "erf", "rsqrt", "sigmoid",  # approximate: backends may differ in the last bits
 ]  # fmt: skip
+
+APPROXIMATE: tuple[Op, ...] = ("exp", "log", "erf", "rsqrt", "sigmoid")
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,8 @@ class Program:
 
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
-    """Quantizing: the bits of the codes, then of each field. Dequantizing: the value."""
+    """Quantizing: the bits of the codes, then of each field. Dequantizing: the value.
+    Producing: the value, then the new residual if there is one."""
 
 
 @dataclass(frozen=True)
@@ -114,3 +121,12 @@ class Lowered:
     """A spec that stands alone and says the same, with rules, parents and parameters resolved."""
     branches: tuple[Branch, ...]
     """The default branch comes first."""
+
+
+@dataclass(frozen=True)
+class LoweredProducer:
+    name: str
+    description: str
+    inputs: tuple[Input, ...]
+    """`x`, or `gate` and `up`; then `residual` if it is used; then the declared ones that it reads."""
+    program: Program

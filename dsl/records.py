@@ -24,6 +24,8 @@ class Record:
     span: int
     size: int
     pieces: tuple[Piece, ...]
+    raw: int = 0
+    """How many of the last bytes are the caller's to fill."""
 
     def pieces_of(self, source: str) -> tuple[Piece, ...]:
         return tuple(piece for piece in self.pieces if piece.source == source)

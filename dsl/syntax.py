@@ -79,4 +79,11 @@ class SchemeDeclaration(Located):
     body: tuple[Statement, ...]
 
 
-Declaration = FormatDeclaration | RuleDeclaration | SchemeDeclaration
+@dataclass(frozen=True)
+class ProducerDeclaration(Located):
+    name: str
+    description: str
+    body: tuple[Statement, ...]
+
+
+Declaration = FormatDeclaration | RuleDeclaration | SchemeDeclaration | ProducerDeclaration

@@ -9,6 +9,11 @@ from qgen.dsl.errors import Location, SpecError, beyond_limit, unknown
 SETTINGS = ("dtype", "granularity", "qmax", "qmin", "scale_rule", "scale_format", "encode", "decode")
 SPELLINGS = {"fp8_max": "qmax", "fp8_min": "qmin", "scale_dtype": "scale_format"}
 
+TENSORS = ("x", "gate", "up", "residual")
+"""What a producer reads without declaring it."""
+RESULTS = ("value", "new_residual")
+"""A producer's settings."""
+
 STATISTICS = ("amax", "lo", "hi", "peak", "count")
 FACTS = ("qmax", "qmin", "emax", "mantissa_bits")
 CONSTANTS = ("inf", "nan", "true", "false")
@@ -25,7 +30,7 @@ MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down")
 # Schemes, fields and inputs become keyword arguments and attributes, beside these.
 OPTIONS = (
     "x", "scheme", "scale_layout", "backend", "arch", "out", "dtype", "codes", "shape",
-    "device", "nbytes", "parts", "self", "to", "variant", "with_layout",
+    "device", "nbytes", "parts", "self", "to", "variant", "with_layout", "valid_rows",
 )  # fmt: skip
 
 
@@ -48,9 +53,9 @@ def check_name(kind: str, name: str, at: Location) -> str:
         raise SpecError(f"{name!r} cannot be a name", at, hint)
     if keyword.iskeyword(name):
         reason = "a Python keyword"
-    elif kind in ("scheme", "store", "input") and name in OPTIONS:
+    elif kind in ("scheme", "producer", "store", "input") and name in OPTIONS:
         reason = "an option of qgen.quantize or an attribute of its result"
-    elif kind != "scheme" and name in VALUES:
+    elif kind not in ("scheme", "producer") and name in VALUES:
         reason = "a built-in value"
     elif kind in ("let", "store", "input", "choose") and name in (*SETTINGS, *SPELLINGS, "record", "pad"):
         reason = "a word of the language"

@@ -113,6 +113,8 @@ class _Reader:
                 yield from (self.rule(*entry) for entry in self.entries(node, name).values())
             elif name == "schemes":
                 yield from (self.scheme(*entry) for entry in self.entries(node, name).values())
+            elif name == "producers":
+                yield from (self.producer(*entry) for entry in self.entries(node, name).values())
             elif isinstance(node, MappingNode):
                 yield self.scheme(key, node)
             else:
@@ -138,12 +140,25 @@ class _Reader:
         entries = self.entries(node, name.text)
         parameters += self.parameters(entries)
         parent = self.expr(entries.pop("extends")[1]) if "extends" in entries else None
-        description = ""
-        if "description" in entries:
-            text = self.scalar(entries.pop("description")[1])
-            description = vocabulary.check_description(text.value, self.at(text))
-        body = self.statements(entries)
+        description, body = self.description(entries), self.statements(entries)
         return syntax.SchemeDeclaration(name.text, parameters, parent, description, body, at=name.at)
+
+    def producer(self, key: ScalarNode, node: Node) -> syntax.ProducerDeclaration:
+        entries = self.entries(node, key.value)
+        description = self.description(entries)
+        results = tuple(
+            syntax.Setting(name, self.expr(value), at=self.at(inner))
+            for name, (inner, value) in entries.items()
+            if name not in _SECTIONS
+        )
+        sections = self.statements({name: entry for name, entry in entries.items() if name in _SECTIONS})
+        return syntax.ProducerDeclaration(key.value, description, sections + results, at=self.at(key))
+
+    def description(self, entries: _Entries) -> str:
+        if "description" not in entries:
+            return ""
+        text = self.scalar(entries.pop("description")[1])
+        return vocabulary.check_description(text.value, self.at(text))
 
     def heading(self, key: ScalarNode) -> Heading:
         return self.parse("heading", key) if "(" in key.value else (Name(key.value, at=self.at(key)), ())

@@ -10,13 +10,13 @@ import tempfile
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 
 from qgen.dsl import library
 from qgen.dsl.lower import lower
 from qgen.dsl.program import Lowered
 from qgen.runtime import cache
-from qgen.runtime.scheme import Scheme
-from qgen.templates.render import STAMP, render, render_index
+from qgen.templates.render import STAMP, Unit, render, render_index
 
 BUILT_INS = (Path(__file__).parent / "generated").resolve()
 
@@ -32,25 +32,26 @@ class BuildError(ValueError):
 
 def built_in_files() -> Files:
     found = library.builtins()
-    return _files([lower(found.scheme(name)) for name in found.names]) | {
-        Path("__init__.py"): render_index(found.names)
-    }
+    return _files(_units(found)) | {Path("__init__.py"): render_index(found.names, found.producer_names)}
 
 
 def spec_files(specs: Iterable[str | os.PathLike[str]]) -> Files:
-    schemes: dict[str, tuple[str, Lowered]] = {}
+    units: dict[str, tuple[str, Unit]] = {}
     for spec in specs:
-        found = library.load(spec)
-        for name in found.names:
-            lowered = lower(found.scheme(name))
-            earlier, other = schemes.setdefault(name, (str(spec), lowered))
+        for lowered in _units(library.load(spec)):
+            earlier, other = units.setdefault(lowered.name, (str(spec), lowered))
             if other != lowered:
-                raise BuildError(f"{earlier} and {spec} both declare a scheme named {name}")
-    return _files(lowered for _, lowered in schemes.values())
+                kind = "scheme" if isinstance(lowered, Lowered) else "producer"
+                raise BuildError(f"{earlier} and {spec} both declare a {kind} named {lowered.name}")
+    return _files(lowered for _, lowered in units.values())
 
 
-def _files(schemes: Iterable[Lowered]) -> Files:
-    return {Path(lowered.name, name): text for lowered in schemes for name, text in render(lowered).items()}
+def _units(found: library.Library) -> list[Unit]:
+    return [*(lower(found.scheme(name)) for name in found.names), *map(found.producer, found.producer_names)]
+
+
+def _files(units: Iterable[Unit]) -> Files:
+    return {Path(lowered.name, name): text for lowered in units for name, text in render(lowered).items()}
 
 
 def stale(files: Files, folder: Path) -> list[Path]:
@@ -101,7 +102,7 @@ def _is_generated(path: Path) -> bool:
     return text is not None and (not text or STAMP.encode() in text[:80])
 
 
-def build_and_import(lowered: Lowered) -> Scheme:
+def build_and_import(lowered: Unit) -> ModuleType:
     """The package is named by its contents, so that an edited spec or a newer qgen never meets an old one."""
     files = render(lowered)
     name = f"qgen_scheme_{cache.digest(*files.values())[:24]}"
@@ -116,8 +117,7 @@ def build_and_import(lowered: Lowered) -> Scheme:
             module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
             sys.modules[name] = module
-    scheme: Scheme = sys.modules[name].SCHEME
-    return scheme
+    return sys.modules[name]
 
 
 def _fill(folder: Path, files: Mapping[str, str]) -> Path:

@@ -1,4 +1,4 @@
-"""Finding schemes: built-in ones by name, and users' by their spec. Only the second needs the compiler."""
+"""Finding schemes and producers: built-in ones by name, and with the compiler, users' by their spec."""
 
 import functools
 import importlib
@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from qgen.generated import NAMES
+from qgen.generated import NAMES, PRODUCERS
+from qgen.runtime.producer import Producer, find_producers_with
 from qgen.runtime.scheme import Scheme, find_names_with
 
 if TYPE_CHECKING:
@@ -26,6 +27,14 @@ class Spec(Mapping[str, Scheme]):
                 raise KeyError(f"the spec has no scheme {reference!r}; it has {', '.join(self) or 'none'}")
             self._built[reference] = _build(self._library, reference)
         return self._built[reference]
+
+    @functools.cached_property
+    def producers(self) -> dict[str, Producer]:
+        """The spec's producers by name."""
+        from qgen.build import build_and_import
+
+        names = self._library.producer_names
+        return {name: build_and_import(self._library.producer(name)).PRODUCER for name in names}
 
     def __contains__(self, name: object) -> bool:
         return name in self._library.names
@@ -56,6 +65,19 @@ def scheme(reference: str) -> Scheme:
     return _build(library.builtins(), reference)
 
 
+def producers() -> list[str]:
+    """The names of the built-in producers."""
+    return list(PRODUCERS)
+
+
+def producer(name: str) -> Producer:
+    """A built-in producer, such as "rms_norm"."""
+    if name not in PRODUCERS:
+        raise ValueError(f"there is no built-in producer {name!r}; they are {', '.join(PRODUCERS)}")
+    found: Producer = importlib.import_module(f"qgen.generated.{name}").PRODUCER
+    return found
+
+
 def load_spec(path: str | os.PathLike[str]) -> Spec:
     """The schemes of a .qg, .yaml or .yml file. A bad spec raises `SpecError`."""
     from qgen.dsl import library
@@ -74,7 +96,9 @@ def _build(library: "Library", reference: str) -> Scheme:
     from qgen.build import build_and_import
     from qgen.dsl.lower import lower
 
-    return build_and_import(lower(library.scheme(reference)))
+    built: Scheme = build_and_import(lower(library.scheme(reference))).SCHEME
+    return built
 
 
 find_names_with(scheme)
+find_producers_with(producer)

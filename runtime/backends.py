@@ -24,8 +24,8 @@ class Backend(Protocol):
     def obstacle(self, device: torch.device) -> str | None:
         """Why this backend cannot run on `device`, if it cannot."""
 
-    def prepare(self, job: Job) -> Run:
-        """Compile what the job needs."""
+    def prepare(self, *jobs: Job) -> Run:
+        """Compile what the jobs need. Two that do not touch each other's memory may share a launch."""
 
 
 class Compiler(Backend, Protocol):
@@ -34,8 +34,8 @@ class Compiler(Backend, Protocol):
     def sources(self, job: Job) -> list[str]:
         """Files that stand alone, and together hold the job's kernels."""
 
-    def compile_for(self, job: Job) -> list[bytes]:
-        """Each kernel's machine code for `job.arch`, which need not be present."""
+    def compile_for(self, *jobs: Job) -> list[bytes]:
+        """Each launch's machine code for the jobs' `arch`, which need not be present."""
 
 
 def load(name: str) -> Backend:

@@ -10,7 +10,7 @@ from qgen.runtime import given as given_values
 from qgen.runtime import shapes, storage
 from qgen.runtime.devices import arch_of, check_arch
 from qgen.runtime.dtypes import check_value_dtype, field_dtype
-from qgen.runtime.job import Job, Operand, Plain, Quantized
+from qgen.runtime.job import Job, Operand, Plain, Quantized, ValidRows
 from qgen.runtime.layouts import Buffer, field_layouts
 from qgen.runtime.scheme import Scheme, Variant, resolve
 from qgen.runtime.tensor import QuantizedTensor
@@ -37,7 +37,8 @@ def quantizing(
 ) -> Call:
     """`source` may be on the meta device, to see what a call would run."""
     check_value_dtype(dtype, "x" if isinstance(source, torch.Tensor) else "dtype")
-    shape, device, given = tuple(source.shape), source.device, given or {}
+    shape, device, given = tuple(source.shape), source.device, dict(given or {})
+    valid_rows = given.pop(given_values.VALID_ROWS, None)
     variant = resolve(scheme).on(check_arch(arch) or arch_of(device))
     if out is not None:
         _check_out(out, variant, shape, device, scale_layout, arch)
@@ -53,13 +54,15 @@ def quantizing(
     job = Job(
         size=shapes.matrices_of(shape),
         dtype=dtype,
-        source=_plain(source) if isinstance(source, torch.Tensor) else _stored(source),
+        source=plain(source) if isinstance(source, torch.Tensor) else _stored(source),
         sink=_quantized(variant, scale_layout, parts),
         given={name: operand for name, (operand, _) in planned.items()},
         device=device,
         arch=arch or arch_of(device),
+        routing=None if valid_rows is None else _valid_rows(valid_rows, shape, device),
     )
-    return Call(job, buffers, [convert for _, convert in planned.values()])
+    converters = [convert for _, convert in planned.values()]
+    return Call(job, buffers, converters if valid_rows is None else [*converters, lambda counts: counts])
 
 
 def dequantizing(
@@ -75,19 +78,44 @@ def dequantizing(
             )
         if out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}")
-        _check_writable(out, "out")
-    sink = _plain(storage.allocate([buffer], torch.device("meta"))[0] if out is None else out)
+        check_writable(out, "out")
+    sink = plain(storage.allocate([buffer], torch.device("meta"))[0] if out is None else out)
     arch = check_arch(arch) or arch_of(q.device)
     return Call(Job(shapes.matrices_of(shape), dtype, _stored(q), sink, {}, q.device, arch), [buffer], [])
 
 
-def _plain(tensor: torch.Tensor) -> Plain:
+def plain(tensor: torch.Tensor) -> Plain:
     matrix, row, column = shapes.matrix_strides(tensor.shape, tensor.stride())
     leading = zip(tensor.shape[:-2], tensor.stride(), strict=False)
     scattered = tuple(pair for pair in leading if pair[0] > 1) if matrix is None else ()
     return Plain(
-        Operand((matrix or 0, row, column), tensor.element_size(), tensor.data_ptr() % 16), scattered
+        Operand((matrix or 0, row, column), tensor.element_size(), tensor.data_ptr() % 16),
+        tensor.dtype,
+        scattered,
     )
+
+
+def indices(tensor: torch.Tensor, argument: str, device: torch.device, rank: int) -> Operand:
+    """A tensor of integers that kernels read, as [matrices, columns]."""
+    storage.check_tensor(tensor, argument)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{argument} must be int32 or int64, not {tensor.dtype}")
+    if tensor.ndim != rank or tensor.device != device:
+        raise ValueError(
+            f"{argument} must be {rank}-D on {device}, not {list(tensor.shape)} on {tensor.device}"
+        )
+    return Operand((tensor.stride(0), 0, tensor.stride(-1)), tensor.element_size(), tensor.data_ptr() % 16)
+
+
+def _valid_rows(counts: torch.Tensor, shape: shapes.Shape, device: torch.device) -> ValidRows:
+    storage.check_tensor(counts, "valid_rows")
+    if len(shape) < 2 or shapes.squeezed(counts.shape) != shapes.squeezed(shape[:-2]):
+        raise ValueError(
+            f"valid_rows must have a count for each matrix of {list(shape)}, not shape {list(counts.shape)}"
+        )
+    if len(shapes.squeezed(counts.shape)) > 1 and not counts.is_contiguous():
+        raise ValueError("valid_rows must be contiguous when it has several dimensions")
+    return ValidRows(indices(counts.view(-1), "valid_rows", device, 1))
 
 
 def _stored(q: QuantizedTensor) -> Quantized:
@@ -137,9 +165,9 @@ def _check_out(
     if held != shape and not padded:
         raise ValueError(f"out must have shape {list(shape)}, or that with more rows; not {list(held)}")
     for name, part in out.parts.items():
-        _check_writable(part, f"out.{name}")
+        check_writable(part, f"out.{name}")
 
 
-def _check_writable(tensor: torch.Tensor, argument: str) -> None:
+def check_writable(tensor: torch.Tensor, argument: str) -> None:
     if shapes.overlaps_itself(tensor.shape, tensor.stride()):
         raise ValueError(f"{argument} has elements that share memory (strides {tensor.stride()})")

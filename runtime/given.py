@@ -17,7 +17,22 @@ from qgen.runtime.scheme import Variant
 from qgen.runtime.shapes import Shape
 from qgen.runtime.storage import check_tensor
 
+Given = torch.Tensor | float | None
 Convert = Callable[[Any], torch.Tensor | float]
+
+VALID_ROWS = "valid_rows"
+"""It travels with the given values, and last, as it is the last operand."""
+
+
+class UnknownName(TypeError):
+    pass
+
+
+def present(given: Mapping[str, Given], valid_rows: torch.Tensor | None = None) -> dict[str, Given]:
+    found: dict[str, Given] = {name: value for name, value in given.items() if value is not None}
+    if valid_rows is not None:
+        found[VALID_ROWS] = valid_rows
+    return found
 
 
 def check_names(variant: Variant, given: Mapping[str, object]) -> None:
@@ -27,7 +42,7 @@ def check_names(variant: Variant, given: Mapping[str, object]) -> None:
         if any(field.name == name for field in variant.fields):
             raise ValueError(f"{name} cannot be given to {variant.scheme}, whose encode does not read it")
         takes = ", ".join(variant.arguments) or "none"
-        raise TypeError(f"{variant.scheme} has no input or field {name}; it takes {takes}")
+        raise UnknownName(f"{variant.scheme} has no input or field {name}; it takes {takes}")
     for declared in variant.inputs:
         if declared.default is None and declared.name not in given:
             raise TypeError(f"{variant.scheme} needs the input {declared.name}")

@@ -11,6 +11,7 @@ import torch
 
 from qgen.runtime import storage
 from qgen.runtime.devices import arch_of, check_arch
+from qgen.runtime.producer import Producer, resolve_producer
 from qgen.runtime.scheme import VARIANTS, Scheme, resolve
 from qgen.runtime.tensor import QuantizedTensor, assemble
 from qgen.runtime.tracing import constant_when_traced, key_of
@@ -21,6 +22,13 @@ _library.define(f"quantize({_COMMON}, Tensor[] given) -> Tensor[]")
 _library.define(f"quantize_into({_COMMON}, Tensor[] given, Tensor(a!)[] out, SymInt[] out_shape) -> ()")
 _library.define(f"dequantize({_COMMON}) -> Tensor")
 _library.define(f"dequantize_into({_COMMON}, Tensor(a!) out) -> ()")
+_library.define(
+    "produce(Tensor x, SymInt[] shape, str options, Tensor[] given, Tensor(a!)[] residual) -> Tensor[]"
+)
+_library.define("call(str options, SymInt[] sizes, Tensor[] read, Tensor(a!)[] written) -> ()")
+
+CALLS: dict[str, Callable[..., Any]] = {}
+"""Ops that only fill their arguments, by name."""
 
 
 def quantize(
@@ -38,10 +46,7 @@ def quantize(
     key, names = _branch(key_of(scheme), source.device, arch)
     into = None if out is None else (out._key, out.scale_layout)
     options = _options(stored, backend, arch, key, scale_layout, into, tuple(given))
-    values = [
-        v if isinstance(v, torch.Tensor) else torch.full((), v, dtype=torch.float32, device=source.device)
-        for v in given.values()
-    ]
+    values = [_as_tensor(value, source.device) for value in given.values()]
     if out is None:
         made = torch.ops.qgen.quantize(parts, source.shape, dtype, options, values)
         return assemble(key, names, made, source.shape, scale_layout)
@@ -57,6 +62,62 @@ def dequantize(
         return torch.ops.qgen.dequantize(q._parts, q.shape, dtype, options)  # type: ignore[no-any-return]
     torch.ops.qgen.dequantize_into(q._parts, q.shape, dtype, options, out)
     return out
+
+
+def produce(
+    x: torch.Tensor,
+    producer: Producer | str,
+    scheme: Scheme | str,
+    scale_layout: str,
+    backend: str | None,
+    arch: str | None,
+    out: QuantizedTensor | None,
+    given: Mapping[str, Any],
+) -> QuantizedTensor:
+    producer = producer.key if isinstance(producer, Producer) else producer
+    (gated, writes_back), (key, names) = _form(producer), _branch(key_of(scheme), x.device, arch)
+    written = {name: v for name, v in given.items() if name == "residual" and writes_back}
+    read = {name: _as_tensor(v, x.device) for name, v in given.items() if name not in written}
+    if out is not None:
+        settings = {"scheme": key_of(scheme), "scale_layout": scale_layout, "backend": backend, "arch": arch}
+        call("produce", {"x": x, **read}, {"out": out, **written}, producer=producer, **settings)
+        return out
+    shape = torch.Size((*x.shape[:-1], x.shape[-1] // 2)) if gated else x.shape
+    options = _options(producer, backend, arch, key, scale_layout, (*read, *written))
+    made = torch.ops.qgen.produce(x, shape, options, list(read.values()), list(written.values()))
+    return assemble(key, names, made, shape, scale_layout)
+
+
+def call(name: str, read: Mapping[str, Any], written: Mapping[str, Any], **settings: str | None) -> None:
+    """`CALLS[name]`, with these as its keyword arguments: tensors, quantized tensors, numbers or None."""
+    device = next(iter(written.values())).device
+    forms: list[tuple[str, str | None, str | None, int]] = []
+    sizes: list[int] = []
+    lists: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
+    for arguments, tensors in zip((read, written), lists, strict=True):
+        for argument, value in arguments.items():
+            if isinstance(value, QuantizedTensor):
+                forms.append((argument, value._key, value.scale_layout, len(value.shape)))
+                sizes.extend(value.shape)
+                tensors.extend(value._parts)
+            else:
+                forms.append((argument, None, None, int(value is not None)))
+                tensors.extend(() if value is None else (_as_tensor(value, device),))
+    torch.ops.qgen.call(_options(name, tuple(forms), tuple(settings.items())), sizes, *lists)
+
+
+def _as_tensor(value: Any, device: torch.device) -> torch.Tensor:
+    return (
+        value
+        if isinstance(value, torch.Tensor)
+        else torch.full((), value, dtype=torch.float32, device=device)
+    )
+
+
+@constant_when_traced
+def _form(producer: str) -> tuple[bool, bool]:
+    found = resolve_producer(producer)
+    return found.gated, found.writes_back
 
 
 @constant_when_traced
@@ -101,19 +162,48 @@ def register(
         return values if out is None else None
 
     def fake_encode(source: Any, shape: Any, dtype: torch.dtype, options: str, given: Any) -> Any:
-        key, scale_layout = json.loads(options)[3:5]
-        return storage.allocate(storage.buffers(VARIANTS[key], tuple(shape), scale_layout), source[0].device)
+        return _fake_parts(options, shape, source[0].device)
 
     def fake_decode(source: Any, shape: Any, dtype: torch.dtype, options: str) -> Any:
         return source[0].new_empty(shape, dtype=dtype)
 
-    bodies: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-        "quantize": (encode, fake_encode),
-        "quantize_into": (encode, lambda *_: None),
-        "dequantize": (decode, fake_decode),
-        "dequantize_into": (decode, lambda *_: None),
-    }
-    for name, (body, fake) in bodies.items():
-        _library.impl(name, body, "CompositeExplicitAutograd")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"qgen::{name}", fake, lib=_library)
+    _define("quantize", encode, fake_encode)
+    _define("quantize_into", encode)
+    _define("dequantize", decode, fake_decode)
+    _define("dequantize_into", decode)
+
+
+def register_producer(fused_quantize: Callable[..., QuantizedTensor]) -> None:
+    def body(x: torch.Tensor, shape: Any, options: str, given: Any, residual: Any) -> Any:
+        producer, backend, arch, key, scale_layout, names = json.loads(options)
+        rest = dict(zip(names, (*given, *residual), strict=True), backend=backend, arch=arch)
+        return fused_quantize(x, producer, VARIANTS[key].scheme, scale_layout=scale_layout, **rest)._parts
+
+    _define("produce", body, lambda x, shape, options, *_: _fake_parts(options, shape, x.device))
+    CALLS["produce"] = fused_quantize
+
+
+def _call(options: str, sizes: list[int], read: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+    name, forms, settings = json.loads(options)
+    extents, tensors, arguments = iter(sizes), iter((*read, *written)), dict(settings)
+    for argument, key, scale_layout, rank in forms:
+        if key is None:
+            arguments[argument] = next(tensors) if rank else None
+        else:
+            parts, shape = [next(tensors) for _ in VARIANTS[key].names], [next(extents) for _ in range(rank)]
+            arguments[argument] = _wrap((key, scale_layout), parts, shape)
+    CALLS[name](**arguments)
+
+
+def _fake_parts(options: str, shape: Sequence[int], device: torch.device) -> list[torch.Tensor]:
+    key, scale_layout = json.loads(options)[3:5]
+    return storage.allocate(storage.buffers(VARIANTS[key], tuple(shape), scale_layout), device)
+
+
+def _define(name: str, body: Callable[..., Any], fake: Callable[..., Any] = lambda *_: None) -> None:
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"qgen::{name}", fake, lib=_library)
+
+
+_define("call", _call)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from qgen.runtime.layouts import Layout
+from qgen.runtime.producer import Producer
 from qgen.runtime.scheme import Variant
 from qgen.runtime.shapes import Triple
 
 Run = Callable[[list[Any]], None]
-"""Takes the source's tensors, the sink's, and then each given tensor or number. It may extend the list."""
+"""Takes a tensor or a number for each of a job's operands. It may extend the list."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,14 @@ class Operand:
     itemsize: int
     address: int = 0
     """Its first byte's, modulo 16."""
+    outer: int = 0
+    """The stride of a paged cache's blocks, or of the parts of a sink that a list of sources fills."""
 
 
 @dataclass(frozen=True)
 class Plain:
     values: Operand
+    dtype: torch.dtype
     scattered: tuple[tuple[int, int], ...] = ()
     """(size, stride) of each leading dimension, where no one stride steps through the matrices."""
 
@@ -44,17 +48,86 @@ class Quantized:
 
 
 @dataclass(frozen=True)
+class Produced:
+    producer: Producer
+    tensors: dict[str, Plain]
+    """The inputs that vary along a row, read in their own dtypes."""
+    given: dict[str, Operand | None]
+    """The others: fp32 arrays, and None for a number."""
+
+    @property
+    def operands(self) -> tuple[Operand | None, ...]:
+        return (*(plain.values for plain in self.tensors.values()), *self.given.values())
+
+
+@dataclass(frozen=True)
+class ValidRows:
+    """Only so many rows of each matrix count. The others read as zero, and are not written."""
+
+    counts: Operand
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.counts,)
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The sink is a paged cache. Each matrix goes to its slot, unless the cache has no such slot."""
+
+    slots: Operand
+    blocks: int
+    block_size: int
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.slots,)
+
+
+@dataclass(frozen=True)
+class BlockTable:
+    """The source is a paged cache, and the matrices are `length` for each row of the table.
+
+    One that is past its sequence's end, or in a block that the cache lacks, reads as zero.
+    """
+
+    table: Operand
+    lengths: Operand | None
+    blocks: int
+    block_size: int
+    length: int
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.table, self.lengths) if self.lengths else (self.table,)
+
+
+@dataclass(frozen=True)
+class Members:
+    """Each of the source's operands is a list of so many tensors, which fill the sink one after another."""
+
+    count: int
+    operands: tuple[Operand, ...] = ()
+
+
+@dataclass(frozen=True)
 class Job:
     size: Triple
     dtype: torch.dtype
     """That of the values on their way from the source to the sink."""
-    source: Plain | Quantized
+    source: Plain | Quantized | Produced
     sink: Plain | Quantized
     given: dict[str, Operand | None]
     """fp32 arrays; None for a number."""
     device: torch.device
     arch: str | None
     """Whose casts to use: the device's, unless the caller named another."""
+    routing: ValidRows | Slots | BlockTable | Members | None = None
+
+    @property
+    def operands(self) -> tuple[Operand | None, ...]:
+        routing = self.routing.operands if self.routing else ()
+        return (*self.source.operands, *self.sink.operands, *self.given.values(), *routing)
 
     @property
     def variants(self) -> list[Variant]:

@@ -1,11 +1,13 @@
 """A kernel as data: all that is fixed when it is compiled, for either GPU backend to spell."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
-from qgen.dsl.levels import Level
+from qgen.dsl.levels import HEAD, Level
 from qgen.runtime.layouts import Digits
+from qgen.runtime.producer import Producer
 from qgen.runtime.scheme import Variant
 from qgen.runtime.tiling import Tiling
 
@@ -28,6 +30,7 @@ class Values:
     """A plain tensor. `offsets` is the operand that lists where its matrices start, if a stride cannot."""
 
     operand: int
+    dtype: torch.dtype
     offsets: int | None = None
 
 
@@ -45,6 +48,40 @@ class Storage:
 @dataclass(frozen=True)
 class ByValue:
     operand: int
+
+
+Passed = Values | Cells | ByValue | None
+"""What a caller passed for an input or a field."""
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A producer's values."""
+
+    producer: Producer
+    inputs: tuple[Passed, ...]
+
+    @property
+    def tensors(self) -> list[Values]:
+        return [each for each in self.inputs if isinstance(each, Values)]
+
+    @property
+    def written(self) -> Passed:
+        """The residual, if the producer replaces it."""
+        return self.inputs[self.producer.names.index("residual")] if self.producer.writes_back else None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How rows are found or masked on the device. The job's routings say what each kind means."""
+
+    kind: Literal["valid rows", "slots", "block table", "members"]
+    indices: tuple[int, ...]
+    """The operands that it reads."""
+    routed: tuple[int, ...] = ()
+    """Those that lie in the cache, or in the list."""
+    capacity: int = 0
+    """The longest list."""
 
 
 @dataclass(frozen=True)
@@ -66,15 +103,16 @@ class Emit:
 
 @dataclass(frozen=True)
 class Kernel:
-    source: Values | Storage
+    source: Values | Storage | Computed
     sink: Values | Storage
+    routing: Routing | None
     dtype: torch.dtype
     tiling: Tiling
     operands: tuple[int, ...]
     """The item size of each; 0 for a number."""
-    given: tuple[Cells | ByValue | None, ...]
+    given: tuple[Passed, ...]
     statistics: tuple[InTile | Emit | Cells | None, ...]
-    """How each of the sink's is had: Cells are fetched, and None is not needed."""
+    """How each is had, the producer's first: Cells are fetched, and None is not needed."""
     aligned: bool
     """Rows are contiguous and are made of whole, aligned vectors."""
     wide: bool
@@ -93,7 +131,17 @@ class Kernel:
         )
 
     @property
+    def produced(self) -> int:
+        """How many of the statistics are the producer's."""
+        return len(self.source.producer.statistics) if isinstance(self.source, Computed) else 0
+
+    @property
+    def skips_tiles(self) -> bool:
+        """Whether a tile with no valid row may stop at once, unless it is a matrix's first."""
+        return not self.gathers and not any(HEAD in variant.levels for variant in self.variants)
+
+    @property
     def name(self) -> str:
         if isinstance(self.sink, Values):
-            return "qgen_dequantize"
+            return "qgen_copy" if isinstance(self.source, Values) else "qgen_dequantize"
         return "qgen_statistics" if self.gathers else "qgen_quantize"

@@ -1,8 +1,4 @@
-"""Quantize, dequantize and requantize.
-
-Checking and planning a call takes far longer than launching it, so each kind of call is planned once. The
-key of a plan holds everything about the arguments that the plan depends on.
-"""
+"""Quantize, dequantize and requantize."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -10,19 +6,14 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from qgen.runtime import backends, calls, graph_ops
+from qgen.runtime import calls, graph_ops, plans
 from qgen.runtime.calls import Call, Source
-from qgen.runtime.job import Job, Quantized, Run
-from qgen.runtime.reference import backend as reference
+from qgen.runtime.given import Given, present
+from qgen.runtime.job import Quantized
 from qgen.runtime.schedule import Unfusable
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.storage import allocator, check_tensor
 from qgen.runtime.tensor import QuantizedTensor, assemble
-
-Given = torch.Tensor | float | None
-MAX_PLANS = 8192
-
-_plans: dict[Hashable, Callable[..., Any]] = {}
 
 
 def quantize(
@@ -33,6 +24,7 @@ def quantize(
     backend: str | None = None,
     arch: str | None = None,
     out: QuantizedTensor | None = None,
+    valid_rows: torch.Tensor | None = None,
     **given: Given,
 ) -> QuantizedTensor:
     """Quantize a bf16, fp16 or fp32 tensor of any shape and strides.
@@ -43,10 +35,13 @@ def quantize(
         backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
         arch: use this architecture's branch of the scheme and its casts, such as "sm80" or "gfx942".
         out: the tensor to fill and return, in its own layout. It may have more rows than `x`.
+        valid_rows: how many rows of each matrix count. The others read as zero, and are not written.
         given: a number or tensor for a declared input, or for a field in place of computing it.
     """
+    if given or valid_rows is not None:
+        given = present(given, valid_rows)
     if is_compiling():
-        return graph_ops.quantize(x, scheme, x.dtype, scale_layout, backend, arch, out, _present(given))
+        return graph_ops.quantize(x, scheme, x.dtype, scale_layout, backend, arch, out, given)
     try:
         source = (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
     except (AttributeError, RuntimeError, TypeError):
@@ -64,12 +59,14 @@ def requantize(
     backend: str | None = None,
     arch: str | None = None,
     out: QuantizedTensor | None = None,
+    valid_rows: torch.Tensor | None = None,
     **given: Given,
 ) -> QuantizedTensor:
     """`quantize(dequantize(q, dtype), scheme, ...)`, without the tensor in between."""
+    given = present(given, valid_rows)
     if is_compiling():
-        return graph_ops.quantize(q, scheme, dtype, scale_layout, backend, arch, out, _present(given))
-    source = (_describe(q, "q"), dtype)
+        return graph_ops.quantize(q, scheme, dtype, scale_layout, backend, arch, out, given)
+    source = (plans.describe_quantized(q, "q"), dtype)
     return _encode(q, list(q._parts), source, scheme, dtype, scale_layout, backend, arch, out, given)
 
 
@@ -95,8 +92,10 @@ def dequantize(
         dtype = torch.float32 if out is None else out.dtype
     if is_compiling():
         return graph_ops.dequantize(q, dtype, backend, arch, out)
-    key = (_describe(q, "q"), dtype, backend, arch, out is not None and _describe_value(out))
-    plan = _find(key) or _keep(key, _dequantize_plan(calls.dequantizing(q, dtype, arch, out), backend))
+    key = (plans.describe_quantized(q, "q"), dtype, backend, arch, out is not None and plans.describe(out))
+    plan = plans.find(key) or plans.keep(
+        key, _dequantize_plan(calls.dequantizing(q, dtype, arch, out), backend)
+    )
     return plan(q, out)  # type: ignore[no-any-return]
 
 
@@ -114,20 +113,25 @@ def _encode(
 ) -> QuantizedTensor:
     key: tuple[Hashable, ...] = (description, scheme, scale_layout, backend, arch)
     if out is not None:
-        key += (_describe(out, "out"),)
+        key += (plans.describe_quantized(out, "out"),)
     if given:
-        given = _present(given)
-        key += (*given, *map(_describe_value, given.values()))
-    plan = _find(key)
+        key += (*given, *map(plans.describe, given.values()))
+    plan = plans.find(key)
     if plan is None:
         call = calls.quantizing(source, scheme, dtype, scale_layout, arch, out, given)
         try:
-            plan = _keep(key, _quantize_plan(call, source.shape, scale_layout, backend))
+            plan = plans.keep(key, _quantize_plan(call, source.shape, scale_layout, backend))
         except Unfusable:
             assert isinstance(source, QuantizedTensor)
             x = dequantize(source, dtype, backend=backend, arch=arch)
             return quantize(
-                x, scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, **given
+                x,
+                scheme,
+                scale_layout=scale_layout,
+                backend=backend,
+                arch=arch,
+                out=out,
+                **given,  # type: ignore[arg-type]
             )
     return plan(operands, out, given)  # type: ignore[no-any-return]
 
@@ -137,7 +141,7 @@ def _quantize_plan(
 ) -> Callable[..., QuantizedTensor]:
     assert isinstance(call.job.sink, Quantized)
     key, names, converters = call.job.sink.variant.key, call.job.sink.variant.names, call.converters
-    run, allocate = _prepare(call.job, backend), allocator(call.buffers, call.job.device)
+    run, allocate = plans.prepare(call.job, backend), allocator(call.buffers, call.job.device)
 
     def plan(operands: list[Any], out: QuantizedTensor | None, given: Mapping[str, Given]) -> QuantizedTensor:
         if out is None:
@@ -152,7 +156,7 @@ def _quantize_plan(
 
 
 def _dequantize_plan(call: Call, backend: str | None) -> Callable[..., torch.Tensor]:
-    run, allocate = _prepare(call.job, backend), allocator(call.buffers, call.job.device)
+    run, allocate = plans.prepare(call.job, backend), allocator(call.buffers, call.job.device)
 
     def plan(q: QuantizedTensor, out: torch.Tensor | None) -> torch.Tensor:
         if out is None:
@@ -160,47 +164,6 @@ def _dequantize_plan(call: Call, backend: str | None) -> Callable[..., torch.Ten
         run([*q._parts, out])
         return out
 
-    return plan
-
-
-def _prepare(job: Job, backend: str | None) -> Run:
-    chosen = backends.choose(backend, job.device)
-    return reference.prepare_empty(job) if 0 in job.size else chosen.prepare(job)
-
-
-def forget_plans() -> None:
-    """Plan every call afresh, as after a change of settings. Kernels stay compiled."""
-    _plans.clear()
-
-
-def _present(given: Mapping[str, Given]) -> dict[str, Given]:
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _describe(q: QuantizedTensor, argument: str) -> Hashable:
-    if not isinstance(q, QuantizedTensor):
-        raise TypeError(f"{argument} must be a QuantizedTensor, not {type(q).__name__}")
-    placed = [(part.stride(), part.data_ptr() & 15) for part in q._parts]
-    return (q._key, q.shape, q.scale_layout, q._parts[0].device, *placed)
-
-
-def _describe_value(value: object) -> Hashable:
-    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
-    return id(type(value))
-
-
-def _find(key: Hashable) -> Callable[..., Any] | None:
-    try:
-        return _plans.get(key)
-    except TypeError:  # an unhashable argument is a wrong one, and planning will say which
-        return None
-
-
-def _keep(key: Hashable, plan: Callable[..., Any]) -> Callable[..., Any]:
-    if len(_plans) >= MAX_PLANS:
-        forget_plans()
-    _plans[key] = plan
     return plan
 
 

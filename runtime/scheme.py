@@ -1,9 +1,10 @@
 """A built scheme, as its generated module describes it to the runtime."""
 
+import copy
 import importlib
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,33 @@ class Quantizer:
     work: int = 0
     """Roughly how many operations it spends on each element."""
 
+    def behind(self, needs: Needs, given: Collection[str], known: Collection[int] = ()) -> set[int]:
+        """The statistics that `needs` takes, but not those behind a given field or a known statistic."""
+        found: set[int] = set()
+        seen, waiting = set(needs), list(needs)
+        while waiting:
+            need = waiting.pop()
+            if isinstance(need, str):
+                more = () if need in given else self.givable[need]
+            else:
+                found.add(need)
+                more = () if need in known else self.statistics[need].needs
+            waiting += set(more) - seen
+            seen.update(more)
+        return found
+
+    def after(self, statistics: tuple[Reduce, ...], needs: Needs) -> "Quantizer":
+        """With a producer's statistics numbered first. All that follows needs the producer's value."""
+
+        def moved(own: Needs) -> Needs:
+            return (*needs, *(need + len(statistics) if isinstance(need, int) else need for need in own))
+
+        later = tuple(
+            replace(reduce, needs=moved(reduce.needs), of_input=False) for reduce in self.statistics
+        )
+        givable = {name: moved(own) for name, own in self.givable.items()}
+        return Quantizer(statistics + later, givable, moved(self.needs), self.work)
+
 
 @dataclass(eq=False)
 class Variant:
@@ -78,6 +106,15 @@ class Variant:
         """What a caller may pass, in the order that the generated code numbers it."""
         givable = self.quantizer.givable if self.quantizer else {}
         return {a.name: a for a in self.inputs} | {f.name: f for f in self.fields if f.name in givable}
+
+    @cached_property
+    def without_raw(self) -> "Variant":
+        """For a row of one record, whose raw bytes another job moves."""
+        assert self.record is not None
+        trimmed = copy.copy(self)
+        trimmed.record = replace(self.record, size=self.record.size - self.record.raw, raw=0)
+        trimmed.key = f"{self.key} without raw"
+        return VARIANTS.setdefault(trimmed.key, trimmed)
 
     def row_bytes(self, columns: int) -> int:
         if self.record:

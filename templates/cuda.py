@@ -45,6 +45,8 @@ class CudaPrinter(Printer):
         "field": "tile.template field<{number}>()",
         "given": "tile.template given<{number}>({0})",
         "round_input": "tile.round_input({0})",
+        "narrow": "tile.narrow({0})",
+        "count": "tile.count()",
         "neg": "(-{0})",
         "not": "(!{0})",
         "quotient": "quotient({0}, {1})",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from qgen.dsl.formats import Cast, Format, f32
 from qgen.dsl.levels import ELEMENT, NAMED, Level
-from qgen.dsl.program import Branch, Lowered
+from qgen.dsl.program import Branch, Lowered, LoweredProducer
 
 LEVELS = {level: name.upper() for name, level in (NAMED | {"element": ELEMENT}).items()}
 
@@ -93,7 +93,7 @@ def escaped(text: str) -> str:
     return text.encode("unicode_escape").decode("ascii").replace('"', '\\"')
 
 
-def title(lowered: Lowered) -> str:
+def title(lowered: Lowered | LoweredProducer) -> str:
     """The scheme's name, safe in a comment."""
     return re.sub(r"[^\w(),=.+ -]", "_", lowered.name, flags=re.ASCII)
 

@@ -1,11 +1,12 @@
 """What every target's printer shares: which values get a name, and how a program's parts are numbered."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from qgen.dsl.formats import Cast, Format
-from qgen.dsl.program import Branch, Node, Program, Reduction
+from qgen.dsl.program import Branch, Field, Node, Program, Reduction
 from qgen.templates.analysis import Analysis
 from qgen.templates.names import Namer, Symbols
 
@@ -19,7 +20,7 @@ NOUNS = {
     "div": "ratio",
     "where": "chosen",
     "encode": "bits",
-    **dict.fromkeys(("round", "round_input", "decode"), "rounded"),
+    **dict.fromkeys(("round", "round_input", "narrow", "decode"), "rounded"),
     **dict.fromkeys(("min", "max"), "bounded"),
     **dict.fromkeys((*COMPARISONS, "not"), "test"),
 }
@@ -53,12 +54,13 @@ class Printer(ABC):
     operators: ClassVar[dict[str, str]] = OPERATORS
     spelling: ClassVar[dict[str, str]]
 
-    def __init__(self, branch: Branch, program: Program, symbols: Symbols) -> None:
-        self.branch, self.program, self.symbols = branch, program, symbols
+    def __init__(
+        self, program: Program, symbols: Symbols, arguments: Sequence[str], fields: Sequence[Field] = ()
+    ) -> None:
+        """`arguments` names what a caller may pass, in the order that the runtime numbers it."""
+        self.program, self.symbols, self.arguments, self.fields = program, symbols, arguments, fields
         self.analysis = Analysis(program)
         self.statistics = statistics(program)
-        self.arguments = [*(declared.name for declared in branch.inputs), *givable(branch)]
-        self.fields = [field.name for field in branch.fields]
 
     def function(self) -> Function:
         nodes, namer = self.program.nodes, Namer()
@@ -83,7 +85,7 @@ class Printer(ABC):
         node = self.program.nodes[index]
         if node.op == "encode" and index in self.program.results:
             place = self.program.results.index(index)
-            return f"{self.fields[place - 1]}_bits" if place else "codes"
+            return f"{self.fields[place - 1].name}_bits" if place else "codes"
         if isinstance(node.detail, Reduction):
             return node.name or node.detail.statistic
         if node.op == "given":
@@ -108,7 +110,7 @@ class Printer(ABC):
         if isinstance(detail, Reduction):
             return self.reduce(bare[0], self.statistics.index(index), detail, node)
         if isinstance(detail, str):
-            number = (self.fields if op == "field" else self.arguments).index(detail)
+            number = ([f.name for f in self.fields] if op == "field" else self.arguments).index(detail)
             return self.spelling["field" if op == "field" else "given"].format(
                 *bare, number=number, part=number + 1, name=detail
             )

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from qgen.dsl.formats import Cast, Format
 from qgen.dsl.levels import ALL, ELEMENT, Level
-from qgen.dsl.program import Node, Reduction
+from qgen.dsl.program import APPROXIMATE, Node, Reduction
 from qgen.templates.names import shortest
 from qgen.templates.printer import OPERATORS, Printer
 
@@ -18,6 +18,9 @@ class ReferencePrinter(Printer):
         "field": "fields[{number}]",
         "given": 'grid.given("{name}", {0})',
         "round_input": "grid.round_input({0})",
+        "narrow": "grid.narrow({0})",
+        "count": "grid.constant(grid.size[2])",
+        **{name: f"arithmetic.in_double(torch.{name}, {{0}})" for name in APPROXIMATE},
         "neg": "(-{0})",
         "not": "(~{0})",
         "round_even": "torch.round({0})",
@@ -33,7 +36,9 @@ class ReferencePrinter(Printer):
         )
 
     def result(self, text: str, node: Node, place: int) -> str:
-        return self._spread(text, node.level, self.branch.fields[place - 1].level if place else ELEMENT)
+        return self._spread(
+            text, node.level, self.fields[place - 1].level if place and self.fields else ELEMENT
+        )
 
     def _spread(self, text: str, coarse: Level, fine: Level) -> str:
         if all(outer in (ALL, inner) for outer, inner in zip(coarse.extents, fine.extents, strict=True)):

@@ -10,10 +10,12 @@ from qgen.templates.printer import Printer
 
 HOMES = {
     "arithmetic": "ceil divide divide_shared exponent floor maximum minimum negated number number_of_bits "
-    "pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even trunc",
-    "formats": "decode encode round_to",
+    "pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even sigmoid trunc",
+    "formats": "decode encode narrow round_to",
+    "given": "given",
     "kernel": "load_part",
-    "statistics": "given reduce",
+    "statistics": "reduce",
+    "tile": "row_width",
 }
 """The skeleton's functions that generated code may call, by module."""
 
@@ -25,6 +27,9 @@ class TritonPrinter(Printer):
         "field": "load_part(tile, {part}, PLAN)",
         "given": "given({0}, tile, {number}, PLAN)",
         "round_input": "round_to({0}, PLAN.dtype, PLAN)",
+        "narrow": "narrow({0}, PLAN)",
+        "count": "row_width(tile)",
+        **{name: f"tl.{name}({{0}})" for name in ("exp", "log", "erf", "rsqrt")},
         "neg": "negated({0})",
         "not": "(~{0})",
         "abs": "tl.abs({0})",

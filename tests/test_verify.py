@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qgen
-from qgen.runtime import backends, ops
+from qgen.runtime import backends, plans
 from qgen.runtime.job import Plain
 from qgen.verify import compiling, verify, workers
 from qgen.verify.findings import source
@@ -98,9 +98,9 @@ def fake_triton(monkeypatch):
         monkeypatch.setattr(backends.load("triton"), "obstacle", lambda device: None)
         return verify("int8_token", backends=["triton"], archs=(), device=CPU)
 
-    ops.forget_plans()
+    plans.forget()
     yield install
-    ops.forget_plans()
+    plans.forget()
 
 
 def test_a_backend_that_rounds_one_tie_wrongly(fake_triton):

@@ -67,6 +67,7 @@ def quantize(
     backend: str | None = None,
     arch: str | None = None,
     out: QuantizedTensor | None = None,
+    valid_rows: torch.Tensor | None = None,
     scale: torch.Tensor | float | None = None,
     zero_point: torch.Tensor | float | None = None,
 ) -> QuantizedTensor:
@@ -76,7 +77,7 @@ def quantize(
         scale: per group(128); stored as given, in place of being computed.
         zero_point: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale, zero_point=zero_point)
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, valid_rows=valid_rows, scale=scale, zero_point=zero_point)
 
 
 def dequantize(

@@ -91,6 +91,7 @@ def quantize(
     backend: str | None = None,
     arch: str | None = None,
     out: QuantizedTensor | None = None,
+    valid_rows: torch.Tensor | None = None,
     scale_ub: torch.Tensor | float | None = None,
     scale: torch.Tensor | float | None = None,
 ) -> QuantizedTensor:
@@ -100,7 +101,7 @@ def quantize(
         scale_ub: per tensor; inf if left out.
         scale: per column; stored as given, in place of being computed.
     """
-    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale_ub=scale_ub, scale=scale)
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, valid_rows=valid_rows, scale_ub=scale_ub, scale=scale)
 
 
 def dequantize(

@@ -7,8 +7,9 @@ import triton.language as tl
 from qgen.dsl.formats import Cast, IntFormat, TableFormat
 from qgen.runtime.triton.device.arithmetic import exponent, number, pow2, quotient
 from qgen.runtime.triton.device.formats import decode, encode
+from qgen.runtime.triton.device.given import given
 from qgen.runtime.triton.device.kernel import load_part
-from qgen.runtime.triton.device.statistics import given, reduce
+from qgen.runtime.triton.device.statistics import reduce
 from qgen.runtime.triton.facts import cast_facts, format_facts
 
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)

@@ -60,6 +60,7 @@ def quantize(
     backend: str | None = None,
     arch: str | None = None,
     out: QuantizedTensor | None = None,
+    valid_rows: torch.Tensor | None = None,
     scale: torch.Tensor | float | None = None,
 ) -> QuantizedTensor:
     """Quantize `x` with this scheme. The options are those of `qgen.quantize`.
@@ -67,7 +68,7 @@ def quantize(
     Args:
         scale: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, scale=scale)
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, valid_rows=valid_rows, scale=scale)
 
 
 def dequantize(

@@ -94,6 +94,7 @@ def quantize(
     backend: str | None = None,
     arch: str | None = None,
     out: QuantizedTensor | None = None,
+    valid_rows: torch.Tensor | None = None,
     eps: torch.Tensor | float | None = None,
     previous_scale: torch.Tensor | float | None = None,
     scale: torch.Tensor | float | None = None,
@@ -105,7 +106,7 @@ def quantize(
         previous_scale: per tensor; 0 if left out.
         scale: per tensor; stored as given, in place of being computed.
     """
-    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, eps=eps, previous_scale=previous_scale, scale=scale)
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, valid_rows=valid_rows, eps=eps, previous_scale=previous_scale, scale=scale)
 
 
 def dequantize(

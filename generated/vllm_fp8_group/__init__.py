@@ -92,6 +92,7 @@ def quantize(
     backend: str | None = None,
     arch: str | None = None,
     out: QuantizedTensor | None = None,
+    valid_rows: torch.Tensor | None = None,
     eps: torch.Tensor | float | None = None,
     scale: torch.Tensor | float | None = None,
 ) -> QuantizedTensor:
@@ -101,7 +102,7 @@ def quantize(
         eps: per tensor; 1e-10 if left out.
         scale: per group(128); stored as given, in place of being computed.
     """
-    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, eps=eps, scale=scale)
+    return _ops.quantize(x, _scheme, scale_layout=scale_layout, backend=backend, arch=arch, out=out, valid_rows=valid_rows, eps=eps, scale=scale)
 
 
 def dequantize(

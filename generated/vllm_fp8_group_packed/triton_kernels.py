@@ -7,8 +7,9 @@ import triton.language as tl
 from qgen.dsl.formats import Cast, FloatFormat
 from qgen.runtime.triton.device.arithmetic import divide, maximum, number, number_of_bits, pow2_ceil
 from qgen.runtime.triton.device.formats import decode, encode
+from qgen.runtime.triton.device.given import given
 from qgen.runtime.triton.device.kernel import load_part
-from qgen.runtime.triton.device.statistics import given, reduce
+from qgen.runtime.triton.device.statistics import reduce
 from qgen.runtime.triton.facts import cast_facts, format_facts
 
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from qgen.runtime import ops
+from qgen.runtime import plans
 
 Input = TypeVar("Input")
 
@@ -81,11 +81,11 @@ def environment(**settings: str) -> Iterator[None]:
     """Plans remember the settings that they were made under, so they are dropped on the way in and out."""
     before = dict(os.environ)
     os.environ.update(settings)
-    ops.forget_plans()
+    plans.forget()
     try:
         yield
     finally:
         for name in settings:
             del os.environ[name]
         os.environ.update(before)
-        ops.forget_plans()
+        plans.forget()

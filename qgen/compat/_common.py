@@ -9,7 +9,8 @@ from torch import Tensor
 
 from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import VALUE_FORMATS, check_value_dtype
-from qgen.runtime.ops import Given, quantize
+from qgen.runtime.given import Given
+from qgen.runtime.ops import quantize
 from qgen.runtime.scheme import resolve
 from qgen.runtime.storage import check_tensor
 from qgen.runtime.tensor import QuantizedTensor, assemble

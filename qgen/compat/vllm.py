@@ -1,4 +1,4 @@
-"""vLLM 0.35.0's quantizers. docs/migrating.md lists the scheme that each runs and where they differ."""
+"""vLLM 0.35.0's quantizers, fused ops and cache writers. docs/migrating.md says where they differ."""
 
 import sys
 
@@ -25,17 +25,37 @@ from qgen.compat._common import (
     quantize_matrix,
     sized,
 )
+from qgen.compat._vllm_cache import concat_and_cache_mla, maybe_remap_kv_scale_name, reshape_and_cache_flash
+from qgen.compat._vllm_fused import (
+    fused_add_rms_norm_static_fp8_quant,
+    rms_norm_dynamic_per_token_quant,
+    rms_norm_per_block_quant,
+    rms_norm_static_fp8_quant,
+    silu_and_mul_nvfp4_quant,
+    silu_and_mul_per_block_quant,
+    silu_and_mul_quant,
+)
 from qgen.runtime.ops import quantize
 from qgen.runtime.shapes import round_up
 from qgen.runtime.tracing import constant_when_traced
 
 __all__ = [
+    "concat_and_cache_mla",
+    "fused_add_rms_norm_static_fp8_quant",
+    "maybe_remap_kv_scale_name",
     "per_token_group_quant_fp8",
     "per_token_group_quant_fp8_packed_for_deepgemm",
     "per_token_group_quant_int8",
+    "reshape_and_cache_flash",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
+    "rms_norm_static_fp8_quant",
     "scaled_fp4_quant",
     "scaled_fp8_quant",
     "scaled_int8_quant",
+    "silu_and_mul_nvfp4_quant",
+    "silu_and_mul_per_block_quant",
+    "silu_and_mul_quant",
 ]
 
 _STATIC_ROWS = "sglang_fp8"  # with a given scale this is vllm_fp8(level=row), and it needs no compiler

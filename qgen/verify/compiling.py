@@ -95,7 +95,8 @@ def _built(named: Named) -> Scheme:
     """From the spec, since a built-in's generated package may be the stale one that a build replaces."""
     from qgen.build import build_and_import
 
-    return build_and_import(named.lowered())
+    built: Scheme = build_and_import(named.lowered()).SCHEME
+    return built
 
 
 def summary(error: BaseException) -> str:

@@ -19,7 +19,8 @@ class Named:
             return catalog.scheme(self.reference)
         from qgen.build import build_and_import
 
-        return build_and_import(self.lowered())
+        built: Scheme = build_and_import(self.lowered()).SCHEME
+        return built
 
     def lowered(self) -> Lowered:
         from qgen.dsl import library

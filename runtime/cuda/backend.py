@@ -1,7 +1,7 @@
 """Running a job with CUDA kernels."""
 
 import functools
-import math
+import itertools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,10 @@ import torch
 
 from qgen.runtime import passes
 from qgen.runtime.cuda import driver, nvrtc, shapes, source
-from qgen.runtime.job import Job, Run
-from qgen.runtime.kernel import Kernel
+from qgen.runtime.job import Job, Members, Run
 from qgen.runtime.layouts import Buffer
-from qgen.runtime.schedule import Pass, Schedule, schedule
+from qgen.runtime.passes import Part
+from qgen.runtime.schedule import page_sizes
 from qgen.runtime.storage import allocator
 from qgen.runtime.tiling import divisor
 
@@ -24,70 +24,90 @@ def obstacle(device: torch.device) -> str | None:
     return driver.obstacle(device)
 
 
-def prepare(job: Job) -> Run:
-    planned = schedule(job, shapes)
-    launches = [_launcher(job, planned, each) for each in planned.passes]
-    keys = functools.partial(_zeros if planned.keys_meet else _unset, device=job.device)
-    return passes.chain(job, planned, launches, keys)
+def prepare(*jobs: Job) -> Run:
+    return passes.prepare(jobs, shapes, _threads, _launcher, _keys)
 
 
-def sources(job: Job) -> list[str]:
-    """Each of the job's kernels, as a file that stands alone."""
-    kernels = [each.kernel for each in schedule(job, shapes).passes]
-    return [source.preamble(kernel) + source.body(kernel, _unroll(job, kernel)) for kernel in kernels]
+def sources(*jobs: Job) -> list[str]:
+    """Each launch's kernel, as a file that stands alone."""
+    launches = passes.launches(jobs, shapes, _threads)
+    return [source.preamble(parts[0].each.kernel) + source.body(*map(_shaped, parts)) for parts in launches]
 
 
-def compile_for(job: Job) -> list[bytes]:
-    """The job's machine code for `job.arch`, which need not be present."""
-    return [nvrtc.cubin(text, str(job.arch), "a kernel") for text in sources(job)]
+def compile_for(*jobs: Job) -> list[bytes]:
+    """The machine code for the jobs' `arch`, which need not be present."""
+    return [nvrtc.cubin(text, str(jobs[0].arch), "a kernel") for text in sources(*jobs)]
 
 
-def _unroll(job: Job, kernel: Kernel) -> int:
-    return shapes.unroll(job, kernel.tiling, kernel.gathers)
+def _shaped(part: Part) -> source.Shaped:
+    kernel = part.each.kernel
+    return kernel, shapes.unroll(part.job, kernel.tiling, kernel.gathers)
+
+
+def _threads(part: Part) -> int:
+    return source.threads(*_shaped(part))
 
 
 @functools.cache
-def _function(kernel: Kernel, unroll: int, device: torch.device) -> Any:
-    return driver.load(source.preamble(kernel), source.body(kernel, unroll), kernel.name, device)
+def _function(shaped: tuple[source.Shaped, ...], device: torch.device) -> Any:
+    first = shaped[0][0]
+    return driver.load(source.preamble(first), source.body(*shaped), first.name, device)
 
 
-def _launcher(job: Job, planned: Schedule, each: Pass) -> Run:
-    kernel, (_, rows, columns), blocks = each.kernel, planned.size, math.prod(each.tiles)
-    unroll = _unroll(job, kernel)
-    threads = source.threads(kernel, unroll)
-    if source.has_partial_warps(kernel):
-        threads = min(threads, 32 * -(-columns // (32 * unroll * kernel.tiling.chunk)))
+def _sizes(part: Part) -> bytes:
+    """This is qg::Sizes."""
+    job, planned, each = part
+    steps = [(*o.strides, o.outer, o.itemsize) if o else (0,) * 5 for o in planned.operands]
+    strides = [stride * itemsize for *own, itemsize in steps for stride in own]
+    *divisors, blocks = page_sizes(job, planned)
+    small = [*divisor(each.tiles[2]), *divisor(each.tiles[1]), each.blocks, planned.keys_meet]
+    small += [*itertools.chain(*divisors), blocks]
+    return struct.pack(f"={len(strides) + 2}q{len(small)}I4x", *strides, *planned.size[1:], *small)
 
-    # This is qg::Arguments.
-    changing = struct.Struct("=" + "".join("Q" if operand else "f4x" for operand in planned.operands))
-    strides = [n * o.itemsize if o else 0 for o in planned.operands for n in (o.strides if o else range(3))]
-    divisors = *divisor(each.tiles[2]), *divisor(each.tiles[1])
-    fixed = struct.pack(
-        f"={len(strides) + 2}q8I", *strides, rows, columns, *divisors, blocks, planned.keys_meet
-    )
+
+def _launcher(*parts: Part) -> Run:
+    job, planned, _ = parts[0]
+    (kernel, unroll), threads = _shaped(parts[0]), _threads(parts[0])
+    if len(parts) == 1 and source.has_partial_warps(kernel):
+        threads = min(threads, 32 * -(-planned.size[2] // (32 * unroll * kernel.tiling.chunk)))
+    kinds = ["Q" if operand else "f4x" for part in parts for operand in part.planned.operands]
+    listed = source.arguments(kernel) - len(kernel.operands)
     launch = driver.launcher(
-        _function(kernel, unroll, job.device), blocks, threads, changing, fixed, job.device
+        _function(tuple(map(_shaped, parts)), job.device),
+        sum(part.each.blocks for part in parts),
+        threads,
+        struct.Struct("=" + "".join(kinds) + "Q" * listed),
+        b"".join(map(_sizes, parts)),
+        job.device,
     )
-
-    if all(planned.operands):
+    if isinstance(job.routing, Members):
+        lists = len(job.source.operands)
+        unused = [0] * (listed // lists - job.routing.count)
+        return lambda operands: launch(
+            *[0] * lists,
+            *map(torch.Tensor.data_ptr, operands[lists:]),
+            *[
+                pointer
+                for each in operands[:lists]
+                for pointer in (*map(torch.Tensor.data_ptr, each), *unused)
+            ],
+        )
+    if "f4x" not in kinds:
         return lambda operands: launch(*map(torch.Tensor.data_ptr, operands))
     return lambda operands: launch(*[v if isinstance(v, float) else v.data_ptr() for v in operands])
 
 
-def _unset(count: int, device: torch.device) -> Callable[[], torch.Tensor]:
+def _keys(count: int, must_be_zero: bool, device: torch.device) -> Callable[[], torch.Tensor]:
     allocate = allocator([Buffer((count,), (1,), torch.int32)], device)
-    return lambda: allocate()[0]
-
-
-def _zeros(count: int, device: torch.device) -> Callable[[], torch.Tensor]:
+    if not must_be_zero:
+        return lambda: allocate()[0]
     blocks = -(-count // CLEAR_THREADS)
     launch = driver.launcher(
         _clear(device), blocks, CLEAR_THREADS, struct.Struct("=Q"), struct.pack("=Q", count), device
     )
-    allocate = _unset(count, device)
 
     def zeros() -> torch.Tensor:
-        keys = allocate()
+        [keys] = allocate()
         launch(keys.data_ptr())
         return keys
 

@@ -3,7 +3,7 @@
 from qgen.dsl.levels import ELEMENT
 from qgen.dsl.records import CODES
 from qgen.runtime import placement
-from qgen.runtime.job import Job, Plain
+from qgen.runtime.job import Job, Plain, Produced
 from qgen.runtime.kernel import Kernel
 from qgen.runtime.schedule import by_column
 from qgen.runtime.tiling import Style, Tiling
@@ -15,6 +15,8 @@ SHAPES = {
     "quantize by column": (8, 4, 128, 32),
     "gather": (16, 4, 256, 512),
     "gather by column": (8, 8, 256, 16),
+    "gather produced": (16, 2, 256, 32),
+    "gather produced by column": (8, 4, 256, 16),
     "dequantize": (8, 2, 128, 32),
     "dequantize narrow": (16, 1, 128, 32),
     "dequantize records": (16, 2, 128, 32),
@@ -30,10 +32,13 @@ LIGHT, HEAVY = 4, 10
 
 def _shape(job: Job, gathers: bool = False) -> tuple[int, int, int, int]:
     """Codes narrower than a byte leave less time for each element, so a thread's set-up serves more."""
-    variant, columns = job.variants[-1], " by column" if by_column(job) else ""
-    narrow = variant.bits < 8 and not columns
+    columns = " by column" if by_column(job) else ""
+    narrow = any(variant.bits < 8 for variant in job.variants[-1:]) and not columns
     if isinstance(job.sink, Plain):
-        return SHAPES["dequantize" + (" records" if variant.record else " narrow" if narrow else "")]
+        records = any(variant.record for variant in job.variants)
+        return SHAPES["dequantize" + (" records" if records else " narrow" if narrow else "")]
+    if gathers and isinstance(job.source, Produced):
+        return SHAPES["gather produced" + columns]
     if gathers:
         return SHAPES["gather" + columns]
     return SHAPES["quantize" + (" narrow" if narrow and job.work <= HEAVY else columns)]
@@ -66,7 +71,7 @@ def style(job: Job, chunk: int, gathers: bool) -> Style:
 
 def unroll(job: Job, tiling: Tiling, gathers: bool) -> int:
     chunks, each = tiling.slots // tiling.chunk, _chunks_each(job, tiling.chunk, gathers)
-    for threads, held in GROWTH if job.work <= LIGHT else GROWTH[:1]:
+    for threads, held in GROWTH if job.work <= LIGHT and not isinstance(job.source, Produced) else GROWTH[:1]:
         threads = max(threads, _shape(job, gathers)[2])
         while chunks // each > threads and each < MAX_UNROLL and each * tiling.chunk < held:
             each *= 2

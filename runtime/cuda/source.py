@@ -12,14 +12,18 @@ from qgen.runtime import placement
 from qgen.runtime.cuda import shapes
 from qgen.runtime.devices import capability
 from qgen.runtime.dtypes import is_signed_integer
-from qgen.runtime.kernel import ByValue, Cells, Emit, InTile, Kernel, Storage, Values
+from qgen.runtime.kernel import Cells, Computed, Emit, InTile, Kernel, Passed, Storage, Values
 from qgen.runtime.scheme import Reduce, Variant
 
 SKELETON = (
-    "many", "arithmetic", "bytes", "formats", "tile", "cells", "values",
-    "statistics", "division", "storage", "kernel",
+    "many", "arithmetic", "bytes", "formats", "routing", "tile", "cells", "values",
+    "statistics", "division", "storage", "producing", "kernel",
 )  # fmt: skip
 FORMATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+INTEGERS = {4: "int", 8: "i64"}
+
+Shaped = tuple[Kernel, int]
+"""A kernel, and how many chunks each of its threads holds."""
 
 
 @functools.cache
@@ -32,10 +36,45 @@ def preamble(kernel: Kernel) -> str:
     return ("#define QG_SOFTWARE_CASTS\n\n" if capability(kernel.arch) < 89 else "") + header("hardware")
 
 
-def body(kernel: Kernel, unroll: int) -> str:
-    schemes = dict.fromkeys(variant.scheme for variant in kernel.variants)
-    generated = [(scheme.folder / "kernels.cuh").read_text(encoding="utf-8") for scheme in schemes]
-    return "\n".join([*map(header, SKELETON), *generated, _Plan(kernel, unroll).text()])
+def body(*shaped: Shaped) -> str:
+    """Several kernels share a launch by taking its blocks in turn."""
+    kernels = [kernel for kernel, _ in shaped]
+    folders = [k.source.producer.folder for k in kernels if isinstance(k.source, Computed)]
+    folders += [variant.scheme.folder for kernel in kernels for variant in kernel.variants]
+    generated = [(folder / "kernels.cuh").read_text(encoding="utf-8") for folder in dict.fromkeys(folders)]
+    plans = [_Plan(*each, number).text() for number, each in enumerate(shaped)]
+    return "\n".join([*map(header, SKELETON), *generated, *plans, _entry(kernels, threads(*shaped[0]))])
+
+
+def arguments(kernel: Kernel) -> int:
+    """How many pointers and numbers it takes."""
+    return len(kernel.operands) + (
+        len(kernel.routing.routed) * kernel.routing.capacity if kernel.routing else 0
+    )
+
+
+def _entry(kernels: list[Kernel], size: int) -> str:
+    members = [f"qg::Argument operands{n}[{arguments(kernel)}];" for n, kernel in enumerate(kernels)]
+    members += [f"qg::Sizes<{len(kernel.operands)}> sizes{n};" for n, kernel in enumerate(kernels)]
+    lines = ["qg::u32 index = blockIdx.x;"]
+    for n in range(len(kernels)):
+        call, tiles = (
+            f"qg::run<qg::Plan{n}>(launch.operands{n}, launch.sizes{n}, index);",
+            f"launch.sizes{n}.tiles",
+        )
+        lines += (
+            [call] if n == len(kernels) - 1 else [f"if (index < {tiles}) return {call}", f"index -= {tiles};"]
+        )
+    resident, newline = min(shapes.resident_blocks(kernel, size) for kernel in kernels), "\n  "
+    return f"""struct Launch {{
+  {newline.join(members)}
+}};
+
+extern "C" __global__ void __launch_bounds__({size}, {resident})
+{kernels[0].name}(const __grid_constant__ Launch launch) {{
+  {newline.join(lines)}
+}}
+"""
 
 
 def threads(kernel: Kernel, unroll: int) -> int:
@@ -68,10 +107,32 @@ def _cells(cells: Cells) -> str:
     return _type("Cells", cells.operand, _level(cells.level), cells.itemsize, cells.packed, *digits)
 
 
-def _given(given: Cells | ByValue | None) -> str:
+def _values(values: Values) -> str:
+    return _type("Values", values.operand, FORMATS[values.dtype], values.offsets or -1)
+
+
+def _given(given: Passed) -> str:
+    if isinstance(given, Values):
+        return _values(given)
     if isinstance(given, Cells):
         return _type("InMemory", _cells(given))
     return _type("ByValue", given.operand) if given else "Absent"
+
+
+def _routing(kernel: Kernel) -> str:
+    if (routing := kernel.routing) is None:
+        return "Direct"
+    indices = [_type("Indices", index, INTEGERS[kernel.operands[index]]) for index in routing.indices]
+    if routing.kind == "valid rows":
+        return _type("ValidRows", *indices, kernel.skips_tiles)
+    if routing.kind == "members":
+        return _type("Members", len(routing.routed), routing.capacity)
+    routed = sum(1 << index for index in routing.routed)
+    return _type("Slots" if routing.kind == "slots" else "BlockTable", bin(routed), *indices)
+
+
+def _nested(name: str, *parts: str) -> str:
+    return _type(name, ",".join(f"\n      {part}" for part in parts))
 
 
 def _statistic(use: InTile | Emit | Cells | None, reduce: Reduce) -> str:
@@ -99,23 +160,24 @@ def _scheme(variant: Variant) -> str:
 
 
 class _Plan:
-    def __init__(self, kernel: Kernel, unroll: int) -> None:
-        self.kernel, self.unroll = kernel, unroll
+    def __init__(self, kernel: Kernel, unroll: int, number: int) -> None:
+        self.kernel, self.unroll, self.number = kernel, unroll, number
         self.pieces: list[str] = []
 
     def text(self) -> str:
         kernel, tiling, size = self.kernel, self.kernel.tiling, threads(self.kernel, self.unroll)
         source, sink = self._source(), self._sink()
+        plain = isinstance(kernel.source, Values) and kernel.source.offsets is None and not kernel.routing
         flags = {
             "aligned": kernel.aligned,
             "partial_warps": has_partial_warps(kernel),
             "backwards": kernel.backwards,
-            "reads_ahead": kernel.source == Values(0) and (kernel.follows_own or kernel.gathers),
+            "reads_ahead": plain and (kernel.follows_own or kernel.gathers),
             "follows_pass": kernel.follows_own,
         }
         return f"""namespace qg {{
 {"".join(self.pieces)}
-struct Plan {{
+struct Plan{self.number} {{
   using Index = {"u64" if kernel.wide else "u32"};
   static constexpr int operands = {len(kernel.operands)};
   static constexpr int chunk = {tiling.chunk}, unroll = {self.unroll}, threads = {size};
@@ -124,41 +186,48 @@ struct Plan {{
   static constexpr bool {", ".join(f"{name} = {str(value).lower()}" for name, value in flags.items())};
   using RowGaps = {_list("Gap", tiling.rows.gaps)};
   using ColumnGaps = {_list("Gap", tiling.columns.gaps)};
+  using Routing = {_routing(kernel)};
   using Source = {source};
   using Sink = {sink};
 }};
 
 }}  // namespace qg
-
-extern "C" __global__ void __launch_bounds__({size}, {shapes.resident_blocks(kernel, size)})
-{kernel.name}(const __grid_constant__ qg::Arguments<qg::Plan::operands> arguments) {{
-  qg::run<qg::Plan>(arguments);
-}}
 """
 
     def _source(self) -> str:
         source = self.kernel.source
         if isinstance(source, Values):
-            return self._values(source)
+            return _values(source)
+        if isinstance(source, Computed):
+            return self._produced(source)
         rounding = FORMATS[self.kernel.dtype] if isinstance(self.kernel.sink, Storage) else "F32"
         return _type("Decoded", _scheme(source.variant), self._storage(source), rounding)
+
+    def _produced(self, source: Computed) -> str:
+        kernel, producer = self.kernel, source.producer
+        return _nested(
+            "Produced",
+            f"producer_{producer.digest}::Arithmetic",
+            FORMATS[kernel.dtype],
+            _type("List", *map(_given, source.inputs)),
+            _type("List", *map(_statistic, kernel.statistics, producer.statistics)),
+            _given(source.written) if source.written and not kernel.gathers else "Nowhere",
+        )
 
     def _sink(self) -> str:
         kernel, sink = self.kernel, self.kernel.sink
         if isinstance(sink, Values):
-            return self._values(sink)
+            return _values(sink)
         assert sink.variant.quantizer is not None
-        parts = [
+        uses = kernel.statistics[kernel.produced :]
+        return _nested(
+            "Encoded",
             _scheme(sink.variant),
             "Nowhere" if kernel.gathers else self._storage(sink),
             FORMATS[kernel.dtype],
             _type("List", *map(_given, kernel.given)),
-            _type("List", *map(_statistic, kernel.statistics, sink.variant.quantizer.statistics)),
-        ]
-        return _type("Encoded", ",".join(f"\n      {part}" for part in parts))
-
-    def _values(self, values: Values) -> str:
-        return _type("Values", values.operand, FORMATS[self.kernel.dtype], values.offsets or -1)
+            _type("List", *map(_statistic, uses, sink.variant.quantizer.statistics)),
+        )
 
     def _storage(self, storage: Storage) -> str:
         variant, fields = storage.variant, []
@@ -184,7 +253,7 @@ extern "C" __global__ void __launch_bounds__({size}, {shapes.resident_blocks(ker
         for piece in record.pieces_of(source):
             found = placement.pattern(piece, self.kernel.tiling.chunk - 1 if level.columns == 1 else 0)
             assert found is not None
-            names.append(f"Piece{len(self.pieces)}")
+            names.append(f"Piece{self.number}_{len(self.pieces)}")
             self.pieces.append(f"""
 struct {names[-1]} {{
   static constexpr int low = {piece.low}, width = {piece.width}, lead = {found.lead}, extent = {found.extent};

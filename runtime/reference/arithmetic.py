@@ -1,5 +1,7 @@
 """The spec language's operations on fp32 tensors, where torch's own do not mean exactly the same."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,11 @@ def minimum(a: Tensor, b: Tensor) -> Tensor:
 def sqrt(v: Tensor) -> Tensor:
     """Some math libraries miss the last bit in fp32; rounding the fp64 root cannot."""
     return v.double().sqrt().float()
+
+
+def in_double(function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
+    """In fp32, torch's last bit can depend on an element's place in its tensor."""
+    return function(v.double()).float()
 
 
 def round_away(v: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qgen.dsl.formats import F32, Cast, Format
+from qgen.dsl.formats import BF16, F16, F32, Cast, Format
 from qgen.dsl.levels import ALL, Level
 from qgen.dsl.program import Statistic
 from qgen.runtime.reference import arithmetic, casts
 from qgen.runtime.shapes import Triple
+
+HALVES: dict[Format, torch.dtype] = {BF16: torch.bfloat16, F16: torch.float16}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Grid:
 
     def round_input(self, v: Tensor) -> Tensor:
         return casts.round_to(v, Cast.to(self.input_format))
+
+    def narrow(self, v: Tensor) -> Tensor:
+        """Unlike `round_input`, this overflows to infinity."""
+        return v if self.input_format == F32 else v.to(HALVES[self.input_format]).float()
 
     def spread(self, v: Tensor, coarse: Level, fine: Level) -> Tensor:
         """Repeat each cell's value for the finer cells within it. Broadcasting does where there is one."""

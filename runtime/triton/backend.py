@@ -2,9 +2,9 @@
 
 import functools
 import importlib.util
-import math
 import os
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,15 @@ import torch
 from qgen.runtime import passes
 from qgen.runtime.devices import arch_of, capability, dependent_launch
 from qgen.runtime.dtypes import SIGNED
-from qgen.runtime.job import Job, Run
-from qgen.runtime.schedule import Pass, Schedule, schedule
+from qgen.runtime.job import Job, Members, Run
+from qgen.runtime.kernel import Kernel
+from qgen.runtime.passes import Part
+from qgen.runtime.schedule import page_sizes, schedule
 from qgen.runtime.tiling import divisor
 from qgen.runtime.triton import shapes
+
+Pointer = Callable[[torch.Tensor, int], Any]
+"""Given a tensor and the size of its items, what a kernel takes for it."""
 
 
 def interpreting() -> bool:
@@ -31,13 +36,8 @@ def obstacle(device: torch.device) -> str | None:
     return "it needs sm80 or later" if 0 < capability(arch) < 80 else None
 
 
-def prepare(job: Job) -> Run:
-    planned = schedule(job, shapes)
-    launches = [
-        (_interpreter if interpreting() else _launcher)(job, planned, each) for each in planned.passes
-    ]
-    zeros = functools.partial(torch.zeros, dtype=torch.int32, device=job.device)
-    return passes.chain(job, planned, launches, lambda count: functools.partial(zeros, count))
+def prepare(*jobs: Job) -> Run:
+    return passes.prepare(jobs, shapes, _threads, _interpreter if interpreting() else _launcher, _keys)
 
 
 def sources(job: Job) -> list[str]:
@@ -47,57 +47,99 @@ def sources(job: Job) -> list[str]:
     return [source.text(job, schedule(job, shapes))]
 
 
-def compile_for(job: Job) -> list[bytes]:
-    """The job's machine code for `job.arch`, which need not be present. The interpreter must be off."""
+def compile_for(*jobs: Job) -> list[bytes]:
+    """The machine code for the jobs' `arch`, which need not be present. The interpreter must be off."""
     from qgen.runtime.triton.compiler import compiled
 
-    kernels, arch = [each.kernel for each in schedule(job, shapes).passes], str(job.arch)
+    arch, launches = str(jobs[0].arch), passes.launches(jobs, shapes, _threads)
     return [
-        compiled(k, shapes.threads(job, k.tiling, k.gathers), arch, capability(arch) >= 90).kernel
-        for k in kernels
+        compiled(_kernels(parts), _threads(parts[0]), arch, capability(arch) >= 90).kernel
+        for parts in launches
     ]
 
 
-def _sizes(planned: Schedule, each: Pass) -> tuple[Any, ...]:
-    strides = tuple(operand.strides if operand else (0, 0, 0) for operand in planned.operands)
-    return strides, *planned.size[1:], *map(divisor, each.tiles[1:])
+def _keys(count: int, must_be_zero: bool, device: torch.device) -> Callable[[], torch.Tensor]:
+    return functools.partial(torch.zeros, count, dtype=torch.int32, device=device)
+
+
+def _kernels(parts: Sequence[Part]) -> tuple[Kernel, ...]:
+    return tuple(part.each.kernel for part in parts)
+
+
+def _threads(part: Part) -> int:
+    return shapes.threads(part.job, part.each.kernel.tiling, part.each.kernel.gathers)
 
 
 def _bits(number: float) -> int:
     return int(struct.unpack("i", struct.pack("f", number))[0])
 
 
-def _launcher(job: Job, planned: Schedule, each: Pass) -> Run:
+def _job(part: Part, pointer: Pointer) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """A function from the operands to the skeleton's `job`."""
+    job, planned, each = part
+    strides = tuple((*o.strides, o.outer) if o else (0, 0, 0, 0) for o in planned.operands)
+    fixed = (strides, *planned.size[1:], *map(divisor, each.tiles[1:]))
+    matrices, *pages = page_sizes(job, planned)
+    routing, sizes = each.kernel.routing, tuple(pages) if job.routing else 0
+
+    def plain(operands: list[Any]) -> tuple[Any, ...]:
+        typed = zip(operands, each.kernel.operands, strict=True)
+        return tuple(pointer(v, size) if size else _bits(v) for v, size in typed), *fixed, sizes
+
+    def listed(operands: list[Any]) -> tuple[Any, ...]:
+        assert routing is not None
+        lists, offsets = operands[: len(routing.routed)], []
+        for tensors, size in zip(lists, each.kernel.operands, strict=False):
+            first = tensors[0].data_ptr()
+            offsets += [(t.data_ptr() - first) // size for t in tensors] + [0] * (
+                routing.capacity - len(tensors)
+            )
+        firsts = [tensors[0] for tensors in lists] + operands[len(lists) :]
+        return *plain(firsts)[:-1], (matrices, tuple(offsets))
+
+    return listed if isinstance(job.routing, Members) else plain
+
+
+def _arguments(parts: Sequence[Part], pointer: Pointer) -> Callable[[list[Any]], list[Any]]:
+    jobs, own = [_job(part, pointer) for part in parts], len(parts[0].planned.operands)
+    if len(parts) == 1:
+        return lambda operands: [jobs[0](operands)]
+    return lambda operands: [jobs[0](operands[:own]), jobs[1](operands[own:]), parts[0].each.blocks]
+
+
+def _launcher(*parts: Part) -> Run:
     from qgen.runtime.triton.compiler import compiled
 
-    kernel, device = each.kernel, job.device
-    threads = shapes.threads(job, kernel.tiling, kernel.gathers)
+    device, arguments = parts[0].job.device, _arguments(parts, lambda tensor, _: tensor.data_ptr())
     with torch.cuda.device(device):
-        binary = compiled(kernel, threads, str(arch_of(device)), dependent_launch(device), device.index)
-        launch = binary[math.prod(each.tiles), 1, 1]
-    rest = (*_sizes(planned, each), None, None, None)
+        arch, overlap = str(arch_of(device)), dependent_launch(device)
+        binary = compiled(_kernels(parts), _threads(parts[0]), arch, overlap, device.index)
+        launch = binary[sum(part.each.blocks for part in parts), 1, 1]
+    constants = [None] * 3 * len(parts)
 
     def run(operands: list[Any]) -> None:
         with torch.cuda.device(device):
-            launch(tuple(_bits(v) if isinstance(v, float) else v.data_ptr() for v in operands), *rest)
+            launch(*arguments(operands), *constants)
 
     return run
 
 
-def _interpreter(job: Job, planned: Schedule, each: Pass) -> Run:
+def _interpreter(*parts: Part) -> Run:
     import numpy as np
 
-    from qgen.runtime.triton.compiler import constants
-    from qgen.runtime.triton.device.kernel import move_tile
+    from qgen.runtime.triton.compiler import constants, skeleton
 
-    fixed = constants(each.kernel, None, False)
+    def as_integers(value: torch.Tensor, itemsize: int) -> torch.Tensor:
+        return value.detach().as_strided((1,), (1,)).view(SIGNED[itemsize])
 
-    def as_integers(value: Any, itemsize: int) -> Any:
-        return value.detach().as_strided((1,), (1,)).view(SIGNED[itemsize]) if itemsize else _bits(value)
+    kernels, arguments = _kernels(parts), _arguments(parts, as_integers)
+    fixed, launch = (
+        constants(kernels, None, False),
+        skeleton(kernels)[(sum(part.each.blocks for part in parts),)],
+    )
 
     def run(operands: list[Any]) -> None:
         with np.errstate(all="ignore"):
-            arguments = tuple(map(as_integers, operands, each.kernel.operands))
-            move_tile[(math.prod(each.tiles),)](arguments, *_sizes(planned, each), **fixed)
+            launch(*arguments(operands), **fixed)
 
     return run

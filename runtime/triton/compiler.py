@@ -14,24 +14,31 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from qgen.runtime.devices import capability
-from qgen.runtime.kernel import Cells, Emit, Kernel, Storage, Values
-from qgen.runtime.triton.device.kernel import move_tile
+from qgen.runtime.kernel import Cells, Computed, Emit, Kernel, Storage, Values
+from qgen.runtime.triton.device.kernel import move_tile, move_tile_of_either
 from qgen.runtime.triton.plan import plan
 
 log = logging.getLogger("qgen")
 
 
-def constants(kernel: Kernel, runs_on: str | None, dependent_launch: bool) -> dict[str, Any]:
-    """Each of a scheme's functions is an argument of its own, or its source would not count in the cache."""
+def constants(kernels: tuple[Kernel, ...], runs_on: str | None, dependent_launch: bool) -> dict[str, Any]:
+    """Each generated function is an argument of its own, or its source would not count in the cache."""
 
-    def function(end: Values | Storage, name: str) -> Any:
+    def function(end: Values | Storage | Computed, name: str) -> Any:
+        if isinstance(end, Computed):
+            return end.producer.function("triton_kernels")
         return end.variant.function("triton_kernels", name) if isinstance(end, Storage) else None
 
-    return {
-        "DEQUANTIZE": function(kernel.source, "dequantize"),
-        "QUANTIZE": function(kernel.sink, "quantize"),
-        "PLAN": plan(kernel, runs_on, dependent_launch),
-    }
+    found = {}
+    for prefix, kernel in zip(("", "OTHER_"), kernels, strict=False):
+        found[f"{prefix}SOURCE"] = function(kernel.source, "dequantize")
+        found[f"{prefix}QUANTIZE"] = function(kernel.sink, "quantize")
+        found[f"{prefix}PLAN"] = plan(kernel, runs_on, dependent_launch)
+    return found
+
+
+def skeleton(kernels: tuple[Kernel, ...]) -> Any:
+    return move_tile if len(kernels) == 1 else move_tile_of_either
 
 
 def options(threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
@@ -41,23 +48,36 @@ def options(threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
 
 @functools.cache
 def compiled(
-    kernel: Kernel, threads: int, arch: str, dependent_launch: bool, device_index: int | None = None
+    kernels: tuple[Kernel, ...],
+    threads: int,
+    arch: str,
+    dependent_launch: bool,
+    device_index: int | None = None,
 ) -> Any:
     """Triton loads the result on the device that is current at its first launch, so each has its own."""
-    log.info("compiling %s with Triton for %s", kernel.name, arch)
-    index = "i64" if kernel.wide else "i32"
-    fixed = constants(kernel, arch, dependent_launch)
-    signature = {
-        "operands": tuple(f"*i{8 * size}" if size else "i32" for size in kernel.operands),
-        "strides": (("i64", index, index),) * len(kernel.operands),
-        "rows": index,
-        "columns": index,
-        "tiles_down": ("i32", "u32", "i32"),
-        "tiles_across": ("i32", "u32", "i32"),
-    } | dict.fromkeys(fixed, "constexpr")
-    multiples = {path: [["tt.divisibility", n]] for path, n in _multiples(kernel).items() if n > 1}
-    source = ASTSource(move_tile, signature, fixed, multiples)
+    log.info("compiling %s with Triton for %s", kernels[0].name, arch)
+    fixed = constants(kernels, arch, dependent_launch)
+    signature: dict[str, Any] = dict(zip(("job", "other"), map(_signature, kernels), strict=False))
+    signature |= ({"tiles": "i32"} if len(kernels) > 1 else {}) | dict.fromkeys(fixed, "constexpr")
+    multiples = {
+        (place, *path): [["tt.divisibility", n]]
+        for place, kernel in enumerate(kernels)
+        for path, n in _multiples(kernel).items()
+        if n > 1
+    }
+    source = ASTSource(skeleton(kernels), signature, fixed, multiples)
     return triton.compile(source, _target(arch), options(threads, arch, dependent_launch))
+
+
+def _signature(kernel: Kernel) -> tuple[Any, ...]:
+    index, divisor, routing = "i64" if kernel.wide else "i32", ("i32", "u32", "i32"), kernel.routing
+    sizes: Any = "i32"
+    if routing and routing.kind == "members":
+        sizes = divisor, ("i64",) * (len(routing.routed) * routing.capacity)
+    elif routing:
+        sizes = divisor, divisor, divisor, "i32"
+    operands = tuple(f"*i{8 * size}" if size else "i32" for size in kernel.operands)
+    return operands, (("i64", index, index, "i64"),) * len(operands), index, index, divisor, divisor, sizes
 
 
 def _target(arch: str) -> GPUTarget:
@@ -73,17 +93,23 @@ def _multiples(kernel: Kernel) -> dict[tuple[int, ...], int]:
         *(use.to if isinstance(use, Emit) else use for use in kernel.statistics),
     ]
     row_alignment = {}
-    for end in (kernel.source, kernel.sink):
+    source = kernel.source
+    for end in (*(source.tensors if isinstance(source, Computed) else [source]), kernel.sink):
         if isinstance(end, Storage):
             row_alignment[end.operand] = end.alignment
             arrays += end.fields
         elif kernel.aligned:
-            row_alignment[end.operand] = math.gcd(16, kernel.tiling.chunk * kernel.dtype.itemsize)
+            row_alignment[end.operand] = math.gcd(16, kernel.tiling.chunk * end.dtype.itemsize)
     for cells in arrays:
         if isinstance(cells, Cells) and cells.packed:
             row_alignment[cells.operand] = math.gcd(16, kernel.tiling.chunk * cells.itemsize)
     found: dict[tuple[int, ...], int] = {(3,): kernel.tiling.chunk if kernel.aligned else 1}
     for operand, alignment in row_alignment.items():
         found[0, operand] = alignment
-        found[1, operand, 0] = found[1, operand, 1] = alignment // kernel.operands[operand]
+        items = alignment // kernel.operands[operand]
+        found |= {(1, operand, stride): items for stride in (0, 1, 3)}
+        if (routing := kernel.routing) and operand in routing.routed:
+            found |= {
+                (6, 1, operand * routing.capacity + member): items for member in range(routing.capacity)
+            }
     return found

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from typing import Any
 
 import triton.language as tl
 
@@ -12,7 +13,7 @@ from qgen.dsl.records import CODES, Piece
 from qgen.runtime import placement
 from qgen.runtime.devices import capability
 from qgen.runtime.dtypes import VALUE_FORMATS, is_signed_integer
-from qgen.runtime.kernel import ByValue, Cells, Emit, InTile, Kernel, Storage, Values
+from qgen.runtime.kernel import Cells, Computed, Emit, InTile, Kernel, Passed, Storage, Values
 from qgen.runtime.layouts import multiple
 from qgen.runtime.reference.arithmetic import IDENTITY
 from qgen.runtime.scheme import Reduce
@@ -29,26 +30,52 @@ def plan(kernel: Kernel, runs_on: str | None, dependent_launch: bool) -> Static:
     facts, tiling, sink = _Facts(kernel), kernel.tiling, kernel.sink
     quantizer = sink.variant.quantizer if isinstance(sink, Storage) else None
     oldest = min(capability(runs_on), capability(kernel.arch))
+    shared: dict[str, Any] = {
+        name: getattr(kernel, name) for name in ("aligned", "wide", "gathers", "backwards")
+    } | {
+        "interpreted": runs_on is None,
+        "ptx": oldest >= 80,
+        "fp8": oldest >= 90,  # Triton's casts round twice on sm89
+        "chunk": tiling.chunk,
+        "rows": tiling.rows.extent,
+        "columns": tiling.columns.extent,
+        "down": _axis(tiling.rows, 1),
+        "across": _axis(tiling.columns, tiling.chunk),
+        "slots": tiling.slots,
+        "element": facts.level(ELEMENT),
+        "runs": facts.level(ELEMENT, facts.run),
+        "dtype": cast_facts(Cast.to(VALUE_FORMATS[kernel.dtype])),
+        "routing": _routing(kernel),
+    }
+    source, uses = kernel.source, kernel.statistics[kernel.produced :]
+    tensors = source.tensors if isinstance(source, Computed) else [source] * isinstance(source, Values)
+    early = [] if shared["routing"].masks_source or kernel.follows_own else tensors
     return Static(
+        **shared,
         schemes=tuple(variant.key for variant in kernel.variants),
-        interpreted=runs_on is None,
-        ptx=oldest >= 80,
-        fp8=oldest >= 90,  # Triton's casts round twice on sm89
         dependent_launch=dependent_launch,
-        **{name: getattr(kernel, name) for name in ("aligned", "wide", "gathers", "backwards")},
-        chunk=tiling.chunk,
-        rows=tiling.rows.extent,
-        columns=tiling.columns.extent,
-        down=_axis(tiling.rows, 1),
-        across=_axis(tiling.columns, tiling.chunk),
-        slots=tiling.slots,
-        element=facts.level(ELEMENT),
-        runs=facts.level(ELEMENT, facts.run),
-        dtype=cast_facts(Cast.to(VALUE_FORMATS[kernel.dtype])),
-        source=facts.end(kernel.source, stores=False),
+        early_tiles=shapes.PREFETCHED // tiling.slots,
+        prefetched=tuple(facts.end(t, False) for t in early if isinstance(t, Values) and t.offsets is None),
+        copies=isinstance(source, Values) and isinstance(sink, Values) and source.dtype == sink.dtype,
+        source=facts.produced(source, shared) if isinstance(source, Computed) else facts.end(source, False),
         sink=facts.end(sink, stores=True),
         given=tuple(map(facts.given, kernel.given)),
-        statistics=tuple(map(facts.statistic, kernel.statistics, quantizer.statistics if quantizer else ())),
+        statistics=tuple(map(facts.statistic, uses, quantizer.statistics if quantizer else ())),
+    )
+
+
+def _routing(kernel: Kernel) -> Static:
+    routing = kernel.routing
+    kind = routing.kind if routing else "direct"
+    return Static(
+        kind=kind,
+        indices=routing.indices if routing else (),
+        routed=tuple(routing is not None and i in routing.routed for i in range(len(kernel.operands))),
+        capacity=routing.capacity if routing else 0,
+        is_paged=kind in ("slots", "block table"),
+        masks_source=kind in ("valid rows", "block table"),
+        masks_sink=kind in ("valid rows", "slots"),
+        skips_tiles=kind == "valid rows" and kernel.skips_tiles,
     )
 
 
@@ -95,6 +122,7 @@ class _Facts:
             operand=cells.operand,
             level=self.stored(cells.level) if format else self.level(cells.level),
             packed=cells.packed,
+            stays=cells.level.matrices == ALL and _routing(self.kernel).is_paged,  # a cache's own are given
             bits=format.bits if format else 32,
             extends_sign=format is not None
             and is_signed_integer(format)
@@ -105,18 +133,32 @@ class _Facts:
             across=multiple(cells.column_digits),
         )
 
-    def given(self, given: Cells | ByValue | None) -> Static:
+    def produced(self, source: Computed, shared: dict[str, Any]) -> Static:
+        """A producer has a plan of its own, for its inputs and its statistics."""
+        uses = zip(self.kernel.statistics, source.producer.statistics, strict=False)
+        statistics = tuple(self.statistic(use, reduce, in_order=False) for use, reduce in uses)
+        written = None if self.kernel.gathers else source.written
+        return Static(
+            kind="produced",
+            producer=source.producer.key,
+            plan=Static(**shared, given=tuple(map(self.given, source.inputs)), statistics=statistics),
+            written=self._values(written, stores=True) if isinstance(written, Values) else None,
+        )
+
+    def given(self, given: Passed) -> Static:
+        if isinstance(given, Values):
+            return self._values(given, stores=False)
         if isinstance(given, Cells):
             return self.cells(given)
         return Static(kind="number", operand=given.operand) if given else Static(kind="absent")
 
-    def statistic(self, use: InTile | Emit | Cells | None, reduce: Reduce) -> Static:
+    def statistic(self, use: InTile | Emit | Cells | None, reduce: Reduce, in_order: bool = True) -> Static:
         match use:
             case InTile():
-                return self._in_tile(use, reduce)
+                return self._in_tile(use, reduce, in_order)
             case Emit():
                 within, patch, to = (
-                    self._in_tile(use.within, reduce),
+                    self._in_tile(use.within, reduce, in_order),
                     self.level(use.patch),
                     self.cells(use.to),
                 )
@@ -125,7 +167,7 @@ class _Facts:
                 return Static(kind="fetch", ordered=reduce.ordered, cells=self.cells(use))
         return Static(kind="skip")
 
-    def _in_tile(self, use: InTile, reduce: Reduce) -> Static:
+    def _in_tile(self, use: InTile, reduce: Reduce, in_order: bool) -> Static:
         shape, folds, in_chunk = list(self.shape(reduce.over)), [], ceil_log2(self.tiling.chunk)
         for axis, bits in (
             (2, min(use.column_bits, in_chunk)),
@@ -143,11 +185,13 @@ class _Facts:
             and isinstance(self.kernel.source, Values)
             and reduce.statistic in ("amax", "peak")
         )
+        rounded = reduce.of_input and not isinstance(self.kernel.source, Computed)
         step = functools.partial(
             Static,
             kind="in tile",
+            in_order=in_order,
             identity=f32_bits(IDENTITY[reduce.statistic]),
-            spare_bits=23 - VALUE_FORMATS[self.kernel.dtype].mantissa if reduce.of_input else 0,
+            spare_bits=23 - VALUE_FORMATS[self.kernel.dtype].mantissa if rounded else 0,
         )
         over = self.level(reduce.over)
         if padded or not (self.kernel.aligned and reduce.over == ELEMENT and use.column_bits >= in_chunk > 0):
@@ -157,12 +201,13 @@ class _Facts:
         return step(over=chunks, folds=tuple(folds[1:]), masked=True, in_chunks=in_chunks)
 
     def _values(self, values: Values, stores: bool) -> Static:
-        size, aligned = self.kernel.dtype.itemsize, self.kernel.aligned
+        size, aligned = values.dtype.itemsize, self.kernel.aligned
         vector = min(self.run, 16 // size)
         paired = aligned and size == 2 and vector > 1 and not stores
         return Static(
             kind="values",
             operand=values.operand,
+            cast=cast_facts(Cast.to(VALUE_FORMATS[values.dtype])),
             offsets=values.offsets,
             offset_multiple=16 // size if aligned else 1,
             bits=8 * size,

@@ -1,6 +1,6 @@
 """Launch shapes of the Triton kernels, as measured on an H100."""
 
-from qgen.runtime.job import Job, Plain
+from qgen.runtime.job import Job, Plain, Produced
 from qgen.runtime.kernel import Kernel, Values
 from qgen.runtime.schedule import by_column
 from qgen.runtime.tiling import Style, Tiling
@@ -16,6 +16,8 @@ SHAPES = {
 }
 MAX_SLOTS = 32768
 MAX_THREADS = 512
+PREFETCHED = 1 << 21
+"""So many of the first elements are prefetched while the kernel before is still running."""
 HELD = 64
 """Elements for each thread, where a scheme's cells make the tile larger."""
 LIGHT, HEAVY = 4, 10
@@ -27,7 +29,10 @@ def _shape(job: Job, gathers: bool) -> tuple[int, int, int]:
         return SHAPES["dequantize"]
     if job.work > HEAVY and not gathers:
         return SHAPES["quantize heavy"]
-    return SHAPES[("gather" if gathers else "quantize") + (" by column" if by_column(job) else "")]
+    return SHAPES[
+        ("gather" if gathers and not isinstance(job.source, Produced) else "quantize")
+        + (" by column" if by_column(job) else "")
+    ]
 
 
 def chunk(job: Job, most: int) -> int:
@@ -49,4 +54,5 @@ def run(kernel: Kernel) -> int:
 
 def threads(job: Job, tiling: Tiling, gathers: bool) -> int:
     slots, _, each = _shape(job, gathers)
-    return min(MAX_THREADS, tiling.slots // (HELD if tiling.slots > slots and job.work <= LIGHT else each))
+    light = job.work <= LIGHT and not isinstance(job.source, Produced)
+    return min(MAX_THREADS, tiling.slots // (HELD if tiling.slots > slots and light else each))

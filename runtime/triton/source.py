@@ -16,7 +16,18 @@ from qgen.runtime.triton import compiler, shapes
 from qgen.runtime.triton.device.static import Static
 from qgen.runtime.triton.plan import plan
 
-SKELETON = ("static", "arithmetic", "formats", "tile", "statistics", "dense", "records", "kernel")
+SKELETON = (
+    "static",
+    "arithmetic",
+    "formats",
+    "routing",
+    "tile",
+    "statistics",
+    "dense",
+    "given",
+    "records",
+    "kernel",
+)
 
 
 def text(job: Job, planned: Schedule) -> str:
@@ -46,9 +57,11 @@ def text(job: Job, planned: Schedule) -> str:
             f"PLAN_{number} = {_literal(plan(kernel, arch, overlap))}\n\n\n"
             f"def launch_{number}(operands, strides, matrices, rows, columns):\n"
             f'    """Operands are integers of {list(kernel.operands)} bytes, with three strides each."""\n'
+            f"    strides = tuple((*own, 0) for own in strides)\n"
             f"    tiles = -(-rows // PLAN_{number}.rows), -(-columns // PLAN_{number}.columns)\n"
             f"    move_tile[(matrices * tiles[0] * tiles[1],)](\n"
-            f"        operands, strides, rows, columns, *map(divisor, tiles), {functions}, PLAN_{number},\n"
+            f"        (operands, strides, rows, columns, *map(divisor, tiles), 0),\n"
+            f"        {functions}, PLAN_{number},\n"
             f"        {', '.join(f'{name}={value}' for name, value in options.items())},\n"
             f"    )"
         )

@@ -19,6 +19,7 @@ unsigned narrow_float(float value, int exponent, int mantissa, float largest);
 float widen_float(unsigned code, int exponent, int mantissa);
 float fabsf(float), floorf(float), ceilf(float), truncf(float), rintf(float), copysignf(float, float);
 float fminf(float, float), fmaxf(float, float), fmaf(float, float, float), sqrtf(float);
+float exp2f(float), logf(float), erff(float);
 }
 
 inline unsigned __float_as_uint(float v) { return __builtin_bit_cast(unsigned, v); }
@@ -108,6 +109,19 @@ inline u32 to_e4m3x2(float low, float high) { return narrow_pair<4, 3>(low, high
 inline u32 to_e5m2x2(float low, float high) { return narrow_pair<5, 2>(low, high, 57344); }
 inline u32 e4m3x2_to_f16x2(u32 pair) { return to_f16x2(widen_float(pair & 0xff, 4, 3), widen_float(pair >> 8 & 0xff, 4, 3)); }
 inline float from_f16(u32 bits) { return widen_float(bits & 0xffff, 5, 10); }
+inline float exp2(float v) { return gpu_result(exp2f(v)); }
+inline float rsqrt(float v) { return gpu_result(1.0f / sqrtf(v)); }
+inline float rough_reciprocal(float v) { return gpu_result(1.0f / v); }
+
+// The kernels only multiply or only add with it, for which rounding twice changes nothing.
+template <int E, int M>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int n) { return __fmaf_rn(widen_float(a >> n & 0xffff, E, M), widen_float(b >> n & 0xffff, E, M), widen_float(c >> n & 0xffff, E, M)); };
+  return narrow_pair<E, M>(half(0), half(16), 0);
+}
+
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return fma_pairs<8, 7>(a, b, c); }
+inline u32 fma_f16x2(u32 a, u32 b, u32 c) { return fma_pairs<5, 10>(a, b, c); }
 inline float reciprocal(float v) { return gpu_result(1.0f / v); }
 inline u8* advance(u8* address, u32 count, u32 stride) { return address + u64(count) * stride; }
 inline float is_greater(float a, float b) { return a > b; }

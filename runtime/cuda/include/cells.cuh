@@ -21,10 +21,10 @@ struct Cells {
   using Level = L;
 
   template <class Tile>
-  static QG_FN u8* address(const Tile& tile, typename Tile::Cell c) {
+  static QG_FN u8* address(const Tile& tile, int u, typename Tile::Cell c) {
     const u32 inner = take_digits(RowDigits{}, c.row) + take_digits(ColumnDigits{}, c.column);
     if constexpr (L::rows == all && L::columns == all) return tile.starts[I];
-    return tile.template address<I>(c.row, c.column, tile.template column_stride<I>()) + inner;
+    return tile.template address<I>(c.row, tile.route[u], c.column, tile.template column_stride<I>()) + inner;
   }
 
   template <class Tile>
@@ -35,8 +35,8 @@ struct Cells {
       QG_UNROLL for (int v = 0; v < (Packed ? 1 : width); ++v) {
         const auto cell = tile.template cell<L>(u, v);
         if (!tile.template exists<L>(cell)) continue;
-        if constexpr (Packed) load_aligned(words[u], address(tile, cell));
-        else load_unit<Bytes>(words[u], v * Bytes, address(tile, cell));
+        if constexpr (Packed) load_aligned(words[u], address(tile, u, cell));
+        else load_unit<Bytes>(words[u], v * Bytes, address(tile, u, cell));
       }
     }
     return tabulate<chunks, width>([&](int u, int v) { return words[u].get(8 * Bytes * v, 8 * Bytes); });
@@ -46,39 +46,43 @@ struct Cells {
   template <class Tile, class Value>
   static QG_FN void store(const Tile& tile, const Value& values) {
     constexpr int down = multiple(RowDigits{}), across = multiple(ColumnDigits{});
+    constexpr bool spans_rows = L::matrices == all || L::rows == all;
+    if constexpr (spans_rows && Tile::Routing::is_paged) return;  // a cache's own are given, and stay
     QG_UNROLL for (int u = 0; u < Tile::template chunks<L>; ++u) {
-      if (!tile.template leads<L>(u)) continue;
+      if (!tile.template leads<L>(u) || !(spans_rows || tile.writes(u))) continue;
       QG_UNROLL for (int v = 0; v < Tile::template width<L>; ++v) {
         auto cell = tile.template cell<L>(u, v);
         if (!tile.template exists<L>({cell.row / down * down, cell.column})) continue;
-        put(tile, cell, down == 1 || tile.template exists<L>(cell) ? values(u, v) : 0);
+        put(tile, u, cell, down == 1 || tile.template exists<L>(cell) ? values(u, v) : 0);
         if (across > 1 && (L::columns == all || (cell.column + 1) * L::columns >= tile.columns)) {
-          while (++cell.column % across) put(tile, cell, 0);
+          while (++cell.column % across) put(tile, u, cell, 0);
         }
       }
     }
   }
 
   template <class Tile>
-  static QG_FN void put(const Tile& tile, const typename Tile::Cell& cell, u32 value) {
-    reinterpret_cast<Unit<Bytes>*>(address(tile, cell))->at[0] = value;
+  static QG_FN void put(const Tile& tile, int u, const typename Tile::Cell& cell, u32 value) {
+    reinterpret_cast<Unit<Bytes>*>(address(tile, u, cell))->at[0] = value;
   }
 };
 
 // What the caller passed for an input or a field, if anything.
 struct Absent {
+  template <class Tile> static QG_FN void prefetch(const Tile&) {}
+
   template <class Tile, class Value>
   static QG_FN Value resolve(const Tile&, const Value& otherwise) { return otherwise; }
 };
 
 template <int I>
-struct ByValue {
+struct ByValue : Absent {
   template <class Tile, class Value>
-  static QG_FN auto resolve(const Tile& tile, const Value&) { return one(tile.arguments.operands[I].number); }
+  static QG_FN auto resolve(const Tile& tile, const Value&) { return one(tile.operands[I].number); }
 };
 
 template <class Array>
-struct InMemory {
+struct InMemory : Absent {
   template <class Tile, class Value>
   static QG_FN auto resolve(const Tile& tile, const Value&) { return decode<F32>(Array::load(tile)); }
 };

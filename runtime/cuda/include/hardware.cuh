@@ -84,10 +84,30 @@ QG_FN float from_f16(u32 bits) {
   return r;
 }
 
+#define QG_UNARY(name, instruction)                  \
+  QG_FN float name(float a) {                        \
+    float r;                                         \
+    asm(instruction " %0, %1;" : "=f"(r) : "f"(a)); \
+    return r;                                        \
+  }
+
+// Within two units in the last place.
+QG_UNARY(exp2, "ex2.approx.ftz.f32")
+QG_UNARY(rsqrt, "rsqrt.approx.f32")
+QG_UNARY(rough_reciprocal, "rcp.approx.ftz.f32")
+
+#define QG_FMA(name, type)                                                     \
+  QG_FN u32 name(u32 a, u32 b, u32 c) {                                        \
+    asm("fma.rn." type " %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); \
+    return c;                                                                  \
+  }
+
+QG_FMA(fma_bf16x2, "bf16x2")
+QG_FMA(fma_f16x2, "f16x2")
+
 // Correctly rounded where neither `v` nor the result is subnormal: __frcp_rn without its range check.
 QG_FN float reciprocal(float v) {
-  float r;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(v));
+  const float r = rough_reciprocal(v);
   return __fmaf_rn(r, __fmaf_rn(-v, r, 1.0f), r);
 }
 

@@ -179,9 +179,9 @@ struct Emit {
       if (!tile.template leads<Patch>(u)) continue;
       QG_UNROLL for (int v = 0; v < Tile::template width<Patch>; ++v) {
         if (v >= tile.count[u]) continue;
-        u32* cell = reinterpret_cast<u32*>(Array::address(tile, tile.template cell<typename Array::Level>(u, v)));
+        u32* cell = reinterpret_cast<u32*>(Array::address(tile, u, tile.template cell<typename Array::Level>(u, v)));
         if constexpr (Op::ordered) *cell = bits_of(parts(u, v));
-        else if (tile.arguments.keys_meet) atomicMax(cell, Op::key(parts(u, v)));
+        else if (tile.sizes.keys_meet) atomicMax(cell, Op::key(parts(u, v)));
         else *cell = Op::key(parts(u, v));
       }
     }

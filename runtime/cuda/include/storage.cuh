@@ -8,7 +8,7 @@ struct Dense {
   template <class Tile>
   static QG_FN u8* address(const Tile& tile, int u) {
     const auto byte = tile.column[u] / Tile::chunk * (Tile::chunk * Bits / 8);
-    return tile.template address<I>(tile.row[u], byte, Tile::aligned ? 1 : tile.template column_stride<I>());
+    return tile.template address<I>(tile.row[u], tile.route[u], byte, Tile::aligned ? 1 : tile.template column_stride<I>());
   }
 
   template <class Tile>
@@ -29,10 +29,10 @@ struct Dense {
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
       if constexpr (Tile::aligned) {
         const auto words = words_of<Bits, Tile::chunk>(codes, u);
-        if (tile.count[u]) store_aligned(words, address(tile, u));
+        if (tile.count[u] && tile.writes(u)) store_aligned(words, address(tile, u));
       } else {
         const auto words = words_of<Bits, Tile::chunk>(codes, u, tile.count[u]);
-        store_strided<1>(words, address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
+        if (tile.writes(u)) store_strided<1>(words, address(tile, u), tile.template column_stride<I>(), (tile.count[u] * Bits + 7) / 8);
       }
     }
   }
@@ -74,7 +74,7 @@ struct Records {
   static QG_FN void load_piece(const Tile& tile, int u, u32* values) {
     const u32 start = P::position(u32(tile.column[u] % Span) / Step) - P::lead, shift = P::max_shift ? start % 8 : 0;
     const u64 stride = Tile::aligned ? 1 : tile.template column_stride<I>();
-    const u8* first = tile.template address<I>(tile.row[u], tile.column[u] / Span * Size + start / 8, stride);
+    const u8* first = tile.template address<I>(tile.row[u], tile.route[u], tile.column[u] / Span * Size + start / 8, stride);
     constexpr int bytes = (P::max_shift + P::extent + 8 * P::unit - 1) / (8 * P::unit) * P::unit;
     Words<8 * bytes> words;
     QG_UNROLL for (int byte = 0; byte < bytes; byte += P::unit) {
@@ -141,7 +141,9 @@ struct Records {
       const auto row = tile.first_row + i / (pitch / unit);
       const auto byte = first + i % (pitch / unit) * unit;
       if (row >= tile.rows || byte >= end) continue;
-      *reinterpret_cast<Unit<unit>*>(tile.template address<I>(row, byte, stride)) = reinterpret_cast<const Unit<unit>*>(stage)[i];
+      const Route route = Tile::Routing::of(tile, row);
+      if (!route.live) continue;
+      *reinterpret_cast<Unit<unit>*>(tile.template address<I>(row, route, byte, stride)) = reinterpret_cast<const Unit<unit>*>(stage)[i];
     }
   }
 

@@ -15,22 +15,27 @@ struct Level { static constexpr int matrices = Matrices, rows = Rows, columns = 
 struct Divisor {
   u32 value, multiplier, shift;
 
+  QG_FN u32 quotient(u32 n) const { return u64(n) * multiplier >> shift; }
+
   QG_FN u32 take_remainder(u32& n) const {
-    const u32 whole = u32(u64(n) * multiplier >> shift), remainder = n - whole * value;
+    const u32 whole = quotient(n), remainder = n - whole * value;
     n = whole;
     return remainder;
   }
 };
 
-// Strides are in bytes, and 0 for the matrices of a level that spans them. A number passed by value takes the place of its pointer.
+union Argument { u8* pointer; float number; };
+
+// Strides are in bytes, and 0 for the matrices of a level that spans them.
 template <int Operands>
-struct Arguments {
-  union { u8* pointer; float number; } operands[Operands];
-  struct { u64 matrix, row, column; } strides[Operands];
+struct Sizes {
+  struct { u64 matrix, row, column, outer; } strides[Operands];
   u64 rows, columns;
   Divisor tiles_across, tiles_down;
   u32 tiles;
   u32 keys_meet;  // several patches may share a key, which then starts as zero
+  Divisor matrices;
+  struct { Divisor heads, block_size, length; u32 blocks; } pages;
 };
 
 // Cells of `Extent` positions take 2^Bits slots each, so that they still reduce along the bits of the slot.
@@ -48,6 +53,7 @@ QG_FN u32 skip_gaps(List<Gap<Bits, Extent>, Inner...>, u32 slot, bool& real) {
 template <class Plan>
 struct Tile {
   using Index = typename Plan::Index;
+  using Routing = typename Plan::Routing;
   static constexpr int chunk = Plan::chunk, unroll = Plan::unroll;
   static constexpr int threads = Plan::threads, column_bits = Plan::column_bits;
   static constexpr int tile_rows = Plan::tile_rows, tile_columns = Plan::tile_columns;
@@ -55,20 +61,28 @@ struct Tile {
 
   struct Cell { Index row, column; };
 
-  const Arguments<Plan::operands>& arguments;
+  const Argument* operands;
+  const Sizes<Plan::operands>& sizes;
   Index rows, columns, matrix, first_row, first_column;
   u8* starts[Plan::operands];  // of this matrix
   Index row[unroll], column[unroll];
   bool real[unroll];  // not in a gap
   int count[unroll];  // how many of the chunk's elements exist
+  Route route[unroll] = {};
 
-  QG_FN explicit Tile(const Arguments<Plan::operands>& arguments)
-      : arguments(arguments), rows(arguments.rows), columns(arguments.columns) {
-    u32 index = Plan::backwards ? arguments.tiles - 1 - blockIdx.x : blockIdx.x;
-    first_column = Index(arguments.tiles_across.take_remainder(index)) * tile_columns;
-    first_row = Index(arguments.tiles_down.take_remainder(index)) * tile_rows;
-    matrix = index;
-    QG_UNROLL for (int i = 0; i < Plan::operands; ++i) starts[i] = arguments.operands[i].pointer + index * arguments.strides[i].matrix;
+  QG_FN Tile(const Argument* operands, const Sizes<Plan::operands>& sizes, u32 index)
+      : operands(operands), sizes(sizes), rows(sizes.rows), columns(sizes.columns) {
+    if constexpr (Plan::backwards) index = sizes.tiles - 1 - index;
+    first_column = Index(sizes.tiles_across.take_remainder(index)) * tile_columns;
+    first_row = Index(Routing::is_paged ? index : sizes.tiles_down.take_remainder(index)) * tile_rows;
+    const u32 own = Routing::is_paged ? 0 : Routing::members ? sizes.matrices.take_remainder(index) : index;
+    matrix = own;
+    QG_UNROLL for (int i = 0; i < Plan::operands; ++i) {
+      if constexpr (Routing::members == 0) starts[i] = operands[i].pointer;
+      else if (Routing::routed >> i & 1) starts[i] = operands[Plan::operands + i * Routing::members + index].pointer;
+      else starts[i] = operands[i].pointer + index * sizes.strides[i].outer;
+      starts[i] += own * sizes.strides[i].matrix;
+    }
     QG_UNROLL for (int u = 0; u < unroll; ++u) {
       const u32 slot = (threadIdx.x / 32 * unroll * 32 | u * 32 | threadIdx.x % 32) * chunk;
       real[u] = true;
@@ -78,6 +92,14 @@ struct Tile {
       count[u] = !inside ? 0 : aligned || columns - column[u] >= chunk ? chunk : int(columns - column[u]);
     }
   }
+
+  // This reads memory, so it must wait for the kernel before.
+  QG_FN void find_routes() {
+    QG_UNROLL for (int u = 0; u < unroll; ++u) route[u] = Routing::of(*this, row[u]);
+  }
+
+  QG_FN bool reads(int u) const { return !Routing::masks_source || route[u].live; }
+  QG_FN bool writes(int u) const { return !Routing::masks_sink || route[u].live; }
 
   // Whether this tile may start while the kernel before is still running.
   QG_FN bool is_early() const { return blockIdx.x < (1 << 17) / threads; }
@@ -112,11 +134,18 @@ struct Tile {
     else return address + count * stride;
   }
 
-  template <int I> QG_FN Index column_stride() const { return arguments.strides[I].column; }
+  template <int I> QG_FN Index column_stride() const { return sizes.strides[I].column; }
 
   // Operand I, `count` strides into a row.
-  template <int I> QG_FN u8* address(Index row, Index count, Index stride) const {
-    return advance(advance(starts[I], row, arguments.strides[I].row), count, stride);
+  template <int I> QG_FN u8* address(Index row, const Route& route, Index count, Index stride) const {
+    const auto& strides = sizes.strides[I];
+    u8* start = starts[I];
+    if constexpr (Routing::is_paged) {
+      u32 token = row;
+      row = sizes.pages.heads.take_remainder(token);
+      start += Routing::routed >> I & 1 ? route.block * strides.outer + route.offset * strides.matrix : token * strides.matrix;
+    }
+    return advance(advance(start, row, strides.row), count, stride);
   }
 };
 

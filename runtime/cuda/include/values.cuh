@@ -8,6 +8,14 @@ struct Loaded : Many<float, Unroll, Chunk> {
   static constexpr bool paired = Format::bits == 16 && Chunk > 1;
   Words<Format::bits * Chunk> words[Unroll];
   float amax[Unroll];  // several steps ask for it
+
+  QG_FN Loaded& unpack() {
+    QG_UNROLL for (int u = 0; u < Unroll; ++u) {
+      QG_UNROLL for (int v = 0; v < Chunk; ++v) this->at[u][v] = Format::decode(words[u].get(v * Format::bits, Format::bits));
+      if constexpr (paired) amax[u] = fabsf(fold_pairs<Format>(words[u], larger_pair<Format>));
+    }
+    return *this;
+  }
 };
 
 // `Offsets` is the operand that lists where each matrix starts, where no one stride does.
@@ -17,8 +25,8 @@ struct Values {
 
   template <class Tile>
   static QG_FN u8* address(const Tile& tile, int u) {
-    u8* found = tile.template address<I>(tile.row[u], tile.column[u], Tile::aligned ? bytes : tile.template column_stride<I>());
-    if constexpr (Offsets >= 0) found += reinterpret_cast<const i64*>(tile.arguments.operands[Offsets].pointer)[tile.matrix] * bytes;
+    u8* found = tile.template address<I>(tile.row[u], tile.route[u], tile.column[u], Tile::aligned ? bytes : tile.template column_stride<I>());
+    if constexpr (Offsets >= 0) found += reinterpret_cast<const i64*>(tile.operands[Offsets].pointer)[tile.matrix] * bytes;
     return found;
   }
 
@@ -34,23 +42,33 @@ struct Values {
   static QG_FN auto load(const Tile& tile) {
     Loaded<Format, Tile::unroll, Tile::chunk> x;
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      if constexpr (!Tile::aligned) load_strided<bytes>(x.words[u], address(tile, u), tile.template column_stride<I>(), tile.count[u]);
-      else if (tile.count[u]) load_aligned(x.words[u], address(tile, u));
+      const int count = tile.reads(u) ? tile.count[u] : 0;
+      if constexpr (!Tile::aligned) load_strided<bytes>(x.words[u], address(tile, u), tile.template column_stride<I>(), count);
+      else if (count) load_aligned(x.words[u], address(tile, u));
     }
-    QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      QG_UNROLL for (int v = 0; v < Tile::chunk; ++v) x.at[u][v] = Format::decode(x.words[u].get(v * Format::bits, Format::bits));
-      if constexpr (decltype(x)::paired) x.amax[u] = fabsf(fold_pairs<Format>(x.words[u], larger_pair<Format>));
-    }
-    return x;
+    return x.unpack();
   }
+
+  // As a producer's input.
+  template <class Tile, class Value>
+  static QG_FN auto resolve(const Tile& tile, const Value&) { return load(tile); }
+
+  template <int Chunk, class Value>
+  static QG_FN auto words_to_store(const Value& values, int u) {
+    const auto chunk = tabulate<1, Chunk>([&](int, int v) { return values(u, v); });
+    return words_of<Format::bits, Chunk>(encode<Format>(chunk, -infinity(), infinity()), 0);
+  }
+
+  template <int Chunk, int Unroll>
+  static QG_FN auto words_to_store(const Loaded<Format, Unroll, Chunk>& x, int u) { return x.words[Unroll > 1 ? u : 0]; }
 
   template <class Tile, class Value>
   static QG_FN void store(const Tile& tile, const Value& values) {
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      const auto chunk = tabulate<1, Tile::chunk>([&](int, int v) { return values(u, v); });
-      const auto words = words_of<Format::bits, Tile::chunk>(encode<Format>(chunk, -infinity(), infinity()), 0);
-      if constexpr (!Tile::aligned) store_strided<bytes>(words, address(tile, u), tile.template column_stride<I>(), tile.count[u]);
-      else if (tile.count[u]) store_aligned(words, address(tile, u));
+      const auto words = words_to_store<Tile::chunk>(values, u);
+      const int count = tile.writes(u) ? tile.count[u] : 0;
+      if constexpr (!Tile::aligned) store_strided<bytes>(words, address(tile, u), tile.template column_stride<I>(), count);
+      else if (count) store_aligned(words, address(tile, u));
     }
   }
 };

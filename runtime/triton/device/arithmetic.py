@@ -178,6 +178,15 @@ def pow2_ceil(v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    if PLAN.ptx:
+        power = by_instruction(v * -1.4426950408889634, "ex2.approx.ftz.f32 $0, $1;")
+        return by_instruction(1.0 + power, "rcp.approx.ftz.f32 $0, $1;")
+    else:
+        return 1.0 / (1.0 + tl.exp(-v))
+
+
+@triton.jit
 def divide(n: tl.tensor, d: tl.tensor) -> tl.tensor:
     n, d = tl.broadcast(n, d)
     return tl.div_rn(n, d)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from qgen.runtime.triton.device.routing import if_read, if_written
 from qgen.runtime.triton.device.tile import address, as_elements, as_runs, places
 
 
@@ -14,20 +15,30 @@ def value_addresses(tile: tl.tuple, VALUES: tl.constexpr, PLAN: tl.constexpr) ->
     item = tl.arange(0, VALUES.items)[None, None, :]
     if not PLAN.aligned:
         column += item
-    found = address(tile, VALUES.operand, tile[2], row, column, PLAN.aligned)
+    found = address(tile, VALUES.operand, tile[2], row, column, PLAN.aligned, PLAN)
     if VALUES.offsets is not None:
         MULTIPLE: tl.constexpr = VALUES.offset_multiple
         found += tl.multiple_of(tl.load(tile[0][VALUES.offsets] + tile[2]), MULTIPLE)
     if VALUES.paired:
         found = found.to(tl.pointer_type(tl.int32))
-    return found + item if PLAN.aligned else found, real & (row < tile[5]) & (column < tile[6])
+    return found + item if PLAN.aligned else found, real & (row < tile[5]) & (column < tile[6]), row
+
+
+@triton.jit
+def prefetch_values(tile: tl.tuple, VALUES: tl.constexpr, PLAN: tl.constexpr) -> None:
+    """Into the L2 cache, which every writer goes through: this is safe before `gdc_wait`."""
+    row, column, real = places(tile, PLAN.runs, PLAN)
+    found = address(tile, VALUES.operand, tile[2], row, column, PLAN.aligned, PLAN)
+    exists = (real & (row < tile[5]) & (column < tile[6])).to(tl.int32)
+    FETCH: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
+    tl.inline_asm_elementwise(FETCH, "=r,l,r", [found.to(tl.int64), exists], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def load_values(tile: tl.tuple, VALUES: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Their bits. Elements that do not exist read as zero."""
-    found, exists = value_addresses(tile, VALUES, PLAN)
-    bits = tl.load(found, exists, 0).to(tl.int32)
+    found, exists, row = value_addresses(tile, VALUES, PLAN)
+    bits = tl.load(found, if_read(exists, tile, row, PLAN), 0).to(tl.int32)
     if VALUES.paired:
         bits = tl.join(bits, bits >> 16)
     return as_elements(bits & 0xFFFF if VALUES.bits == 16 else bits, PLAN)
@@ -35,8 +46,8 @@ def load_values(tile: tl.tuple, VALUES: tl.constexpr, PLAN: tl.constexpr) -> tl.
 
 @triton.jit
 def store_values(tile: tl.tuple, VALUES: tl.constexpr, bits: tl.tensor, PLAN: tl.constexpr) -> None:
-    found, exists = value_addresses(tile, VALUES, PLAN)
-    tl.store(found, tl.reshape(bits, found.shape), exists)
+    found, exists, row = value_addresses(tile, VALUES, PLAN)
+    tl.store(found, tl.reshape(bits, found.shape), if_written(exists, tile, row, PLAN))
 
 
 @triton.jit
@@ -46,12 +57,15 @@ def word_addresses(tile: tl.tuple, DENSE: tl.constexpr, PLAN: tl.constexpr, WORD
     byte = column // PLAN.runs.run * (PLAN.runs.run * DENSE.bits // 8)
     word = tl.arange(0, PLAN.runs.run // DENSE.count)[None, :, None] * DENSE.size + WORD
     if PLAN.aligned:
-        found = address(tile, DENSE.operand, tile[2], row, byte, True).to(tl.pointer_type(DENSE.word)) + word
+        found = (
+            address(tile, DENSE.operand, tile[2], row, byte, True, PLAN).to(tl.pointer_type(DENSE.word))
+            + word
+        )
         exists = column < tile[6]
     else:
-        found = address(tile, DENSE.operand, tile[2], row, byte + word, False)
+        found = address(tile, DENSE.operand, tile[2], row, byte + word, False, PLAN)
         exists = byte + word < (tl.cast(tile[6], tl.int64) * DENSE.bits + 7) // 8
-    return found, exists & real & (row < tile[5])
+    return found, exists & real & (row < tile[5]), row
 
 
 @triton.jit
@@ -67,7 +81,7 @@ def load_dense(tile: tl.tuple, DENSE: tl.constexpr, PLAN: tl.constexpr) -> tl.te
     start = tl.arange(0, DENSE.count)[None, None, :] * DENSE.bits
     codes = tl.zeros((1, 1, 1), tl.int32)
     for i in tl.static_range(tl.constexpr(DENSE.size)):
-        found, exists = word_addresses(tile, DENSE, PLAN, i)
+        found, exists, _ = word_addresses(tile, DENSE, PLAN, i)
         word = tl.load(found, exists, 0).to(tl.int32)
         if DENSE.word_bits < 32:
             word &= (1 << DENSE.word_bits) - 1
@@ -82,6 +96,6 @@ def store_dense(tile: tl.tuple, DENSE: tl.constexpr, codes: tl.tensor, PLAN: tl.
     codes = as_runs(codes, DENSE.count, PLAN)
     start = tl.arange(0, DENSE.count)[None, None, :] * DENSE.bits
     for i in tl.static_range(tl.constexpr(DENSE.size)):
-        found, exists = word_addresses(tile, DENSE, PLAN, i)
+        found, exists, row = word_addresses(tile, DENSE, PLAN, i)
         word = tl.sum(shifted(codes, start - i * DENSE.word_bits), 2, keep_dims=True)
-        tl.store(found, word.to(DENSE.word), exists)
+        tl.store(found, word.to(DENSE.word), if_written(exists, tile, row, PLAN))

@@ -220,6 +220,12 @@ def decode(code: tl.tensor, FORMAT: tl.constexpr, PLAN: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def to_bf16(v: tl.tensor) -> tl.tensor:
+    """As the high half of a pair, which is the fp32 number again."""
+    return by_instruction(v, "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
+
+
+@triton.jit
 def round_to(
     v: tl.tensor,
     CAST: tl.constexpr,
@@ -237,9 +243,24 @@ def round_to(
         anchor = at_least(held, FORMAT.least_normal * (1.0 + 4.0 / LIFT), PLAN)
         rounded = tl.fma(anchor, LIFT, negated(tl.fma(anchor, LIFT, negated(held))))  # the products are exact
         return rounded if ANY_ZERO else with_sign_of(rounded, held)
-    elif PLAN.ptx and FORMAT.kind == "float" and FORMAT.native == tl.bfloat16:  # as the high half of a pair
-        return by_instruction(saturated(v, CAST, PLAN), "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
+    elif PLAN.ptx and FORMAT.kind == "float" and FORMAT.native == tl.bfloat16:
+        return to_bf16(saturated(v, CAST, PLAN))
     elif FORMAT.kind == "int" and FORMAT.bits <= 16:
         return biased(v, CAST, PLAN, NOT_NAN) - 12582912.0
     else:
         return decode(encode(v, CAST, PLAN, NOT_NAN), FORMAT, PLAN)
+
+
+@triton.jit
+def narrow(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Rounded to the input's dtype as PyTorch does, overflowing to infinity."""
+    FORMAT: tl.constexpr = PLAN.dtype.format
+    if FORMAT.bits == 32:
+        return v
+    elif PLAN.ptx and FORMAT.native == tl.bfloat16:
+        return to_bf16(v)
+    elif PLAN.ptx:
+        return v.to(tl.float16).to(tl.float32)
+    else:
+        overflows = tl.abs(v) >= number_of_bits(PLAN.dtype.high_bits + (1 << (FORMAT.dropped - 1)))
+        return tl.where(overflows, with_sign_of(infinity(), v), round_to(v, PLAN.dtype, PLAN))

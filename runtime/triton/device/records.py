@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from qgen.runtime.triton.device.routing import if_written
 from qgen.runtime.triton.device.tile import address, at_places, cells, from_places, place_of, places, slot_of
 
 
@@ -32,7 +33,7 @@ def record_byte(
     record = column // RECORDS.span
     offset = (record.to(tl.int64) if PLAN.wide else record) * RECORDS.size + byte
     exists = (row < tile[5]) & (record * RECORDS.span < tile[6])
-    return address(tile, RECORDS.operand, tile[2], row, offset, PLAN.aligned), exists
+    return address(tile, RECORDS.operand, tile[2], row, offset, PLAN.aligned, PLAN), exists
 
 
 @triton.jit
@@ -118,7 +119,11 @@ def store_run(
     found, exists = record_byte(tile, RECORDS, row, column, start >> 3, PLAN)
     for i in tl.static_range(tl.constexpr(RUN.size)):
         word = (words >> (i * RUN.word_bits)).to(RUN.word)
-        tl.store(word_after(tile, RECORDS, found, i, RUN.word, PLAN), word, exists & real)
+        tl.store(
+            word_after(tile, RECORDS, found, i, RUN.word, PLAN),
+            word,
+            if_written(exists & real, tile, row, PLAN),
+        )
 
 
 @triton.jit
@@ -159,4 +164,4 @@ def store_records(tile: tl.tuple, RECORDS: tl.constexpr, results: tl.tuple, PLAN
                     tile, RECORDS, RECORDS.others[i], results[RECORDS.others[i].source], byte, PLAN
                 )
             found, exists = record_byte(tile, RECORDS, row, tile[4] + record * RECORDS.span, byte, PLAN)
-            tl.store(found, total.to(tl.int8), exists & (record < RECORDS.count))
+            tl.store(found, total.to(tl.int8), if_written(exists & (record < RECORDS.count), tile, row, PLAN))

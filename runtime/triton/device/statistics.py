@@ -38,6 +38,8 @@ def from_key(key: tl.tensor, STATISTIC: tl.constexpr) -> tl.tensor:
 def fold_axis(v: tl.tensor, AXIS: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
     if HOW == "key":
         return tl.max(v, AXIS, keep_dims=True)
+    elif HOW == "any sum":
+        return tl.sum(v, AXIS, keep_dims=True)
     elif HOW == "min":
         return tl.reduce(v, AXIS, min_keeping_nan, keep_dims=True)
     else:
@@ -89,7 +91,7 @@ def reduce_patches(
         _, _, _, exists, leads = cells(tile, OVER, PLAN)
         v = tl.where(exists & leads, v, number_of_bits(USE.identity))
     if STATISTIC == "sum":
-        return fold_all(v, USE, "sum", PLAN)
+        return fold_all(v, USE, "sum" if USE.in_order else "any sum", PLAN)
     elif STATISTIC == "peak" and v.numel < (1 << USE.spare_bits):  # they hold the order, above the sign
         order = tl.reshape(tl.arange(0, v.numel), v.shape)
         bits = bits_of(v).to(tl.uint32, bitcast=True)
@@ -127,7 +129,7 @@ def emit(
     """An ordered statistic leaves one part for each patch; the others meet in their cell's key."""
     _, _, _, exists, leads = cells(tile, USE.patch, PLAN)
     matrix, row, column, _, _ = cells(tile, USE.to.level, PLAN)
-    place, wanted = tl.broadcast(cell_address(tile, USE.to, matrix, row, column), exists & leads)
+    place, wanted = tl.broadcast(cell_address(tile, USE.to, matrix, row, column, PLAN), exists & leads)
     if USE.ordered:
         tl.store(place, bits_of(parts), wanted)
     else:
@@ -149,15 +151,3 @@ def reduce(
         if USE.kind == "emit":
             emit(reduce_tile(v, tile, STATISTIC, USE.within, PLAN), tile, STATISTIC, USE, PLAN)
         return number(0.0)
-
-
-@triton.jit
-def given(otherwise: tl.tensor, tile: tl.tuple, INDEX: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    """What the caller passed for an input or a field, if anything."""
-    GIVEN: tl.constexpr = PLAN.given[INDEX]
-    if GIVEN.kind == "number":
-        return from_bits(tl.zeros((1, 1, 1), tl.int32) + tile[0][GIVEN.operand])
-    elif GIVEN.kind == "cells":
-        return from_bits(load_cells(tile, GIVEN, PLAN))
-    else:
-        return otherwise

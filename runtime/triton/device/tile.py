@@ -1,10 +1,12 @@
 """Where a program's elements lie, and arrays with a value for each cell of a level.
 
-`tile` is (operands, strides, matrix, first row, first column, rows, columns).
+`tile` is (operands, strides, matrix, first row, first column, rows, columns, routing's sizes, member).
 """
 
 import triton
 import triton.language as tl
+
+from qgen.runtime.triton.device.routing import if_written, row_address
 
 
 @triton.jit
@@ -108,10 +110,8 @@ def cells(tile: tl.tuple, LEVEL: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def row_address(tile: tl.tuple, OPERAND: tl.constexpr, matrix: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tile[0][OPERAND] + (
-        matrix.to(tl.int64) * tile[1][OPERAND][0] + row.to(tl.int64) * tile[1][OPERAND][1]
-    )
+def row_width(tile: tl.tuple) -> tl.tensor:
+    return (tl.zeros((1, 1, 1), tl.int32) + tile[6]).to(tl.float32)
 
 
 @triton.jit
@@ -122,16 +122,22 @@ def address(
     row: tl.tensor,
     column: tl.tensor,
     CONTIGUOUS: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
     if CONTIGUOUS:
-        return row_address(tile, OPERAND, matrix, row) + column
+        return row_address(tile, OPERAND, matrix, row, PLAN) + column
     else:
-        return row_address(tile, OPERAND, matrix, row) + column.to(tl.int64) * tile[1][OPERAND][2]
+        return row_address(tile, OPERAND, matrix, row, PLAN) + column.to(tl.int64) * tile[1][OPERAND][2]
 
 
 @triton.jit
 def cell_address(
-    tile: tl.tuple, CELLS: tl.constexpr, matrix: tl.tensor, row: tl.tensor, column: tl.tensor
+    tile: tl.tuple,
+    CELLS: tl.constexpr,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
     inner = 0
     for i in tl.static_range(len(CELLS.row_digits)):
@@ -140,13 +146,13 @@ def cell_address(
     for i in tl.static_range(len(CELLS.column_digits)):
         inner += column % CELLS.column_digits[i][0] * CELLS.column_digits[i][1]
         column //= CELLS.column_digits[i][0]
-    return address(tile, CELLS.operand, matrix, row, column, CELLS.packed) + inner
+    return address(tile, CELLS.operand, matrix, row, column, CELLS.packed, PLAN) + inner
 
 
 @triton.jit
 def load_cells(tile: tl.tuple, CELLS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     matrix, row, column, exists, _ = cells(tile, CELLS.level, PLAN)
-    bits = tl.load(cell_address(tile, CELLS, matrix, row, column), exists, 0).to(tl.int32)
+    bits = tl.load(cell_address(tile, CELLS, matrix, row, column, PLAN), exists, 0).to(tl.int32)
     if CELLS.bits < 32:
         bits &= (1 << CELLS.bits) - 1
     return from_places(bits, CELLS.level, PLAN)
@@ -163,11 +169,13 @@ def store_cells(tile: tl.tuple, CELLS: tl.constexpr, bits: tl.tensor, PLAN: tl.c
     wanted = (
         leads & (row // CELLS.down * CELLS.down * LEVEL.rows < tile[5]) & (column * LEVEL.columns < tile[6])
     )
+    if LEVEL.matrices != 0 and LEVEL.rows != 0:
+        wanted = if_written(wanted, tile, row * LEVEL.rows, PLAN)
     if CELLS.down > 1:
         bits = tl.where(exists, bits, 0)
-    tl.store(cell_address(tile, CELLS, matrix, row, column), bits, wanted)
+    tl.store(cell_address(tile, CELLS, matrix, row, column, PLAN), bits, wanted)
     if LEVEL.columns != 0:
         wanted &= (column + 1) * LEVEL.columns >= tile[6]
     for step in tl.static_range(1, tl.constexpr(CELLS.across)):
         padding = wanted & (column % CELLS.across + step < CELLS.across)
-        tl.store(cell_address(tile, CELLS, matrix, row, column + step), 0, padding)
+        tl.store(cell_address(tile, CELLS, matrix, row, column + step, PLAN), 0, padding)

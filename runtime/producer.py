@@ -1,0 +1,66 @@
+"""A built producer, as its generated module describes it to the runtime."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qgen.dsl.program import Input
+from qgen.runtime.scheme import Needs, Reduce
+
+
+@dataclass(eq=False, repr=False)
+class Producer:
+    """What a fused op computes from its inputs, and then quantizes."""
+
+    name: str
+    description: str
+    digest: str
+    package: str
+    inputs: tuple[Input, ...]
+    """`x`, or `gate` and `up`; then `residual` if it is used; then the declared ones."""
+    statistics: tuple[Reduce, ...]
+    needs: Needs
+    writes_back: bool
+    """Whether it replaces the residual."""
+    key: str = field(init=False)
+    names: tuple[str, ...] = field(init=False)
+    gated: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key, self.names = f"{self.name}@{self.digest}", tuple(each.name for each in self.inputs)
+        self.gated = "gate" in self.names
+        PRODUCERS[self.key] = self
+
+    def function(self, module: str) -> Any:
+        return importlib.import_module(f"{self.package}.{module}").produce
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(sys.modules[self.package].__file__)).parent
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<producer {self.name}>"
+
+
+PRODUCERS: dict[str, Producer] = {}
+"""By key, and built-in ones by name too."""
+_finders: list[Callable[[str], Producer]] = []
+
+
+def find_producers_with(finder: Callable[[str], Producer]) -> None:
+    """The runtime knows no producer by name; the front door tells it where to look."""
+    _finders[:] = [finder]
+
+
+def resolve_producer(producer: Producer | str) -> Producer:
+    if isinstance(producer, Producer):
+        return producer
+    if not isinstance(producer, str):
+        raise TypeError(f"producer must be a name or a producer from a spec, not {type(producer).__name__}")
+    return PRODUCERS.get(producer) or PRODUCERS.setdefault(producer, _finders[0](producer))
