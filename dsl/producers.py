@@ -33,6 +33,7 @@ class _Lowering(Evaluator):
             for s in declaration.body
             if isinstance(s, syntax.Definition | syntax.Setting) and s.value is not None
         }
+        self.inputs: dict[str, Input] = {}
         self.values: dict[str, Value] = {}
 
     def producer(self) -> LoweredProducer:
@@ -43,11 +44,11 @@ class _Lowering(Evaluator):
             )
         inputs = [Input(name, ELEMENT, None) for name in vocabulary.TENSORS]
         inputs += [self._input(each) for each in self.definitions.values() if each.kind == "input"]
-        for declared in inputs:  # first, so that every load is on its way before anything waits
-            default = self.graph.const(math.nan if declared.default is None else declared.default)
-            level = ELEMENT if declared.level == COLUMN else declared.level
-            node = self.graph.add("input", default, detail=declared.name, level=level)
-            self.values[declared.name] = Value(self.graph.name(node, declared.name), level)
+        self.inputs = {declared.name: declared for declared in inputs}
+        # These loads start before anything waits. A column's is a cache hit, and waits to spare registers.
+        for declared in inputs:
+            if declared.level != COLUMN:
+                self._load(declared)
         for let in self._ordered_lets():
             self.values[let] = value = self.value(self.expressions[let])
             self.graph.name(value.node, let)
@@ -63,6 +64,12 @@ class _Lowering(Evaluator):
             read |= {"gate", "up"}
         used = tuple(declared for declared in inputs if declared.name in read)
         return LoweredProducer(declaration.name, declaration.description, used, program)
+
+    def _load(self, declared: Input) -> Value:
+        default = self.graph.const(math.nan if declared.default is None else declared.default)
+        level = ELEMENT if declared.level == COLUMN else declared.level
+        node = self.graph.add("input", default, detail=declared.name, level=level)
+        return Value(self.graph.name(node, declared.name), level)
 
     def _input(self, definition: syntax.Definition) -> Input:
         if definition.format is not None and self.expander.format(definition.format, self.scope) != F32:
@@ -88,6 +95,8 @@ class _Lowering(Evaluator):
     def read(self, name: Name) -> Value:
         if name.text in self.values:
             return self.values[name.text]
+        if name.text in self.inputs:
+            return self._load(self.inputs[name.text])
         if name.text == "count":
             return Value(self.graph.add("count"))
         hint = f"a producer sees {listing([*vocabulary.TENSORS, 'count'], 'and')}, and its inputs and lets"

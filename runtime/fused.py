@@ -51,10 +51,6 @@ def fused_quantize(
     return plan(x, out, given)  # type: ignore[no-any-return]
 
 
-def produced_shape(shape: torch.Size, gated: bool) -> torch.Size:
-    return torch.Size((*shape[:-1], shape[-1] // 2)) if gated else shape
-
-
 def producing(
     x: torch.Tensor,
     producer: Producer,
@@ -126,7 +122,8 @@ def _plan(
     source, sink = call.job.source, call.job.sink
     assert isinstance(source, Produced) and isinstance(sink, Quantized)
     gated, key, names = source.producer.gated, sink.variant.key, sink.variant.names
-    shape, tensors = produced_shape(shape, gated), [name for name in source.tensors if name in given]
+    shape = torch.Size((*shape[:-1], shape[-1] // 2)) if gated else shape
+    tensors = [name for name in source.tensors if name in given]
     passed = [*source.given, *(name for name in given if name not in source.producer.names)]
     converters = list(zip(passed, call.converters, strict=True))
     before, after = converters[: len(source.given)], converters[len(source.given) :]
@@ -149,4 +146,4 @@ def _plan(
     return plan
 
 
-graph_ops.register_producer(fused_quantize)
+graph_ops.CALLS["produce"] = fused_quantize

@@ -3,8 +3,9 @@
 An op's schema cannot hold a scheme or a quantized tensor, so they travel as keys and lists of tensors.
 """
 
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +23,10 @@ _library.define(f"quantize({_COMMON}, Tensor[] given) -> Tensor[]")
 _library.define(f"quantize_into({_COMMON}, Tensor[] given, Tensor(a!)[] out, SymInt[] out_shape) -> ()")
 _library.define(f"dequantize({_COMMON}) -> Tensor")
 _library.define(f"dequantize_into({_COMMON}, Tensor(a!) out) -> ()")
+_library.define("empty(Tensor like, SymInt[] shape, str options) -> Tensor[]")
 _library.define(
-    "produce(Tensor x, SymInt[] shape, str options, Tensor[] given, Tensor(a!)[] residual) -> Tensor[]"
+    "call(str options, SymInt[] sizes, float[] numbers, Tensor[] read, Tensor(a!)[] written) -> ()"
 )
-_library.define("call(str options, SymInt[] sizes, Tensor[] read, Tensor(a!)[] written) -> ()")
 
 CALLS: dict[str, Callable[..., Any]] = {}
 """Ops that only fill their arguments, by name."""
@@ -77,33 +78,35 @@ def produce(
     producer = producer.key if isinstance(producer, Producer) else producer
     (gated, writes_back), (key, names) = _form(producer), _branch(key_of(scheme), x.device, arch)
     written = {name: v for name, v in given.items() if name == "residual" and writes_back}
-    read = {name: _as_tensor(v, x.device) for name, v in given.items() if name not in written}
-    if out is not None:
-        settings = {"scheme": key_of(scheme), "scale_layout": scale_layout, "backend": backend, "arch": arch}
-        call("produce", {"x": x, **read}, {"out": out, **written}, producer=producer, **settings)
-        return out
-    shape = torch.Size((*x.shape[:-1], x.shape[-1] // 2)) if gated else x.shape
-    options = _options(producer, backend, arch, key, scale_layout, (*read, *written))
-    made = torch.ops.qgen.produce(x, shape, options, list(read.values()), list(written.values()))
-    return assemble(key, names, made, shape, scale_layout)
+    read = {name: v for name, v in given.items() if name not in written}
+    if out is None:  # an op cannot both write the residual and return a list
+        shape = torch.Size((*x.shape[:-1], x.shape[-1] // 2)) if gated else x.shape
+        parts = torch.ops.qgen.empty(x, shape, _options(key, scale_layout))
+        out = assemble(key, names, parts, shape, scale_layout)
+    settings = {"scheme": key_of(scheme), "scale_layout": scale_layout, "backend": backend, "arch": arch}
+    call("produce", {"x": x, **read}, {"out": out, **written}, producer=producer, **settings)
+    return out
 
 
 def call(name: str, read: Mapping[str, Any], written: Mapping[str, Any], **settings: str | None) -> None:
     """`CALLS[name]`, with these as its keyword arguments: tensors, quantized tensors, numbers or None."""
-    device = next(iter(written.values())).device
-    forms: list[tuple[str, str | None, str | None, int]] = []
+    forms: list[tuple[Any, ...]] = []
     sizes: list[int] = []
+    numbers: list[float] = []
     lists: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
     for arguments, tensors in zip((read, written), lists, strict=True):
         for argument, value in arguments.items():
             if isinstance(value, QuantizedTensor):
-                forms.append((argument, value._key, value.scale_layout, len(value.shape)))
+                forms.append((argument, "quantized", value._key, value.scale_layout, len(value.shape)))
                 sizes.extend(value.shape)
                 tensors.extend(value._parts)
+            elif isinstance(value, torch.Tensor):
+                forms.append((argument, "tensor"))
+                tensors.append(value)
             else:
-                forms.append((argument, None, None, int(value is not None)))
-                tensors.extend(() if value is None else (_as_tensor(value, device),))
-    torch.ops.qgen.call(_options(name, tuple(forms), tuple(settings.items())), sizes, *lists)
+                forms.append((argument, "none" if value is None else "number"))
+                numbers.extend(() if value is None else (float(value),))
+    torch.ops.qgen.call(_options(name, tuple(forms), tuple(settings.items())), sizes, numbers, *lists)
 
 
 def _as_tensor(value: Any, device: torch.device) -> torch.Tensor:
@@ -162,7 +165,7 @@ def register(
         return values if out is None else None
 
     def fake_encode(source: Any, shape: Any, dtype: torch.dtype, options: str, given: Any) -> Any:
-        return _fake_parts(options, shape, source[0].device)
+        return _empty(source[0], shape, json.dumps(json.loads(options)[3:5]))
 
     def fake_decode(source: Any, shape: Any, dtype: torch.dtype, options: str) -> Any:
         return source[0].new_empty(shape, dtype=dtype)
@@ -173,31 +176,26 @@ def register(
     _define("dequantize_into", decode)
 
 
-def register_producer(fused_quantize: Callable[..., QuantizedTensor]) -> None:
-    def body(x: torch.Tensor, shape: Any, options: str, given: Any, residual: Any) -> Any:
-        producer, backend, arch, key, scale_layout, names = json.loads(options)
-        rest = dict(zip(names, (*given, *residual), strict=True), backend=backend, arch=arch)
-        return fused_quantize(x, producer, VARIANTS[key].scheme, scale_layout=scale_layout, **rest)._parts
-
-    _define("produce", body, lambda x, shape, options, *_: _fake_parts(options, shape, x.device))
-    CALLS["produce"] = fused_quantize
-
-
-def _call(options: str, sizes: list[int], read: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+def _call(options: str, sizes: list[int], numbers: list[float], read: Any, written: Any) -> None:
     name, forms, settings = json.loads(options)
     extents, tensors, arguments = iter(sizes), iter((*read, *written)), dict(settings)
-    for argument, key, scale_layout, rank in forms:
-        if key is None:
-            arguments[argument] = next(tensors) if rank else None
+    plain: dict[str, Iterator[Any]] = {
+        "tensor": tensors,
+        "number": iter(numbers),
+        "none": itertools.repeat(None),
+    }
+    for argument, kind, *stored in forms:
+        if kind in plain:
+            arguments[argument] = next(plain[kind])
         else:
-            parts, shape = [next(tensors) for _ in VARIANTS[key].names], [next(extents) for _ in range(rank)]
-            arguments[argument] = _wrap((key, scale_layout), parts, shape)
+            parts = [next(tensors) for _ in VARIANTS[stored[0]].names]
+            arguments[argument] = _wrap(stored[:2], parts, [next(extents) for _ in range(stored[2])])
     CALLS[name](**arguments)
 
 
-def _fake_parts(options: str, shape: Sequence[int], device: torch.device) -> list[torch.Tensor]:
-    key, scale_layout = json.loads(options)[3:5]
-    return storage.allocate(storage.buffers(VARIANTS[key], tuple(shape), scale_layout), device)
+def _empty(like: torch.Tensor, shape: Sequence[int], options: str) -> list[torch.Tensor]:
+    key, scale_layout = json.loads(options)
+    return storage.allocate(storage.buffers(VARIANTS[key], tuple(shape), scale_layout), like.device)
 
 
 def _define(name: str, body: Callable[..., Any], fake: Callable[..., Any] = lambda *_: None) -> None:
@@ -206,4 +204,5 @@ def _define(name: str, body: Callable[..., Any], fake: Callable[..., Any] = lamb
     torch.library.register_fake(f"qgen::{name}", fake, lib=_library)
 
 
+_define("empty", _empty, _empty)
 _define("call", _call)

@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="add_layer_norm",
     description="layer_norm of x + residual, which is written back",
-    digest="b56b865962eb",
+    digest="d2af7a338388",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

@@ -11,10 +11,10 @@ from qgen.runtime.reference.grid import Grid
 def produce(grid: Grid) -> list[torch.Tensor]:
     x_ = grid.given("x", grid.constant(float("nan")))
     residual_ = grid.given("residual", grid.constant(float("nan")))
-    weight_ = grid.given("weight", grid.constant(1.0))
     eps_ = grid.given("eps", grid.constant(1e-06))
     total_ = grid.narrow(x_ + residual_)
     sum_ = grid.reduce("sum", total_ * total_, ELEMENT, ROW)
     value_ = arithmetic.in_double(torch.rsqrt, (sum_ / grid.constant(grid.size[2])) + eps_)
+    weight_ = grid.given("weight", grid.constant(1.0))
     rounded_ = grid.narrow(grid.narrow(total_ * value_) * weight_)
     return [rounded_, total_]

@@ -15,10 +15,10 @@ from qgen.runtime.triton.device.tile import row_width
 def produce(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     x_ = given(number_of_bits(0x7FC00000), tile, 0, PLAN)
     residual_ = given(number_of_bits(0x7FC00000), tile, 1, PLAN)
-    weight_ = given(number(1.0), tile, 2, PLAN)
     eps_ = given(number(1e-06), tile, 3, PLAN)
     total_ = narrow(x_ + residual_, PLAN)
     sum_ = reduce(total_ * total_, tile, 0, "sum", PLAN)
     product_ = total_ * tl.rsqrt(divide(sum_, row_width(tile)) + eps_)
+    weight_ = given(number(1.0), tile, 2, PLAN)
     rounded_ = narrow(narrow(product_, PLAN) * weight_, PLAN)
     return (rounded_, total_)

@@ -10,13 +10,13 @@ from qgen.runtime.reference.grid import Grid
 
 def produce(grid: Grid) -> list[torch.Tensor]:
     x_ = grid.given("x", grid.constant(float("nan")))
-    weight_ = grid.given("weight", grid.constant(1.0))
-    bias_ = grid.given("bias", grid.constant(0.0))
     eps_ = grid.given("eps", grid.constant(1e-05))
     sum_ = grid.reduce("sum", x_, ELEMENT, ROW)
     value_ = grid.constant(grid.size[2])
     difference_ = x_ - (sum_ / value_)
     sum_2_ = grid.reduce("sum", difference_ * difference_, ELEMENT, ROW)
     value_2_ = arithmetic.in_double(torch.rsqrt, (sum_2_ / value_) + eps_)
+    weight_ = grid.given("weight", grid.constant(1.0))
+    bias_ = grid.given("bias", grid.constant(0.0))
     rounded_ = grid.narrow(((difference_ * value_2_) * weight_) + bias_)
     return [rounded_]

@@ -14,13 +14,13 @@ from qgen.runtime.triton.device.tile import row_width
 @triton.jit
 def produce(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     x_ = given(number_of_bits(0x7FC00000), tile, 0, PLAN)
-    weight_ = given(number(1.0), tile, 1, PLAN)
-    bias_ = given(number(0.0), tile, 2, PLAN)
     eps_ = given(number(1e-05), tile, 3, PLAN)
     sum_ = reduce(x_, tile, 0, "sum", PLAN)
     value_ = row_width(tile)
     difference_ = x_ - divide(sum_, value_)
     sum_2_ = reduce(difference_ * difference_, tile, 1, "sum", PLAN)
     product_ = difference_ * tl.rsqrt(divide(sum_2_, value_) + eps_)
+    weight_ = given(number(1.0), tile, 1, PLAN)
+    bias_ = given(number(0.0), tile, 2, PLAN)
     rounded_ = narrow((product_ * weight_) + bias_, PLAN)
     return (rounded_,)

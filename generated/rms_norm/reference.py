@@ -10,9 +10,9 @@ from qgen.runtime.reference.grid import Grid
 
 def produce(grid: Grid) -> list[torch.Tensor]:
     x_ = grid.given("x", grid.constant(float("nan")))
-    weight_ = grid.given("weight", grid.constant(1.0))
     eps_ = grid.given("eps", grid.constant(1e-06))
     sum_ = grid.reduce("sum", x_ * x_, ELEMENT, ROW)
     value_ = arithmetic.in_double(torch.rsqrt, (sum_ / grid.constant(grid.size[2])) + eps_)
+    weight_ = grid.given("weight", grid.constant(1.0))
     rounded_ = grid.narrow(grid.narrow(x_ * value_) * weight_)
     return [rounded_]

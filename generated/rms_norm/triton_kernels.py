@@ -14,9 +14,9 @@ from qgen.runtime.triton.device.tile import row_width
 @triton.jit
 def produce(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     x_ = given(number_of_bits(0x7FC00000), tile, 0, PLAN)
-    weight_ = given(number(1.0), tile, 1, PLAN)
     eps_ = given(number(1e-06), tile, 2, PLAN)
     sum_ = reduce(x_ * x_, tile, 0, "sum", PLAN)
     product_ = x_ * tl.rsqrt(divide(sum_, row_width(tile)) + eps_)
+    weight_ = given(number(1.0), tile, 1, PLAN)
     rounded_ = narrow(narrow(product_, PLAN) * weight_, PLAN)
     return (rounded_,)

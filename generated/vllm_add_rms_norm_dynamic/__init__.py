@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="vllm_add_rms_norm_dynamic",
     description="The norm of vLLM's dynamic ops with a residual, which see the sum before it is rounded",
-    digest="1ff2a6cb55a8",
+    digest="3bec58f8fe89",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

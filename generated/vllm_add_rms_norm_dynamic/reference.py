@@ -11,11 +11,11 @@ from qgen.runtime.reference.grid import Grid
 def produce(grid: Grid) -> list[torch.Tensor]:
     x_ = grid.given("x", grid.constant(float("nan")))
     residual_ = grid.given("residual", grid.constant(float("nan")))
-    weight_ = grid.given("weight", grid.constant(float("nan")))
     eps_ = grid.given("eps", grid.constant(float("nan")))
     total_ = x_ + residual_
     sum_ = grid.reduce("sum", total_ * total_, ELEMENT, ROW)
     value_ = arithmetic.in_double(torch.rsqrt, (sum_ / grid.constant(grid.size[2])) + eps_)
+    weight_ = grid.given("weight", grid.constant(float("nan")))
     rounded_ = grid.narrow(grid.narrow(total_ * value_) * weight_)
     rounded_2_ = grid.narrow(total_)
     return [rounded_, rounded_2_]

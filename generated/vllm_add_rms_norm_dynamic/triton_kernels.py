@@ -15,11 +15,11 @@ from qgen.runtime.triton.device.tile import row_width
 def produce(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     x_ = given(number_of_bits(0x7FC00000), tile, 0, PLAN)
     residual_ = given(number_of_bits(0x7FC00000), tile, 1, PLAN)
-    weight_ = given(number_of_bits(0x7FC00000), tile, 2, PLAN)
     eps_ = given(number_of_bits(0x7FC00000), tile, 3, PLAN)
     total_ = x_ + residual_
     sum_ = reduce(total_ * total_, tile, 0, "sum", PLAN)
     product_ = total_ * tl.rsqrt(divide(sum_, row_width(tile)) + eps_)
+    weight_ = given(number_of_bits(0x7FC00000), tile, 2, PLAN)
     rounded_ = narrow(narrow(product_, PLAN) * weight_, PLAN)
     rounded_2_ = narrow(total_, PLAN)
     return (rounded_, rounded_2_)

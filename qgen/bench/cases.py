@@ -11,12 +11,16 @@ import qgen
 WIDTH = 7168
 TOKENS = (1, 64, 512, 4096, 32768)
 LARGE = (4096, 32768)
+HEADS, HEAD_SIZE, BLOCK_SIZE = 8, 128, 16
+LATENT, ROTARY = 512, 64
+CHUNKS = 8
 
 
 @dataclass(frozen=True)
 class Case:
     scheme: qgen.Scheme
     op: str = "quantize"
+    """Or "dequantize", a built-in producer, or a function of qgen.kv."""
     shape: tuple[int, int] = (4096, WIDTH)
     scale_layout: str = "row_major"
     given: dict[str, float] = field(default_factory=dict)
@@ -85,4 +89,43 @@ def formats() -> list[Case]:
     return at(both_ways([*_named(*qgen.schemes()), *extra]), LARGE)
 
 
-SUITES = {suite.__name__: suite for suite in (peers, layouts, widths, formats)}
+def _doing(op: str, *cases: Case) -> list[Case]:
+    return [replace(case, op=op) for case in cases]
+
+
+def fused() -> list[Case]:
+    """The fused ops that serving engines have."""
+    token, group = _named("fp8_token", "fp8_group128")
+    static = replace(_static(), given={"scale": 24 / 448})
+    return at(_doing("rms_norm", token, group, static) + _doing("silu_mul", group, static), TOKENS)
+
+
+def cache() -> list[Case]:
+    """The cache writers that serving engines have, and the gather that undoes one."""
+    paged = at(_doing("store", _static()) + _doing("gather", _static()), TOKENS, [HEADS * HEAD_SIZE])
+    return paged + at(_doing("store_mla", *_named("fp8_ds_mla")), TOKENS, [LATENT + ROTARY])
+
+
+def serving() -> list[Case]:
+    """Fused ops and caches in other schemes."""
+    token, group, int8, mxfp8, mxfp4, int4 = _named(
+        "fp8_token", "fp8_group128", "int8_token", "mxfp8", "mxfp4", "int4_group128"
+    )
+    nvfp4 = Case(qgen.scheme("nvfp4"), given={"global_scale": 24 / 2688}, remark="global scale given")
+    head = Case(qgen.scheme("fp8_head"), given=_static().given, remark="static")
+    producers = _doing("rms_norm", int8, mxfp8, mxfp4, nvfp4, int4) + _doing(
+        "silu_mul", token, int8, mxfp8, mxfp4, nvfp4, int4
+    )
+    for op in ("add_rms_norm", "layer_norm", "add_layer_norm", "gelu_mul", "gelu_tanh_mul"):
+        producers += _doing(op, token, group, nvfp4)
+    paged = [case for op in ("store", "gather") for case in _doing(op, head, token, int8, nvfp4, mxfp4)]
+    chunked = _doing("dequantize_chunks", Case(qgen.scheme("nvfp4"), scale_layout="swizzled_128x4"), token)
+    return [
+        *at(producers, LARGE),
+        *at(paged, [32768], [HEADS * HEAD_SIZE]),
+        *at(_doing("store_mla", _static()), [32768], [LATENT + ROTARY]),
+        *at(chunked, [CHUNKS * 7040 * 24], [HEAD_SIZE]),
+    ]
+
+
+SUITES = {suite.__name__: suite for suite in (peers, layouts, widths, formats, fused, cache, serving)}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import qgen
-from qgen.bench import peers, timing
+from qgen.bench import peers, serving, timing
 from qgen.bench.cases import Case
 from qgen.bench.limit import limit
 from qgen.dsl.levels import ALL
@@ -37,6 +37,8 @@ class Result:
 
 
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
+    if case.op not in ("quantize", "dequantize"):
+        return _measure_serving(case, device, with_peers)
     given = case.given_on(device)
     x = torch.randn(case.shape, dtype=torch.bfloat16, device=device)
     q = _quantized(case, x, given)
@@ -59,16 +61,49 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
                 raise WrongResult(
                     f"{case.label}: the {backend} backend does not {case.op} as the reference does"
                 )
-            times[backend] = timing.device_time(run, inputs, moved)
-            if backend == "cuda" and dependent_launch(device):
-                with timing.environment(QGEN_DEPENDENT_LAUNCH="0"):
-                    times[UNCHAINED] = timing.device_time(run, inputs, moved)
+            times |= _times(backend, run, inputs, moved, device)
     for name, peer in peers.installed(case.label).items() if with_peers and case.op == "quantize" else ():
         theirs = qgen.QuantizedTensor(case.scheme, case.shape, **peer(x, **given))  # type: ignore[arg-type]
         if not _error(theirs, x) <= 1.5 * _error(q, x):
             raise WrongResult(f"{case.label}: {name}'s result is not a quantization of its input")
         times[name] = timing.device_time(functools.partial(peer, **given), inputs, moved)
     return Result(case.label, case.op, case.shape, moved, limit(moved, device), times)
+
+
+def _measure_serving(case: Case, device: torch.device, with_peers: bool) -> Result:
+    """Producers differ in their last bits, and peers in where they round, so close results will do."""
+    setup = serving.setup(case, device)
+    inputs, moved = [setup.make() for _ in range(timing.set_count(setup.read_bytes))], setup.moved_bytes
+
+    def values(run: Callable[..., Any]) -> list[torch.Tensor]:
+        with torch.random.fork_rng([device]):  # every check has fresh buffers and the same numbers
+            fresh = setup.make()
+        return setup.values(fresh, run(fresh))
+
+    def check(name: str, run: Callable[..., Any], tolerance: float) -> None:
+        for found, wanted in zip(values(run), expected, strict=True):
+            if not (found - wanted).norm() <= tolerance * wanted.norm():
+                raise WrongResult(f"{case.op}, {case.label}: {name} does not agree with the reference")
+
+    expected, times = values(functools.partial(setup.call, backend="torch")), {}
+    for backend in ("cuda", "triton"):
+        if backends.load(backend).obstacle(device) is None:
+            check(backend, run := functools.partial(setup.call, backend=backend), 0.002)
+            times |= _times(backend, run, inputs, moved, device)
+    for name, peer in setup.peers.items() if with_peers else ():
+        check(name, peer, 0.03)
+        times[name] = timing.device_time(peer, inputs, moved)
+    return Result(case.label, case.op, case.shape, moved, limit(moved, device), times)
+
+
+def _times(
+    backend: str, run: Callable[..., Any], inputs: list[Any], moved: int, device: torch.device
+) -> dict[str, float]:
+    times = {backend: timing.device_time(run, inputs, moved)}
+    if backend == "cuda" and dependent_launch(device):
+        with timing.environment(QGEN_DEPENDENT_LAUNCH="0"):
+            times[UNCHAINED] = timing.device_time(run, inputs, moved)
+    return times
 
 
 def _quantized(case: Case, x: torch.Tensor, given: dict[str, Any]) -> qgen.QuantizedTensor:

@@ -104,7 +104,7 @@ def _sglang() -> dict[str, Peer]:
     return found if fp8 and int8 else {}
 
 
-def _compiling(function: Peer) -> Peer:
+def compiling(function: Peer) -> Peer:
     """Compiled for the one shape that it is first called with, which is when it is fastest."""
 
     @functools.cache
@@ -116,6 +116,12 @@ def _compiling(function: Peer) -> Peer:
 
 
 def _compiled() -> dict[str, Peer]:
+    return {case: compiling(function) for case, function in plain().items()}
+
+
+def plain() -> dict[str, Peer]:
+    """The quantizers in PyTorch, for torch.compile."""
+
     def fp8(x: Tensor, scale: Tensor) -> Parts:
         return {"codes": (x.float() / scale).clamp(-448, 448).to(FP8), "scale": scale}
 
@@ -138,7 +144,7 @@ def _compiled() -> dict[str, Peer]:
         codes = ((x.float() / scale).round() + zero_point).clamp(-128, 127).to(torch.int8)
         return {"codes": codes, "scale": scale, "zero_point": zero_point.int()}
 
-    plain: dict[str, Peer] = {
+    return {
         "fp8_group128": group,
         "fp8_token": lambda x: fp8(x, amax(x, 1) / 448),
         "fp8_tensor, static": fp8,
@@ -146,7 +152,6 @@ def _compiled() -> dict[str, Peer]:
         "int8_token": int8,
         "int8_token_asym": int8_asym,
     }
-    return {case: _compiling(function) for case, function in plain.items()}
 
 
 def _torchao() -> dict[str, Peer]:
@@ -161,9 +166,9 @@ def _torchao() -> dict[str, Peer]:
         scale, codes = nv.nvfp4_quantize(x, 16, global_scale.squeeze())
         return {"codes": codes, "scale": scale, "global_scale": global_scale}
 
-    plain: dict[str, Peer] = {
+    found: dict[str, Peer] = {
         "mxfp8": lambda x: microscaled(x, FP8),
         "mxfp4": lambda x: microscaled(x, torch.float4_e2m1fn_x2),
         "nvfp4, global scale given": nvfp4,
     }
-    return {case: _compiling(function) for case, function in plain.items()} if mx and nv else {}
+    return {case: compiling(function) for case, function in found.items()} if mx and nv else {}

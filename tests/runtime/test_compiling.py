@@ -65,6 +65,17 @@ def test_each_skeleton_compiles_for_every_target_and_each_scheme_for_one(arch):
     assert output(python(code)).splitlines() == [str({b"\x7fELF"})] * len(cases)
 
 
+@needs_compilers
+@pytest.mark.parametrize("arch", TARGETS)
+def test_producers_and_routings_compile_for_every_target(arch):
+    code = f"""
+        from tests.runtime.serving_jobs import compile_all
+
+        print(compile_all({arch!r}))
+    """
+    assert output(python(code)) == str({b"\x7fELF"}) + "\n"
+
+
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 @pytest.mark.parametrize(
     ("scheme", "layout"),
