@@ -92,6 +92,11 @@ class _Lowering(Evaluator):
             message = f"{circle[0]} depends on itself: {' -> '.join(circle)}"
             raise SpecError(message, self.definitions[circle[0]].at, "break the circle") from None
 
+    def apply(self, op: Op, *args: Value, truth: bool = False) -> Value:
+        if op == "mul" and any(arg.level == ELEMENT for arg in args):
+            return Value(self.graph.add("product", *(arg.node for arg in args)), ELEMENT)
+        return super().apply(op, *args, truth=truth)
+
     def read(self, name: Name) -> Value:
         if name.text in self.values:
             return self.values[name.text]

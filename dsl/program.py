@@ -35,6 +35,7 @@ Op = Literal[
     "reduce",  # detail: a Reduction
     # Only in producers.
     "count",  # the number of elements in a row
+    "product",  # a multiplication that a backend may fuse into an addition or a sum that follows
     "narrow",  # round to the input's dtype as PyTorch does, overflowing to infinity
     "exp", "log", "erf", "rsqrt", "sigmoid",  # approximate: backends may differ in the last bits
 ]  # fmt: skip

@@ -38,7 +38,9 @@ def table_entries(format: TableFormat) -> list[list[str]]:
 
 
 class CudaPrinter(Printer):
-    operators: ClassVar[dict[str, str]] = OPERATORS | {"div": "/"}
+    operators: ClassVar[dict[str, str]] = {op: sign for op, sign in OPERATORS.items() if op != "product"} | {
+        "div": "/"
+    }
     spelling: ClassVar[dict[str, str]] = {
         "x": "x",
         "codes": "tile.codes()",

@@ -12,12 +12,13 @@ from qgen.templates.names import Namer, Symbols
 
 LONGEST_INLINE = 48
 COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|"}
-OPERATORS = {"add": "+", "sub": "-", "mul": "*", **COMPARISONS}
+OPERATORS = {"add": "+", "sub": "-", "mul": "*", "product": "*", **COMPARISONS}
 NOUNS = {
     "add": "total",
     "sub": "difference",
-    "mul": "product",
+    **dict.fromkeys(("mul", "product"), "product"),
     "div": "ratio",
+    "count": "count",
     "where": "chosen",
     "encode": "bits",
     **dict.fromkeys(("round", "round_input", "narrow", "decode"), "rounded"),

@@ -15,7 +15,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "api.md"])
+@pytest.mark.parametrize("page", ["README.md", "api.md", "fused.md", "kv.md"])
 def test_python_examples_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}

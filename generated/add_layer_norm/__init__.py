@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="add_layer_norm",
     description="layer_norm of x + residual, which is written back",
-    digest="d2af7a338388",
+    digest="ba90c9605baa",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

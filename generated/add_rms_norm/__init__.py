@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="add_rms_norm",
     description="rms_norm of x + residual, which is written back",
-    digest="69b1a1269568",
+    digest="bc8fb6262140",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

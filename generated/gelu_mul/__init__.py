@@ -8,7 +8,7 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="gelu_mul",
     description="GELU of the gate, times up",
-    digest="f0e40c3ebfed",
+    digest="4831625d319b",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

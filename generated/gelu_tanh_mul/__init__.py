@@ -8,7 +8,7 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="gelu_tanh_mul",
     description="GELU of the gate in its tanh form, times up",
-    digest="8274f9e7533e",
+    digest="0032006eabaa",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

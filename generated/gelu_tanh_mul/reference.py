@@ -10,7 +10,7 @@ from qgen.runtime.reference.grid import Grid
 def produce(grid: Grid) -> list[torch.Tensor]:
     gate_ = grid.given("gate", grid.constant(float("nan")))
     up_ = grid.given("up", grid.constant(float("nan")))
-    total_ = grid.constant(1.5957692) + (grid.constant(0.071354814) * (gate_ * gate_))
+    total_ = (grid.constant(0.071354814) * (gate_ * gate_)) + grid.constant(1.5957692)
     value_ = arithmetic.in_double(torch.sigmoid, gate_ * total_)
     rounded_ = grid.narrow(grid.narrow(gate_ * value_) * up_)
     return [rounded_]

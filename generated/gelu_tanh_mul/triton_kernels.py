@@ -13,7 +13,7 @@ from qgen.runtime.triton.device.given import given
 def produce(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     gate_ = given(number_of_bits(0x7FC00000), tile, 0, PLAN)
     up_ = given(number_of_bits(0x7FC00000), tile, 1, PLAN)
-    total_ = number(1.5957692) + (number(0.071354814) * (gate_ * gate_))
+    total_ = (number(0.071354814) * (gate_ * gate_)) + number(1.5957692)
     rounded_ = narrow(gate_ * sigmoid(gate_ * total_, PLAN), PLAN)
     rounded_2_ = narrow(rounded_ * up_, PLAN)
     return (rounded_2_,)

@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="layer_norm",
     description="LayerNorm, rounded once, as in PyTorch",
-    digest="63253d5d4ca9",
+    digest="354111005c1e",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

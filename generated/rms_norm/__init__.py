@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="rms_norm",
     description="RMSNorm, rounded before and after the weight, as in transformers' Llama",
-    digest="e2f62b0675a5",
+    digest="9b62bf076970",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

@@ -8,7 +8,7 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="silu_mul",
     description="SiLU of the gate, times up",
-    digest="c02c5f80ad20",
+    digest="9cbae8cfa51c",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

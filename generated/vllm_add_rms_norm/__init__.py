@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="vllm_add_rms_norm",
     description="The norm of vLLM's static op with a residual",
-    digest="f05c4513db75",
+    digest="eb91ec13109e",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

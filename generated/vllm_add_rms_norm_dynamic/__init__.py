@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="vllm_add_rms_norm_dynamic",
     description="The norm of vLLM's dynamic ops with a residual, which see the sum before it is rounded",
-    digest="3bec58f8fe89",
+    digest="55072f4608d1",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

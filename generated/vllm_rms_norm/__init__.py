@@ -9,7 +9,7 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="vllm_rms_norm",
     description="The norm of vLLM's static op, which rounds once",
-    digest="d11b2e17698f",
+    digest="7d63dfda15a4",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

@@ -8,7 +8,7 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="vllm_silu_mul_rounded_once",
     description="The gate of vLLM's NVFP4 op",
-    digest="aee6ab7b9a8a",
+    digest="b689df63e433",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

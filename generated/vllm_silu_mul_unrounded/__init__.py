@@ -8,7 +8,7 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="vllm_silu_mul_unrounded",
     description="The gate of vLLM's per-block op",
-    digest="b4c0cbb3b75c",
+    digest="794ddbfee73c",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

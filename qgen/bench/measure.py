@@ -53,7 +53,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         call = functools.partial(qgen.dequantize, dtype=x.dtype)
         moved, expected = x.nbytes + q.nbytes, call(q, backend="torch")
 
-    times = {}
+    times: dict[str, float] = {}
     for backend in ("cuda", "triton"):
         if backends.load(backend).obstacle(device) is None:
             run = functools.partial(call, backend=backend)
@@ -85,7 +85,8 @@ def _measure_serving(case: Case, device: torch.device, with_peers: bool) -> Resu
             if not (found - wanted).norm() <= tolerance * wanted.norm():
                 raise WrongResult(f"{case.op}, {case.label}: {name} does not agree with the reference")
 
-    expected, times = values(functools.partial(setup.call, backend="torch")), {}
+    expected = values(functools.partial(setup.call, backend="torch"))
+    times: dict[str, float] = {}
     for backend in ("cuda", "triton"):
         if backends.load(backend).obstacle(device) is None:
             check(backend, run := functools.partial(setup.call, backend=backend), 0.002)

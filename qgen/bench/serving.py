@@ -38,7 +38,9 @@ def _random(device: torch.device, *shape: int) -> Tensor:
 def _fused(case: Case, device: torch.device) -> Setup:
     producer, (rows, width), given = qgen.producer(case.op), case.shape, case.given_on(device)
     wide, adds = width * (1 + producer.gated), "residual" in producer.names
-    vectors = {name: _random(device, width) for name in ("weight", "bias") if name in producer.names}
+    vectors: dict[str, Any] = {
+        name: _random(device, width) for name in ("weight", "bias") if name in producer.names
+    }
 
     def make() -> dict[str, Tensor]:
         return {"x": _random(device, rows, wide)} | (
@@ -55,7 +57,7 @@ def _fused(case: Case, device: torch.device) -> Setup:
 
     read = 2 * rows * (wide + adds * width)
     written = qgen.empty(case.scheme, case.shape, device="meta").nbytes + 2 * adds * rows * width
-    peers = {
+    peers: dict[str, Call] = {
         n: functools.partial(wrapped, peer) for n, peer in serving_peers.fused(case.op, case.label).items()
     }
     return Setup(make, call, lambda _, q: [qgen.dequantize(q)], read, read + written, peers)

@@ -44,6 +44,16 @@ def named_in(file: str) -> list[Named]:
     return [Named(name, file) for name in names]
 
 
+def producer_from(word: str) -> qgen.Producer:
+    """A built-in name, or FILE:NAME."""
+    if not (match := _SPEC.fullmatch(word)):
+        return qgen.producer(word)
+    found = qgen.load_spec(match["file"]).producers
+    if match["name"] not in found:
+        raise ValueError(f"name a producer as {match['file']}:NAME; it has {', '.join(found) or 'none'}")
+    return found[match["name"]]
+
+
 def arch(word: str) -> str:
     """An argument type: an architecture that qgen has kernels for."""
     try:

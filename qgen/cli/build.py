@@ -1,4 +1,4 @@
-"""Write a Python package, with its CUDA, Triton and PyTorch code, for each scheme of the specs."""
+"""Write a Python package, with its CUDA, Triton and PyTorch code, for each scheme and producer."""
 
 import argparse
 import keyword
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
             f"build takes spec files, and {built_in[0]} is already built: see `qgen show {built_in[0]}`"
         )
     if args.specs:
-        schemes = [named for spec in dict.fromkeys(args.specs) for named in arguments.named_in(spec)]
+        schemes = [named for spec in dict.fromkeys(args.specs) for named in _schemes_in(spec)]
         files, folder = build.spec_files(args.specs), args.out or DEFAULT_OUT
     else:
         schemes = [Named(name) for name in library.builtins().names]
@@ -43,16 +43,23 @@ def run(args: argparse.Namespace) -> int:
         warn(f"qgen: {counted(len(stale), 'file')} out of date; run this again without --check:{listed}")
         return 1
     # Compiling comes first, so that a failure leaves the earlier output whole.
-    if args.arch and not _compile(schemes, args.arch, args.jobs):
+    if args.arch and schemes and not _compile(schemes, args.arch, args.jobs):
         return 1
+    producers = len({path.parent for path in files} - {Path()}) - len({named.reference for named in schemes})
+    made = counted(len(schemes), "scheme") + (f" and {counted(producers, 'producer')}" if producers else "")
     if args.check:
-        say(f"{folder} is up to date: {counted(len(schemes), 'scheme')}.")
+        say(f"{folder} is up to date: {made}.")
         return 0
     changed = build.write(files, folder)
-    say(f"Built {counted(len(schemes), 'scheme')} in {folder}: {counted(len(changed), 'file')} changed.")
+    say(f"Built {made} in {folder}: {counted(len(changed), 'file')} changed.")
     if args.specs:
-        say(_how_to_import(folder, schemes[0].reference))
+        say(_how_to_import(folder, next(iter(files)).parent.name))
     return 0
+
+
+def _schemes_in(spec: str) -> list[Named]:
+    found = library.load(spec)
+    return [] if found.producer_names and not found.names else arguments.named_in(spec)
 
 
 def _compile(schemes: list[Named], archs: tuple[str, ...], jobs: int | None) -> bool:

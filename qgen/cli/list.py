@@ -1,4 +1,4 @@
-"""List the built-in schemes."""
+"""List the built-in schemes and producers."""
 
 import argparse
 
@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     ready = [_row(name) for name in sorted(qgen.schemes()) if args.word in name]
     families = [row for row in _families() if args.word in row[0]]
-    if not ready and not families:
+    producers = [_producer(name) for name in sorted(qgen.producers()) if args.word in name]
+    if not ready and not families and not producers:
         raise ValueError(f"no built-in scheme has {args.word!r} in its name")
     if ready:
         table(["scheme", "bits", "format", "granularity", "description"], ready, numeric=["bits"])
@@ -24,7 +25,15 @@ def run(args: argparse.Namespace) -> int:
     if families:
         say('\nThese need arguments, as in "int8(level=column)":\n')
         table(["scheme", "parameters", "description"], families)
+    if producers:
+        say("\nProducers, which fuse with any scheme:\n")
+        table(["producer", "reads", "description"], producers)
     return 0
+
+
+def _producer(name: str) -> list[str]:
+    producer = qgen.producer(name)
+    return [name, ", ".join(producer.names), producer.description]
 
 
 def _row(name: str) -> list[str]:

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", choices=SUFFIXES, help="print the kernel in this language")
     add = parser.add_argument_group("with --target").add_argument
     add("--op", choices=("quantize", "dequantize"), help="default: quantize, if the scheme can")
+    add("--producer", metavar="NAME", help="fuse this into the quantizer: a built-in name, or FILE:NAME")
     add("--dtype", choices=DTYPES, help="of the plain tensor; default: bf16")
     add("--shape", type=_shape, metavar="ROWS,COLUMNS", help="default: 4096,4096")
     add("--layout", choices=LAYOUTS, help="of the scales; default: row_major")
@@ -45,7 +46,7 @@ def _shape(word: str) -> tuple[int, ...]:
 def run(args: argparse.Namespace) -> int:
     schemes = arguments.schemes_from([args.scheme])
     if args.target is None:
-        for option in ("op", "dtype", "shape", "layout", "arch", "out"):
+        for option in ("op", "producer", "dtype", "shape", "layout", "arch", "out"):
             if getattr(args, option) is not None:
                 raise ValueError(f"--{option} needs --target")
         say("\n\n".join(map(_explanation, schemes)))
@@ -72,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _files(scheme: Scheme, args: argparse.Namespace) -> dict[str, str]:
     stem = re.sub(r"\W+", "_", scheme.name).strip("_")
+    if args.producer and (args.target == "torch" or args.op == "dequantize"):
+        raise ValueError("--producer needs a CUDA or Triton quantizer")
     if args.target == "torch":  # one file serves both ops and every dtype, shape and branch
         return {f"{stem}_torch.py": standalone.reference(scheme)}
     if obstacle := compiling.obstacle("triton") if args.target == "triton" else None:
@@ -82,7 +85,12 @@ def _files(scheme: Scheme, args: argparse.Namespace) -> dict[str, str]:
         raise ValueError(f"there are no {args.target} kernels for {arch}; use --target triton")
     op = args.op or ("quantize" if scheme.on(arch).quantizer else "dequantize")
     shape, dtype = args.shape or compiling.SHAPE, DTYPES[args.dtype or "bf16"]
-    job = compiling.job_of(scheme, op, arch, shape, dtype, args.layout or "row_major")
+    layout = args.layout or "row_major"
+    if args.producer:
+        producer = arguments.producer_from(args.producer)
+        job, op = compiling.fused_job_of(producer, scheme, arch, shape, dtype, layout), producer.name
+    else:
+        job = compiling.job_of(scheme, op, arch, shape, dtype, layout)
     texts = compiling.compiler(args.target).sources(job)
     passes = [f"_pass{number + 1}" for number in range(len(texts))] if len(texts) > 1 else [""]
     return {f"{stem}_{op}{each}{SUFFIXES[args.target]}": t for each, t in zip(passes, texts, strict=True)}

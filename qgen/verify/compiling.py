@@ -8,9 +8,11 @@ from typing import Any, cast
 
 import torch
 
-from qgen.runtime import backends, calls
+from qgen.dsl.levels import COLUMN, ELEMENT
+from qgen.runtime import backends, calls, fused
 from qgen.runtime.cuda import nvrtc
 from qgen.runtime.job import Job
+from qgen.runtime.producer import Producer
 from qgen.runtime.scheme import Scheme, Variant
 from qgen.runtime.tensor import empty
 from qgen.verify import workers
@@ -71,6 +73,19 @@ def job_of(
         return calls.dequantizing(q, dtype, arch).job
     x = torch.empty(shape, dtype=dtype, device="meta")
     return calls.quantizing(x, scheme, dtype, layout, arch, given=required_inputs(scheme.on(arch))).job
+
+
+def fused_job_of(
+    producer: Producer, scheme: Scheme, arch: str, shape: Sequence[int], dtype: torch.dtype, layout: str
+) -> Job:
+    """With every input of the producer given, and values of `shape`."""
+    values = torch.empty(shape, dtype=dtype, device="meta")
+    stand_ins = {ELEMENT: values, COLUMN: values.new_empty(shape[-1])}
+    given = {each.name: stand_ins.get(each.level, 1.0) for each in producer.inputs[1 + producer.gated :]}
+    x = torch.cat([values] * (1 + producer.gated), -1)
+    return fused.producing(
+        x, producer, scheme, layout, arch, given=required_inputs(scheme.on(arch)) | given
+    ).job
 
 
 def failures(tasks: Sequence[tuple[Named, Target]], jobs: int | None = None) -> Iterator[str | None]:

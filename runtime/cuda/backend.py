@@ -3,7 +3,7 @@
 import functools
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,10 @@ def prepare(*jobs: Job) -> Run:
 def sources(*jobs: Job) -> list[str]:
     """Each launch's kernel, as a file that stands alone."""
     launches = passes.launches(jobs, shapes, _threads)
-    return [source.preamble(parts[0].each.kernel) + source.body(*map(_shaped, parts)) for parts in launches]
+    return [
+        source.preamble(parts[0].each.kernel) + source.body(_launched(parts), *map(_shaped, parts))
+        for parts in launches
+    ]
 
 
 def compile_for(*jobs: Job) -> list[bytes]:
@@ -48,36 +51,42 @@ def _threads(part: Part) -> int:
     return source.threads(*_shaped(part))
 
 
+def _launched(parts: Sequence[Part]) -> int:
+    """A block's threads, without the warps that would lie past the end of a row."""
+    (kernel, unroll), threads = _shaped(parts[0]), _threads(parts[0])
+    if len(parts) > 1 or not source.has_partial_warps(kernel):
+        return threads
+    return min(threads, 32 * -(-parts[0].planned.size[2] // (32 * unroll * kernel.tiling.chunk)))
+
+
 @functools.cache
-def _function(shaped: tuple[source.Shaped, ...], device: torch.device) -> Any:
+def _function(threads: int, shaped: tuple[source.Shaped, ...], device: torch.device) -> Any:
     first = shaped[0][0]
-    return driver.load(source.preamble(first), source.body(*shaped), first.name, device)
+    return driver.load(source.preamble(first), source.body(threads, *shaped), first.name, device)
 
 
-def _sizes(part: Part) -> bytes:
+def _sizes(part: Part, launched: int) -> bytes:
     """This is qg::Sizes."""
     job, planned, each = part
     steps = [(*o.strides, o.outer, o.itemsize) if o else (0,) * 5 for o in planned.operands]
     strides = [stride * itemsize for *own, itemsize in steps for stride in own]
     *divisors, blocks = page_sizes(job, planned)
     small = [*divisor(each.tiles[2]), *divisor(each.tiles[1]), each.blocks, planned.keys_meet]
-    small += [*itertools.chain(*divisors), blocks]
-    return struct.pack(f"={len(strides) + 2}q{len(small)}I4x", *strides, *planned.size[1:], *small)
+    small += [*itertools.chain(*divisors), blocks, -(-(each.blocks << 32) // launched) % (1 << 32)]
+    return struct.pack(f"={len(strides) + 2}q{len(small)}I", *strides, *planned.size[1:], *small)
 
 
 def _launcher(*parts: Part) -> Run:
-    job, planned, _ = parts[0]
-    (kernel, unroll), threads = _shaped(parts[0]), _threads(parts[0])
-    if len(parts) == 1 and source.has_partial_warps(kernel):
-        threads = min(threads, 32 * -(-planned.size[2] // (32 * unroll * kernel.tiling.chunk)))
+    job, kernel, threads = parts[0].job, parts[0].each.kernel, _launched(parts)
+    blocks = sum(part.each.blocks for part in parts)
     kinds = ["Q" if operand else "f4x" for part in parts for operand in part.planned.operands]
     listed = source.arguments(kernel) - len(kernel.operands)
     launch = driver.launcher(
-        _function(tuple(map(_shaped, parts)), job.device),
-        sum(part.each.blocks for part in parts),
+        _function(threads, tuple(map(_shaped, parts)), job.device),
+        blocks,
         threads,
         struct.Struct("=" + "".join(kinds) + "Q" * listed),
-        b"".join(map(_sizes, parts)),
+        b"".join(_sizes(part, blocks) for part in parts),
         job.device,
     )
     if isinstance(job.routing, Members):

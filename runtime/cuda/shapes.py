@@ -3,8 +3,8 @@
 from qgen.dsl.levels import ELEMENT
 from qgen.dsl.records import CODES
 from qgen.runtime import placement
-from qgen.runtime.job import Job, Plain, Produced
-from qgen.runtime.kernel import Kernel
+from qgen.runtime.job import BlockTable, Job, Plain, Produced
+from qgen.runtime.kernel import Computed, Kernel
 from qgen.runtime.schedule import by_column
 from qgen.runtime.tiling import Style, Tiling
 
@@ -19,13 +19,15 @@ SHAPES = {
     "gather produced by column": (8, 4, 256, 16),
     "dequantize": (8, 2, 128, 32),
     "dequantize narrow": (16, 1, 128, 32),
-    "dequantize records": (16, 2, 128, 32),
+    "dequantize records or pages": (16, 2, 128, 32),
 }
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
 GROWTH = ((128, 32), (256, 64))
 """Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
 REGISTERS = 64
+NORM_REGISTERS = ((56, 72), (72, 72))
+"""For a producer with one statistic and with more, each without and with a residual to write."""
 LIGHT, HEAVY = 4, 10
 """A quantizer that does more work than these needs its registers, and holds fewer elements."""
 
@@ -35,8 +37,8 @@ def _shape(job: Job, gathers: bool = False) -> tuple[int, int, int, int]:
     columns = " by column" if by_column(job) else ""
     narrow = any(variant.bits < 8 for variant in job.variants[-1:]) and not columns
     if isinstance(job.sink, Plain):
-        records = any(variant.record for variant in job.variants)
-        return SHAPES["dequantize" + (" records" if records else " narrow" if narrow else "")]
+        searches = isinstance(job.routing, BlockTable) or any(variant.record for variant in job.variants)
+        return SHAPES["dequantize" + (" records or pages" if searches else " narrow" if narrow else "")]
     if gathers and isinstance(job.source, Produced):
         return SHAPES["gather produced" + columns]
     if gathers:
@@ -78,7 +80,10 @@ def unroll(job: Job, tiling: Tiling, gathers: bool) -> int:
     return each
 
 
-def resident_blocks(kernel: Kernel, threads: int) -> int:
+def resident_blocks(kernel: Kernel, threads: int, launched: int) -> int:
     """How many blocks must fit a multiprocessor. Unbounded, the compiler spends registers on rare paths."""
     held = kernel.tiling.slots // threads * kernel.dtype.itemsize // 4
-    return max(1, min(16, 65536 // (threads * max(REGISTERS, (3 if kernel.gathers else 2) * held))))
+    least = REGISTERS
+    if isinstance(kernel.source, Computed) and kernel.produced:
+        least = NORM_REGISTERS[kernel.produced > 1][kernel.source.written is not None]
+    return max(1, min(16, 65536 // (launched * max(least, (3 if kernel.gathers else 2) * held))))

@@ -36,14 +36,16 @@ def preamble(kernel: Kernel) -> str:
     return ("#define QG_SOFTWARE_CASTS\n\n" if capability(kernel.arch) < 89 else "") + header("hardware")
 
 
-def body(*shaped: Shaped) -> str:
-    """Several kernels share a launch by taking its blocks in turn."""
+def body(launched: int, *shaped: Shaped) -> str:
+    """One kernel, or two that share a launch, for blocks of so many threads."""
     kernels = [kernel for kernel, _ in shaped]
     folders = [k.source.producer.folder for k in kernels if isinstance(k.source, Computed)]
     folders += [variant.scheme.folder for kernel in kernels for variant in kernel.variants]
     generated = [(folder / "kernels.cuh").read_text(encoding="utf-8") for folder in dict.fromkeys(folders)]
     plans = [_Plan(*each, number).text() for number, each in enumerate(shaped)]
-    return "\n".join([*map(header, SKELETON), *generated, *plans, _entry(kernels, threads(*shaped[0]))])
+    return "\n".join(
+        [*map(header, SKELETON), *generated, *plans, _entry(kernels, threads(*shaped[0]), launched)]
+    )
 
 
 def arguments(kernel: Kernel) -> int:
@@ -53,24 +55,24 @@ def arguments(kernel: Kernel) -> int:
     )
 
 
-def _entry(kernels: list[Kernel], size: int) -> str:
+def _entry(kernels: list[Kernel], size: int, launched: int) -> str:
     members = [f"qg::Argument operands{n}[{arguments(kernel)}];" for n, kernel in enumerate(kernels)]
     members += [f"qg::Sizes<{len(kernel.operands)}> sizes{n};" for n, kernel in enumerate(kernels)]
-    lines = ["qg::u32 index = blockIdx.x;"]
-    for n in range(len(kernels)):
-        call, tiles = (
-            f"qg::run<qg::Plan{n}>(launch.operands{n}, launch.sizes{n}, index);",
-            f"launch.sizes{n}.tiles",
-        )
-        lines += (
-            [call] if n == len(kernels) - 1 else [f"if (index < {tiles}) return {call}", f"index -= {tiles};"]
-        )
-    resident, newline = min(shapes.resident_blocks(kernel, size) for kernel in kernels), "\n  "
+    runs = [f"qg::run<qg::Plan{n}>(launch.operands{n}, launch.sizes{n}, {{}});" for n in range(len(kernels))]
+    lines = [runs[0].format("blockIdx.x")]
+    if len(kernels) > 1:
+        lines = [
+            "const qg::u64 share = qg::u64(blockIdx.x) * launch.sizes1.share;",
+            "const qg::u32 others = share >> 32;",
+            f"if ((share + launch.sizes1.share) >> 32 == others) {runs[0].format('blockIdx.x - others')}",
+            f"else {runs[1].format('others')}",
+        ]
+    resident, newline = min(shapes.resident_blocks(kernel, size, launched) for kernel in kernels), "\n  "
     return f"""struct Launch {{
   {newline.join(members)}
 }};
 
-extern "C" __global__ void __launch_bounds__({size}, {resident})
+extern "C" __global__ void __launch_bounds__({launched}, {resident})
 {kernels[0].name}(const __grid_constant__ Launch launch) {{
   {newline.join(lines)}
 }}

@@ -1,15 +1,16 @@
-"""A job's Triton kernels as one file: the skeleton, the schemes' generated functions, and each plan."""
+"""A job's Triton kernels as one file: the skeleton, the generated functions, and each plan."""
 
 import ast
 import inspect
 import math
 from importlib import resources
+from pathlib import Path
+from typing import Any
 
 import triton.language as tl
 
 from qgen.runtime.devices import capability
-from qgen.runtime.job import Job
-from qgen.runtime.kernel import Storage
+from qgen.runtime.job import Job, Produced
 from qgen.runtime.schedule import Schedule
 from qgen.runtime.tiling import ceil_log2, divisor
 from qgen.runtime.triton import compiler, shapes
@@ -34,24 +35,16 @@ def text(job: Job, planned: Schedule) -> str:
     folder, arch = resources.files("qgen.runtime.triton.device"), str(job.arch)
     imports: dict[str, None] = {}
     parts = [_body((folder / f"{name}.py").read_text(encoding="utf-8"), imports, {}) for name in SKELETON]
-    for variant in job.variants:
-        generated = (variant.scheme.folder / "triton_kernels.py").read_text(encoding="utf-8")
-        parts.append(
-            _body(
-                generated,
-                imports,
-                variant.function(
-                    "triton_kernels", "quantize" if variant.quantizer else "dequantize"
-                ).fn.__globals__,
-            )
-        )
+    if isinstance(job.source, Produced):
+        parts.append(_generated(job.source.producer.function("triton_kernels"), imports))
+    parts += [
+        _generated(variant.function("triton_kernels", "dequantize"), imports) for variant in job.variants
+    ]
     parts += [inspect.getsource(helper).rstrip() for helper in (ceil_log2, divisor)]
     for number, each in enumerate(planned.passes, 1):
         kernel, overlap = each.kernel, capability(arch) >= 90
-        ends = zip(("dequantize", "quantize"), (kernel.source, kernel.sink), strict=True)
-        functions = ", ".join(
-            name + end.variant.suffix if isinstance(end, Storage) else "None" for name, end in ends
-        )
+        generated = compiler.constants((kernel,), arch, overlap)
+        functions = ", ".join(getattr(generated[end], "__name__", "None") for end in ("SOURCE", "QUANTIZE"))
         options = compiler.options(shapes.threads(job, kernel.tiling, kernel.gathers), arch, overlap)
         parts.append(
             f"PLAN_{number} = {_literal(plan(kernel, arch, overlap))}\n\n\n"
@@ -66,6 +59,13 @@ def text(job: Job, planned: Schedule) -> str:
             f"    )"
         )
     return "\n\n\n".join(["\n".join(imports), *parts]) + "\n"
+
+
+def _generated(function: Any, imports: dict[str, None]) -> str:
+    """The whole module of a generated function. A producer's facts must not take a scheme's names."""
+    values = function.fn.__globals__
+    text = _body(Path(values["__file__"]).read_text(encoding="utf-8"), imports, values)
+    return text.replace("_FACTS", "_PRODUCER_FACTS") if "produce" in values else text
 
 
 def _body(module: str, imports: dict[str, None], values: dict[str, object]) -> str:

@@ -64,3 +64,11 @@ def test_arch_compiles_and_a_failure_leaves_earlier_output_whole(command, monkey
     monkeypatch.setattr(compiling, "failures", lambda tasks, jobs: ["a reason"] * len(tasks))
     assert "nothing was written" in command("build", str(SPEC), "--arch", "gfx942", status=1).err
     assert contents() == before
+
+
+def test_a_spec_of_producers_alone(command, folder, monkeypatch):
+    Path("p.qg").write_text("producer rectified { value = max(x, 0) }")
+    assert "1 producer" in command("build", "p.qg", "--out", "with_producers").out
+    monkeypatch.syspath_prepend(folder)
+    producer, x = importlib.import_module("with_producers.rectified").PRODUCER, randn(3, 70)
+    assert_same_parts(qgen.fused_quantize(x, producer, "int8_token"), qgen.quantize(x.relu(), "int8_token"))

@@ -84,6 +84,7 @@ def test_list(command):
     rows = {line.split()[0]: line.split()[1:] for line in command("list").out.splitlines() if line}
     assert set(qgen.schemes()) <= set(rows)
     assert rows["gguf_q4_0"][:3] == ["4.50", "uint4", "group(32)"]
+    assert rows["silu_mul"][:2] == ["gate,", "up"]
     assert rows["int8"][0] == "level"
     assert "int8_token" not in command("list", "mxfp").out
 

@@ -60,3 +60,21 @@ def test_each_cuda_file_compiles_alone(command):
     assert [Path(file).name for file in files] == ["fp5_quantize_pass1.cu", "fp5_quantize_pass2.cu"]
     for file in files:
         assert nvrtc.cubin(Path(file).read_text(), "sm90", file).startswith(b"\x7fELF")
+
+
+def test_a_fused_triton_file_stands_alone(command, without_qgen):
+    pytest.importorskip("triton")
+    Path("p.qg").write_text("producer halved { value = e5m2(x) * 0.5 }")
+    arch = () if DEVICE.type == "cuda" else ("--arch", "gfx942")
+    words = "--producer", "p.qg:halved", "--target", "triton", "--shape", "4,256", *arch
+    module, x = without_qgen(command("show", "int8_token", *words).out), randn(4, 256)
+    expected = qgen.quantize(x.to(torch.float8_e5m2).float() / 2, "int8_token", backend="torch")
+    codes, scale = torch.zeros_like(expected.codes), torch.zeros_like(expected.scale)
+    operands = x.view(torch.int16), codes, scale.view(torch.int32)
+    module["launch_1"](operands, tuple((0, *operand.stride()) for operand in operands), 1, 4, 256)
+    assert_same_bytes(codes, expected.codes)
+
+
+def test_a_fused_cuda_file_holds_both_parts(command):
+    out = command("show", "nvfp4", "--producer", "add_rms_norm", "--target", "cuda").out
+    assert qgen.producer("add_rms_norm").digest in out and qgen.scheme("nvfp4").digest in out

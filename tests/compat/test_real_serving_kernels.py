@@ -94,6 +94,8 @@ def test_concat_and_cache_mla(dtype, kind, width):
     kv_c, k_pe = values(dtype)[:, :512].clone(), values(dtype)[:, 512:576]
     kv_c[1, :128], kv_c[2, :128] = 0, 448
     caches = zeros(2, 40, 16, width, dtype=dtype if kind == "auto" else torch.uint8)
-    for library, cache in zip((vllm, torch.ops._C_cache_ops), caches, strict=True):
-        library.concat_and_cache_mla(kv_c, k_pe, cache, slots(), kind, scales(1))
+    torch.ops._C_cache_ops.concat_and_cache_mla(kv_c, k_pe, caches[1], slots(), kind, scales(1))
+    if kind == "fp8_ds_mla":  # vLLM takes the bits of fp16 for bf16 here
+        kv_c = kv_c.view(torch.bfloat16)
+    vllm.concat_and_cache_mla(kv_c, k_pe, caches[0], slots(), kind, scales(1))
     assert_same_bytes(caches[0], caches[1])

@@ -25,6 +25,10 @@ producer smoothed {
     value = (x + noise) * smooth * boost
 }
 producer softmax { let e = exp(x - max(x)); value = input_dtype(e / sum(e)) }
+producer ratios {
+    let spread = (x / count + count / (abs(x) + 1)) * (count / count)
+    value = input_dtype(spread + x * x + x * 2 - max(x * x))
+}
 producer bent { value = input_dtype(tanh(x) + log(1 + abs(x))) }
 """)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -181,7 +185,11 @@ def test_inputs_of_each_level_are_exact(backend):
 
 @pytest.mark.parametrize(
     ("name", "function"),
-    [("softmax", lambda x: x.softmax(-1)), ("bent", lambda x: x.tanh() + (1 + x.abs()).log())],
+    [
+        ("softmax", lambda x: x.softmax(-1)),
+        ("ratios", lambda x: x / 300 + 300 / (x.abs() + 1) + x * x + x * 2 - (x * x).amax(-1, True)),
+        ("bent", lambda x: x.tanh() + (1 + x.abs()).log()),
+    ],
 )
 def test_the_approximate_functions(name, function, backend):
     x = normal(8, 300)

@@ -14,6 +14,7 @@ from qgen.runtime import backends, cache, calls
 from qgen.runtime.cuda import nvrtc
 from qgen.runtime.devices import TARGETS
 from qgen.runtime.schedule import schedule
+from tests.runtime.serving_jobs import jobs_of, meta
 
 needs_compilers = pytest.mark.skipif(
     bool(nvrtc.obstacle()) or not importlib.util.find_spec("triton"), reason="needs NVRTC and Triton"
@@ -92,6 +93,26 @@ def test_the_token_count_never_changes_a_kernel(name, scheme, layout):
     assert (
         len({kernels(*leading) for leading in [(1,), (3,), (16,), (129,), (4097,), (1 << 20,), (2, 5)]}) == 1
     )
+
+
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_nor_does_it_change_a_fused_op_or_a_cache(name):
+    def kernels(tokens):
+        cache, slots = (
+            qgen.empty("nvfp4", (tokens, 16, 8, 128), device="meta"),
+            meta(tokens, dtype=torch.int64),
+        )
+
+        def calls():
+            qgen.rms_norm_quantize(meta(tokens, 7168), meta(7168), "fp8_tensor")
+            qgen.gated_quantize(meta(4, tokens, 512), "fp8_group128", valid_rows=meta(4, dtype=torch.int32))
+            qgen.kv.store(meta(tokens, 8, 128), meta(tokens, 8, 128), cache, cache, slots)
+            qgen.kv.gather(cache, cache, slots[None])
+
+        plans = (schedule(job, backends.load(name).shapes) for jobs in jobs_of(calls) for job in jobs)
+        return tuple(each.kernel for planned in plans for each in planned.passes)
+
+    assert len(set(map(kernels, (1, 3, 16, 129, 4097)))) == 1
 
 
 @pytest.mark.gpu

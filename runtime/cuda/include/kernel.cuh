@@ -23,7 +23,7 @@ struct Produced {
     template <int I, class Op, class Value>
     QG_FN auto reduce(const Value& value) const { return At<I, Statistics>::template apply<-1 - I, Op>(tile, value); }
 
-    QG_FN auto count() const { return one(float(tile.columns)); }
+    QG_FN auto count() const { return Count{one(float(tile.columns))}; }
     template <class Value> QG_FN auto narrow(const Value& v) const { return qg::narrow<Format>(v); }
     template <class Value> QG_FN void write_back(const Value& v) const { Residual::store(tile, v); }
   };
@@ -87,7 +87,7 @@ QG_FN void run(const Argument* operands, const Sizes<Plan::operands>& sizes, u32
   // After another of the op's own kernels the source is known to be ready, and loading can start at once.
   const bool ready = Plan::reads_ahead && (Plan::follows_pass || sizes.keys_meet);
   if (!ready) {
-    if constexpr (!Routing::masks_source) Plan::Source::prefetch(tile);
+    if (!Routing::masks_source && tile.is_early()) Plan::Source::prefetch(tile);
     hw::follow_stream();
   }
   if (Routing::skips_tiles && tile.first_row > 0 && !Routing::of(tile, tile.first_row).live) return;

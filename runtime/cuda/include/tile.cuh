@@ -36,6 +36,7 @@ struct Sizes {
   u32 keys_meet;  // several patches may share a key, which then starts as zero
   Divisor matrices;
   struct { Divisor heads, block_size, length; u32 blocks; } pages;
+  u32 share;  // of a launch's blocks, over 2^32: two jobs' alternate, as their rows may share a sector
 };
 
 // Cells of `Extent` positions take 2^Bits slots each, so that they still reduce along the bits of the slot.

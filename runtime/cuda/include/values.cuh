@@ -33,7 +33,7 @@ struct Values {
   template <class Tile>
   static QG_FN void prefetch(const Tile& tile) {
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
-      if (tile.count[u] && tile.is_early()) hw::prefetch(address(tile, u));
+      if (tile.count[u]) hw::prefetch(address(tile, u));
     }
   }
 
