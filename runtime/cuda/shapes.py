@@ -26,8 +26,8 @@ MAX_UNROLL = 8
 GROWTH = ((128, 32), (256, 64))
 """Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
 REGISTERS = 64
-NORM_REGISTERS = ((56, 72), (72, 72))
-"""For a producer with one statistic and with more, each without and with a residual to write."""
+NORM_REGISTERS = (56, 72)
+"""For a producer with statistics, whose barriers want more blocks: without a residual to write, and with."""
 LIGHT, HEAVY = 4, 10
 """A quantizer that does more work than these needs its registers, and holds fewer elements."""
 
@@ -85,5 +85,5 @@ def resident_blocks(kernel: Kernel, threads: int, launched: int) -> int:
     held = kernel.tiling.slots // threads * kernel.dtype.itemsize // 4
     least = REGISTERS
     if isinstance(kernel.source, Computed) and kernel.produced:
-        least = NORM_REGISTERS[kernel.produced > 1][kernel.source.written is not None]
+        least = NORM_REGISTERS[kernel.source.written is not None]
     return max(1, min(16, 65536 // (launched * max(least, (3 if kernel.gathers else 2) * held))))

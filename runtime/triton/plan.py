@@ -1,8 +1,8 @@
 """A kernel as the compile-time facts that the Triton skeleton reads."""
 
 import functools
-import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import triton.language as tl
@@ -86,6 +86,16 @@ def _axis(axis: Axis, unit: int) -> Static:
         gaps.append(Static(slots=(1 << bits) // unit, extent=extent // unit, **inner))
         inner = {"inner_bits": bits - ceil_log2(unit), "inner_extent": extent // unit}
     return Static(gaps=tuple(gaps), **inner)
+
+
+def _bytes_of(pieces: Iterable[Piece]) -> set[int]:
+    return {(at + bit) // 8 for piece in pieces for at in piece.positions for bit in range(piece.width)}
+
+
+def _stretches(places: set[int]) -> tuple[tuple[int, int], ...]:
+    """The start and end of each run of neighbours."""
+    starts, ends = (sorted(at for at in places if at + step not in places) for step in (-1, 1))
+    return tuple((start, last + 1) for start, last in zip(starts, ends, strict=True))
 
 
 def _word(size: int) -> dict[str, object]:
@@ -285,10 +295,7 @@ class _Facts:
         record = end.variant.record
         assert record is not None
         runs = [piece for piece in record.pieces if self._run(end, piece)]
-        filled = {(at + bit) // 8 for piece in runs for at in piece.positions for bit in range(piece.width)}
-        stretches = [
-            list(g) for done, g in itertools.groupby(range(record.size), filled.__contains__) if not done
-        ]
+        filled, touched = (_bytes_of(pieces) for pieces in (runs, record.pieces))
         count = -(-self.tiling.columns.extent // record.span)
         return Static(
             operand=end.operand,
@@ -298,5 +305,6 @@ class _Facts:
             slots=1 << ceil_log2(count),
             runs=tuple(self._piece(end, piece) for piece in runs),
             others=tuple(self._piece(end, piece) for piece in record.pieces if piece not in runs),
-            other_bytes=tuple((stretch[0], stretch[-1] + 1) for stretch in stretches),
+            other_bytes=_stretches(touched - filled),
+            blank_bytes=_stretches(set(range(record.size)) - touched),
         )

@@ -9,9 +9,9 @@ from qgen.runtime.tiling import Style, Tiling
 SHAPES = {
     "quantize": (4096, 1024, 32),
     "quantize heavy": (2048, 1024, 16),
-    "quantize by column": (4096, 256, 32),
+    "quantize by column": (4096, 128, 32),
     "gather": (16384, 1024, 64),
-    "gather by column": (16384, 128, 64),
+    "gather by column": (16384, 64, 128),
     "dequantize": (4096, 1024, 32),
 }
 MAX_SLOTS = 32768

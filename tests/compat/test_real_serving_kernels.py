@@ -94,8 +94,13 @@ def test_concat_and_cache_mla(dtype, kind, width):
     kv_c, k_pe = values(dtype)[:, :512].clone(), values(dtype)[:, 512:576]
     kv_c[1, :128], kv_c[2, :128] = 0, 448
     caches = zeros(2, 40, 16, width, dtype=dtype if kind == "auto" else torch.uint8)
-    torch.ops._C_cache_ops.concat_and_cache_mla(kv_c, k_pe, caches[1], slots(), kind, scales(1))
-    if kind == "fp8_ds_mla":  # vLLM takes the bits of fp16 for bf16 here
-        kv_c = kv_c.view(torch.bfloat16)
-    vllm.concat_and_cache_mla(kv_c, k_pe, caches[0], slots(), kind, scales(1))
+    for library, cache in zip((vllm, torch.ops._C_cache_ops), caches, strict=True):
+        library.concat_and_cache_mla(kv_c, k_pe, cache, slots(), kind, scales(1))
+    if kind == "fp8_ds_mla" and dtype == torch.float16:
+        # vLLM takes amax from the bits of fp16 as integers, so only its rotary parts can be compared.
+        live = slots() >= 0
+        amax = (kv_c.view(torch.int16).int() & 0xFFFF).view(-1, 4, 128).amax(2)[: len(live)][live]
+        theirs = caches[1].flatten(0, 1)[slots()[live], 512:528].view(torch.float32)
+        assert torch.equal(theirs, (amax / 448).clamp(min=1e-4).log2().ceil().exp2())
+        caches = caches[..., 528:]
     assert_same_bytes(caches[0], caches[1])

@@ -19,7 +19,7 @@ struct Produced {
     template <int I, class Value>
     QG_FN auto given(const Value& otherwise) const { return At<I, Inputs>::resolve(tile, otherwise); }
 
-    // Negative numbers keep its shared memory apart from the scheme's.
+    // Negative numbers tell its statistics, and their shared memory, from the scheme's.
     template <int I, class Op, class Value>
     QG_FN auto reduce(const Value& value) const { return At<I, Statistics>::template apply<-1 - I, Op>(tile, value); }
 

@@ -143,13 +143,14 @@ QG_FN auto reduce_patches(const Tile& tile, const Value& value) {
     }
   };
 
-  // Where order is free, a thread combines its own chunks first, which saves shuffles.
+  // Where order is free, a thread combines its own chunks first, which saves shuffles. A producer's is.
+  constexpr bool in_order = Op::ordered && Id >= 0;
   auto patches = tabulate<combinations(other_chunks), width>([&](int patch, int v) {
     const float own = fold<Op, combinations(chunks)>([&](int i) {
       const float part = of_chunk(deposit(patch, other_chunks) | deposit(i, chunks), v);
-      return Op::ordered ? across_lanes<Op, lanes>(part) : part;
+      return in_order ? across_lanes<Op, lanes>(part) : part;
     });
-    return Op::ordered ? own : across_lanes<Op, lanes>(own);
+    return in_order ? own : across_lanes<Op, lanes>(own);
   });
   if constexpr (warps != 0) patches = across_warps<Id, Op, warps, lanes == 31, Tile>(patches);
   return tabulate<other_chunks ? unroll : 1, width>([&](int u, int v) { return patches(deposit<true>(u, other_chunks), v); });

@@ -165,3 +165,9 @@ def store_records(tile: tl.tuple, RECORDS: tl.constexpr, results: tl.tuple, PLAN
                 )
             found, exists = record_byte(tile, RECORDS, row, tile[4] + record * RECORDS.span, byte, PLAN)
             tl.store(found, total.to(tl.int8), if_written(exists & (record < RECORDS.count), tile, row, PLAN))
+    for r in tl.static_range(len(RECORDS.blank_bytes)):
+        for start in range(RECORDS.blank_bytes[r][0], RECORDS.blank_bytes[r][1], 32):
+            blank = start + tl.arange(0, 32)[None, None, :]
+            place, inside = record_byte(tile, RECORDS, row, tile[4] + record * RECORDS.span, blank, PLAN)
+            inside &= (record < RECORDS.count) & (blank < RECORDS.blank_bytes[r][1])
+            tl.store(place, 0, if_written(inside, tile, row, PLAN))
