@@ -6,6 +6,7 @@ from qgen.dsl.errors import SpecError
 from qgen.fnuz import to_fnuz
 from qgen.fused import gated_quantize, layer_norm_quantize, rms_norm_quantize
 from qgen.runtime.fused import fused_quantize
+from qgen.runtime.matmul.op import matmul
 from qgen.runtime.ops import dequantize, quantize, requantize
 from qgen.runtime.producer import Producer
 from qgen.runtime.scheme import Scheme
@@ -24,6 +25,7 @@ __all__ = [
     "kv",
     "layer_norm_quantize",
     "load_spec",
+    "matmul",
     "parse_spec",
     "producer",
     "producers",

@@ -52,9 +52,10 @@ def preference(arch: str | None) -> tuple[str, ...]:
 
 
 @functools.cache
-def default(device: torch.device) -> str:
+def default(device: torch.device, without: str | None = None) -> str:
+    """`without` names a backend that lacks the op."""
     passed_over = []
-    for name in preference(arch_of(device)):
+    for name in (each for each in preference(arch_of(device)) if each != without):
         if (obstacle := load(name).obstacle(device)) is None:
             break
         passed_over.append(f"{name}: {obstacle}")

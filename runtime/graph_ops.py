@@ -88,7 +88,9 @@ def produce(
     return out
 
 
-def call(name: str, read: Mapping[str, Any], written: Mapping[str, Any], **settings: str | None) -> None:
+def call(
+    name: str, read: Mapping[str, Any], written: Mapping[str, Any], **settings: str | bool | None
+) -> None:
     """`CALLS[name]`, with these as its keyword arguments: tensors, quantized tensors, numbers or None."""
     forms: list[tuple[Any, ...]] = []
     sizes: list[int] = []

@@ -72,6 +72,18 @@ class Quantizer:
         return Quantizer(statistics + later, givable, moved(self.needs), self.work)
 
 
+@dataclass(frozen=True)
+class Linear:
+    """Decoding is `(code - offset) * scale`, where the scale is made of fields alone."""
+
+    offset: str | float
+    """A field's name, or a number."""
+    factors: tuple[str, ...]
+    """The fields that the scale is proportional to."""
+    bare: bool
+    """The scale is one field as it is stored, and the offset is zero."""
+
+
 @dataclass(eq=False)
 class Variant:
     """A scheme on the architectures of one branch. `suffix` ends the names of its generated functions."""
@@ -84,6 +96,7 @@ class Variant:
     inputs: tuple[Input, ...]
     record: Record | None
     quantizer: Quantizer | None
+    linear: Linear | None = None
     scheme: "Scheme" = field(init=False, repr=False)
     key: str = field(init=False)
 

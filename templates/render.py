@@ -13,6 +13,7 @@ from qgen.dsl.formats import Cast, TableFormat
 from qgen.dsl.program import Field, Input, Lowered, LoweredProducer
 from qgen.templates import cuda, names, triton
 from qgen.templates.analysis import Analysis
+from qgen.templates.linearity import linearity
 from qgen.templates.needs import dependencies
 from qgen.templates.printer import Printer, givable
 from qgen.templates.reference import ReferencePrinter
@@ -158,6 +159,7 @@ def _package(lowered: Lowered) -> dict[str, Any]:
             "branch": branch,
             "pieces": [symbols.python(p) for p in branch.record.pieces] if branch.record else [],
         }
+        parts["linear"] = (linear := linearity(branch.dequantize)) and symbols.python(linear)
         if branch.record:
             symbols.imported.add("Record")
         if branch.quantize:
@@ -172,6 +174,7 @@ def _package(lowered: Lowered) -> dict[str, Any]:
         arguments |= {declared.name: declared for declared in branch.inputs}
         arguments |= {field.name: field for field in branch.fields if field.name in givable(branch)}
     classes = {"Scheme", "Variant"} | {"Quantizer" for v in variants if "needs" in v}
+    classes |= {"Linear" for v in variants if v["linear"]}
     classes |= {"Reduce" for v in variants if v.get("statistics")}
     definitions = _definitions(symbols)
     return {

@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat, IntFormat
 from qgen.dsl.levels import ELEMENT, Level
 from qgen.dsl.program import Field
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)
@@ -50,6 +50,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=5,
             ),
+            linear=Linear(8.0, ("scale",), False),
         ),
     ),
 )

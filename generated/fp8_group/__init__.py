@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat
 from qgen.dsl.levels import ELEMENT, TENSOR, Level
 from qgen.dsl.program import Field, Input
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
@@ -59,6 +59,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
         Variant(
             archs=("gfx942",),
@@ -80,6 +81,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
     ),
 )

@@ -8,7 +8,7 @@ from qgen.dsl.levels import Level
 from qgen.dsl.program import Field
 from qgen.dsl.records import Piece, Record
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Scheme, Variant
+from qgen.runtime.scheme import Linear, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 IQ4_NL_ = TableFormat(name="iq4_nl", values=(-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0))
@@ -52,6 +52,7 @@ SCHEME = _scheme = Scheme(
                 ),
             ),
             quantizer=None,
+            linear=Linear(0.0, ("scale",), True),
         ),
     ),
 )

@@ -8,7 +8,7 @@ from qgen.dsl.levels import ELEMENT, Level
 from qgen.dsl.program import Field
 from qgen.dsl.records import Piece, Record
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 GGUF_FP4_ = TableFormat(name="gguf_fp4", values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0))
@@ -60,6 +60,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
+            linear=Linear(0.0, (), False),
         ),
     ),
 )

@@ -8,7 +8,7 @@ from qgen.dsl.levels import ELEMENT, Level
 from qgen.dsl.program import Field
 from qgen.dsl.records import Piece, Record
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 UINT5_ = IntFormat(name="uint5", bits=5, signed=False)
@@ -62,6 +62,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=4,
             ),
+            linear=Linear(16.0, ("scale",), False),
         ),
     ),
 )

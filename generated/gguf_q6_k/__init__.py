@@ -8,7 +8,7 @@ from qgen.dsl.levels import Level
 from qgen.dsl.program import Field
 from qgen.dsl.records import Piece, Record
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Scheme, Variant
+from qgen.runtime.scheme import Linear, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
@@ -57,6 +57,7 @@ SCHEME = _scheme = Scheme(
                 ),
             ),
             quantizer=None,
+            linear=Linear(32.0, ("global_scale", "scale"), False),
         ),
     ),
 )

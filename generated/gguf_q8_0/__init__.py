@@ -8,7 +8,7 @@ from qgen.dsl.levels import ELEMENT, Level
 from qgen.dsl.program import Field
 from qgen.dsl.records import Piece, Record
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
@@ -60,6 +60,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=3,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
     ),
 )

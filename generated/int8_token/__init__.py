@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat, IntFormat
 from qgen.dsl.levels import ELEMENT, ROW
 from qgen.dsl.program import Field
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
@@ -47,6 +47,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
     ),
 )

@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat
 from qgen.dsl.levels import TENSOR, Level
 from qgen.dsl.program import Field
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Scheme, Variant
+from qgen.runtime.scheme import Linear, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
@@ -46,6 +46,7 @@ SCHEME = _scheme = Scheme(
             inputs=(),
             record=None,
             quantizer=None,
+            linear=Linear(0.0, ("global_scale", "scale"), False),
         ),
     ),
 )

@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat
 from qgen.dsl.levels import ELEMENT, Level
 from qgen.dsl.program import Field
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee", signed=True, zero=True)
@@ -52,6 +52,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
     ),
 )

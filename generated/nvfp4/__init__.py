@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat
 from qgen.dsl.levels import ELEMENT, TENSOR, Level
 from qgen.dsl.program import Field
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
@@ -56,6 +56,7 @@ SCHEME = _scheme = Scheme(
                 needs=("global_scale", "scale"),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale", "global_scale"), False),
         ),
     ),
 )

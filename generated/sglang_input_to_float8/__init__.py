@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat
 from qgen.dsl.levels import ELEMENT, TENSOR
 from qgen.dsl.program import Field
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
@@ -56,6 +56,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
         Variant(
             archs=("gfx942",),
@@ -75,6 +76,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
     ),
 )

@@ -7,7 +7,7 @@ from qgen.dsl.formats import FloatFormat
 from qgen.dsl.levels import ELEMENT, Level
 from qgen.dsl.program import Field
 from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
+from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.tensor import QuantizedTensor
 
 E2M3_ = FloatFormat(name="e2m3", exponent=2, mantissa=3, bias=1, specials="none", signed=True, zero=True)
@@ -52,6 +52,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
+            linear=Linear(0.0, ("scale",), True),
         ),
     ),
 )

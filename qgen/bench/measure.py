@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class Result:
     limit: float | None
     microseconds: dict[str, float]
     """By backend or peer."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """Likewise, of a matmul: relative to a float64 product."""
 
 
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:

@@ -16,7 +16,7 @@ Peer = Callable[..., Parts]
 FP8 = torch.float8_e4m3fn
 
 
-def _module(name: str) -> ModuleType | None:
+def optional(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name)
     except (ImportError, OSError):
@@ -27,13 +27,13 @@ def _module(name: str) -> ModuleType | None:
 def vllm() -> Any:
     """vLLM's compiled ops."""
     if not hasattr(torch.ops._C, "static_scaled_fp8_quant"):
-        _module("vllm._custom_ops")
+        optional("vllm._custom_ops")
     return torch.ops._C if hasattr(torch.ops._C, "static_scaled_fp8_quant") else None
 
 
 @functools.cache
 def sglang(module: str) -> Any:
-    return _module(f"sglang.srt.layers.quantization.{module}")
+    return optional(f"sglang.srt.layers.quantization.{module}")
 
 
 def installed(case: str) -> dict[str, Peer]:
@@ -155,8 +155,8 @@ def plain() -> dict[str, Peer]:
 
 
 def _torchao() -> dict[str, Peer]:
-    mx: Any = _module("torchao.prototype.mx_formats.mx_tensor")
-    nv: Any = _module("torchao.prototype.mx_formats.nvfp4_tensor")
+    mx: Any = optional("torchao.prototype.mx_formats.mx_tensor")
+    nv: Any = optional("torchao.prototype.mx_formats.nvfp4_tensor")
 
     def microscaled(x: Tensor, dtype: torch.dtype) -> Parts:
         scale, codes = mx.to_mx(x, dtype, 32)

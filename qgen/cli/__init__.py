@@ -16,6 +16,7 @@ COMMANDS = {
     "verify": "try schemes on edge cases and on every backend",
     "eval": "measure schemes on a model's weights",
     "bench": "time kernels against the memory limit",
+    "tune": "find and save a matmul's best launch shapes on this GPU",
     "doctor": "say which devices and backends work here, and why",
 }
 

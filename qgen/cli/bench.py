@@ -7,7 +7,7 @@ import statistics
 
 import torch
 
-from qgen.bench import cases
+from qgen.bench import cases, matmuls
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--suite",
         action="append",
-        choices=[*cases.SUITES, "overheads"],
+        choices=[*cases.SUITES, "matmul", "overheads"],
         help="a fixed set of cases; with no schemes the default is peers",
     )
     parser.add_argument("--rows", type=positive, nargs="+", default=cases.LARGE, help="for the named schemes")
@@ -43,14 +43,19 @@ def run(args: argparse.Namespace) -> int:
     wanted += [case for suite in suites if suite in cases.SUITES for case in cases.SUITES[suite]()]
     first_calls = [case for case in cases.peers() if case.shape[0] == 4096] if "overheads" in suites else []
 
+    products = matmuls.cases() if "matmul" in suites else []
+
     costs, results = [], []
-    with torch.cuda.device(device), progress(len(first_calls) + len(wanted)) as advance:
+    with torch.cuda.device(device), progress(len(first_calls) + len(wanted) + len(products)) as advance:
         for case in first_calls:  # before anything else compiles them
             costs.append(overheads(case, device))
             advance(case.label, 1)
         for case in wanted:
             results.append(measure(case, device, with_peers=not args.no_peers))
             advance(case.label, 1)
+        for product in products:
+            results.append(matmuls.measure(product, device, with_peers=not args.no_peers))
+            advance(product.label, 1)
 
     if args.json:
         found = {"results": results, "overheads": costs}
@@ -84,12 +89,18 @@ def print_times(results: list[Result]) -> None:
     ]
     say("\nMicroseconds a call, with the share of the limit:\n")
     table(["case", "op", "shape", "limit", *timed], rows, numeric=["shape", "limit", *timed])
-    ours = next((name for name in OURS if name in timed), None)
-    for peer in (name for name in timed if not name.startswith(OURS)) if ours else ():
-        ratios = [r.microseconds[peer] / r.microseconds[str(ours)] for r in results if peer in r.microseconds]
+    for peer in (name for name in timed if not name.startswith((*OURS, "qgen"))):
+        ratios = [r.microseconds[peer] / _by_default(r) for r in results if peer in r.microseconds]
         mean = statistics.geometric_mean(ratios)
         figures = f"{mean:.2f}x in the geometric mean, and {min(ratios):.2f}x at worst"
-        say(f"{ours} against {peer}, over {len(ratios)} cases: {figures}")
+        say(f"qgen against {peer}, over {len(ratios)} cases: {figures}")
+
+
+def _by_default(result: Result) -> float:
+    """The time of what runs when no backend is named."""
+    return next(
+        result.microseconds[name] for name in (matmuls.HANDED_OVER, *OURS) if name in result.microseconds
+    )
 
 
 def _print_overheads(costs: list[Overheads]) -> None:

@@ -32,6 +32,12 @@ from qgen.compat._common import (
     quantize_matrix,
     sized,
 )
+from qgen.compat._matmul import (
+    apply_fp8_linear,
+    apply_w8a8_block_fp8_linear,
+    w8a8_block_fp8_matmul,
+    w8a8_block_int8_matmul,
+)
 from qgen.fnuz import halve_codes
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.ops import dequantize, quantize, requantize
@@ -41,6 +47,8 @@ from qgen.runtime.tensor import QuantizedTensor
 from qgen.runtime.tracing import constant_when_traced
 
 __all__ = [
+    "apply_fp8_linear",
+    "apply_w8a8_block_fp8_linear",
     "block_quant_dequant",
     "block_quant_to_tensor_quant",
     "channel_quant_to_tensor_quant",
@@ -62,6 +70,8 @@ __all__ = [
     "sglang_per_token_group_quant_int8",
     "sglang_per_token_quant_fp8",
     "static_quant_fp8",
+    "w8a8_block_fp8_matmul",
+    "w8a8_block_int8_matmul",
 ]
 
 fp8_dtype: torch.dtype

@@ -25,6 +25,7 @@ from qgen.compat._common import (
     quantize_matrix,
     sized,
 )
+from qgen.compat._matmul import cutlass_scaled_mm, cutlass_scaled_mm_azp
 from qgen.compat._vllm_cache import concat_and_cache_mla, maybe_remap_kv_scale_name, reshape_and_cache_flash
 from qgen.compat._vllm_fused import (
     fused_add_rms_norm_static_fp8_quant,
@@ -41,6 +42,8 @@ from qgen.runtime.tracing import constant_when_traced
 
 __all__ = [
     "concat_and_cache_mla",
+    "cutlass_scaled_mm",
+    "cutlass_scaled_mm_azp",
     "fused_add_rms_norm_static_fp8_quant",
     "maybe_remap_kv_scale_name",
     "per_token_group_quant_fp8",

@@ -42,7 +42,7 @@ def skeleton(kernels: tuple[Kernel, ...]) -> Any:
 
 
 def options(threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
-    exact = {"num_warps": max(1, threads // _target(arch).warp_size), "enable_fp_fusion": False}
+    exact = {"num_warps": max(1, threads // target_of(arch).warp_size), "enable_fp_fusion": False}
     return exact | ({"enable_reflect_ftz": False, "launch_pdl": dependent_launch} if capability(arch) else {})
 
 
@@ -57,19 +57,19 @@ def compiled(
     """Triton loads the result on the device that is current at its first launch, so each has its own."""
     log.info("compiling %s with Triton for %s", kernels[0].name, arch)
     fixed = constants(kernels, arch, dependent_launch)
-    signature: dict[str, Any] = dict(zip(("job", "other"), map(_signature, kernels), strict=False))
+    signature: dict[str, Any] = dict(zip(("job", "other"), map(signature_of, kernels), strict=False))
     signature |= ({"tiles": "i32"} if len(kernels) > 1 else {}) | dict.fromkeys(fixed, "constexpr")
     multiples = {
         (place, *path): [["tt.divisibility", n]]
         for place, kernel in enumerate(kernels)
-        for path, n in _multiples(kernel).items()
+        for path, n in multiples_of(kernel).items()
         if n > 1
     }
     source = ASTSource(skeleton(kernels), signature, fixed, multiples)
-    return triton.compile(source, _target(arch), options(threads, arch, dependent_launch))
+    return triton.compile(source, target_of(arch), options(threads, arch, dependent_launch))
 
 
-def _signature(kernel: Kernel) -> tuple[Any, ...]:
+def signature_of(kernel: Kernel) -> tuple[Any, ...]:
     index, divisor, routing = "i64" if kernel.wide else "i32", ("i32", "u32", "i32"), kernel.routing
     sizes: Any = "i32"
     if routing and routing.kind == "members":
@@ -80,13 +80,13 @@ def _signature(kernel: Kernel) -> tuple[Any, ...]:
     return operands, (("i64", index, index, "i64"),) * len(operands), index, index, divisor, divisor, sizes
 
 
-def _target(arch: str) -> GPUTarget:
+def target_of(arch: str) -> GPUTarget:
     if capability(arch):
         return GPUTarget("cuda", capability(arch), 32)
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
-def _multiples(kernel: Kernel) -> dict[tuple[int, ...], int]:
+def multiples_of(kernel: Kernel) -> dict[tuple[int, ...], int]:
     """What each argument is known to be a multiple of, by its place in the signature."""
     arrays: list[object] = [
         *kernel.given,
@@ -105,6 +105,8 @@ def _multiples(kernel: Kernel) -> dict[tuple[int, ...], int]:
             row_alignment[cells.operand] = math.gcd(16, kernel.tiling.chunk * cells.itemsize)
     found: dict[tuple[int, ...], int] = {(3,): kernel.tiling.chunk if kernel.aligned else 1}
     for operand, alignment in row_alignment.items():
+        if operand >= len(kernel.operands):  # a matmul's kernels have no sink
+            continue
         found[0, operand] = alignment
         items = alignment // kernel.operands[operand]
         found |= {(1, operand, stride): items for stride in (0, 1, 3)}

@@ -25,9 +25,9 @@ from qgen.runtime.triton.facts import cast_facts
 WORDS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32}
 
 
-def plan(kernel: Kernel, runs_on: str | None, dependent_launch: bool) -> Static:
+def plan(kernel: Kernel, runs_on: str | None, dependent_launch: bool, for_matmul: bool = False) -> Static:
     """`runs_on` is the architecture to compile for, or None for the interpreter."""
-    facts, tiling, sink = _Facts(kernel), kernel.tiling, kernel.sink
+    facts, tiling, sink = _Facts(kernel, for_matmul), kernel.tiling, kernel.sink
     quantizer = sink.variant.quantizer if isinstance(sink, Storage) else None
     oldest = min(capability(runs_on), capability(kernel.arch))
     shared: dict[str, Any] = {
@@ -103,8 +103,14 @@ def _word(size: int) -> dict[str, object]:
 
 
 class _Facts:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.tiling, self.run = kernel, kernel.tiling, shapes.run(kernel)
+    def __init__(self, kernel: Kernel, for_matmul: bool) -> None:
+        """In a matmul the tensor cores decide which thread holds what, so runs gain nothing."""
+        self.for_matmul = for_matmul
+        self.kernel, self.tiling, self.run = (
+            kernel,
+            kernel.tiling,
+            kernel.tiling.chunk if for_matmul else shapes.run(kernel),
+        )
 
     def shape(self, level: Level) -> tuple[int, int, int]:
         """That of a level's values: 1 along each axis on which a tile lies within one cell."""
@@ -123,7 +129,7 @@ class _Facts:
     def stored(self, level: Level) -> Static:
         """A value that differs from chunk to chunk is loaded for each run, and stored with its first."""
         _, chunks, elements = self.shape(level)
-        return self.level(level, self.run if chunks > 1 and elements == 1 else 0)
+        return self.level(level, self.run if chunks > 1 and elements == 1 and not self.for_matmul else 0)
 
     def cells(self, cells: Cells, format: Format | None = None) -> Static:
         """With `format`, those of a field."""

@@ -77,6 +77,21 @@ def test_producers_and_routings_compile_for_every_target(arch):
     assert output(python(code)) == str({b"\x7fELF"}) + "\n"
 
 
+@needs_compilers
+@pytest.mark.parametrize("arch", TARGETS)
+def test_each_kind_of_matmul_compiles_for_every_target_within_its_shared_memory(arch):
+    code = f"""
+        from tests.matmul.compiling import report
+
+        report({arch!r})
+    """
+    lines = [line.split() for line in output(python(code)).splitlines()]
+    room = {"sm80": 163, "sm90": 227, "sm100": 227, "gfx942": 64, "gfx950": 160}.get(arch, 99) * 1024
+    assert len(lines) > 7 and all(int(shared) <= room for _, shared, _ in lines)
+    native = {pair for pair, _, block_scaled in lines if block_scaled == "True"}
+    assert native == ({"mxfp8,mxfp8", "nvfp4,nvfp4"} if arch in ("sm100", "sm120") else set())
+
+
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 @pytest.mark.parametrize(
     ("scheme", "layout"),

@@ -23,6 +23,8 @@ def load_part(tile: tl.tuple, INDEX: tl.constexpr, PLAN: tl.constexpr) -> tl.ten
     PART: tl.constexpr = PLAN.source.parts[INDEX]
     if PART.kind == "cells":
         return load_cells(tile, PART, PLAN)
+    elif PART.kind == "constant":
+        return tl.full((1, 1, 1), PART.bits, tl.int32)
     elif PART.kind == "dense":
         return load_dense(tile, PART, PLAN)
     else:

@@ -28,3 +28,7 @@ class Static(tl.constexpr):
         if name.startswith("_") or name == "value":
             raise AttributeError(name)
         return getattr(self.value, name)
+
+    def but(self, **facts: Any) -> "Static":
+        """A copy with these facts changed."""
+        return Static(**{name: fact for name, fact in vars(self.value).items() if name != "digest"} | facts)

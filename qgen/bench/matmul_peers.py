@@ -1,0 +1,88 @@
+"""The peers' matmuls, where they are installed. Operands are put in each one's layout beforehand."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgen
+from qgen.bench import peers
+from qgen.runtime.matmul.product import Matrix
+from qgen.runtime.tensor import QuantizedTensor
+
+Peer = tuple[Callable[[QuantizedTensor], Any], Callable[[Any], Tensor]]
+"""What prepares the weights, and what multiplies by them."""
+
+BF16 = torch.bfloat16
+UINT4_LESS_8 = 4 << 8 | 8 << 17 | 1 << 50
+"""vLLM's number for the type."""
+
+
+def installed(pair: str, a: Matrix) -> dict[str, Peer]:
+    found: dict[str, Peer | None] = {}
+    if isinstance(a, Tensor):
+        if pair == "bf16 x int4_group128":
+            found = {
+                "Marlin": _marlin(a),
+                "bf16 torch.mm": (lambda b: qgen.dequantize(b, BF16), lambda w: a @ w.T),
+            }
+    elif pair == "fp8_group128 x fp8_block128":
+        found = {"DeepGEMM": _deep_gemm(a), "sglang": _sglang(a)}
+    elif pair in ("fp8_token x fp8_token", "int8_token x int8_token"):
+        found = {"CUTLASS": _cutlass(a)}
+    return {name: peer for name, peer in found.items() if peer}
+
+
+def _as_is(b: QuantizedTensor) -> QuantizedTensor:
+    return b
+
+
+def _result(a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+    return torch.empty(a.shape[0], b.shape[0], dtype=BF16, device=a.device)
+
+
+def _deep_gemm(a: QuantizedTensor) -> Peer | None:
+    library: Any = peers.optional("deep_gemm")
+    scale = a.with_layout("tma_aligned").scale
+
+    def run(b: QuantizedTensor) -> Tensor:
+        library.fp8_gemm_nt((a.codes, scale), (b.codes, b.scale), out := _result(a, b))
+        return out
+
+    return (_as_is, run) if library else None
+
+
+def _sglang(a: QuantizedTensor) -> Peer | None:
+    kernels = peers.sglang("fp8_kernel")
+
+    def run(b: QuantizedTensor) -> Any:
+        return kernels.w8a8_block_fp8_matmul(a.codes, b.codes, a.scale, b.scale, [128, 128], BF16)
+
+    return (_as_is, run) if kernels else None
+
+
+def _cutlass(a: QuantizedTensor) -> Peer | None:
+    def run(b: QuantizedTensor) -> Tensor:
+        peers.vllm().cutlass_scaled_mm(out := _result(a, b), a.codes, b.codes.T, a.scale, b.scale.T, None)
+        return out
+
+    return (_as_is, run) if peers.vllm() else None
+
+
+def _marlin(a: Tensor) -> Peer | None:
+    ops, locks = peers.vllm(), torch.zeros(1024, dtype=torch.int32, device=a.device)
+
+    def prepare(b: QuantizedTensor) -> tuple[Tensor, Tensor]:
+        n, k = b.shape
+        codes = ops.gptq_marlin_repack((b.codes ^ 0x88).view(torch.int32).T.contiguous(), k, n, 4)
+        return codes, b.scale.T.reshape(-1, 8, 8).mT.reshape(-1, n)
+
+    def run(weights: tuple[Tensor, Tensor]) -> Any:
+        (codes, scale), (m, k) = weights, a.shape
+        sizes = m, scale.shape[1], k
+        return ops.marlin_gemm(
+            a, None, codes, None, scale, None, None, locks, UINT4_LESS_8, *sizes, False, True, False
+        )
+
+    return (prepare, run) if ops else None

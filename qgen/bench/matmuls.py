@@ -1,0 +1,121 @@
+"""Checking and timing a product beside the installed peers, and searching for its best tiles."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgen
+from qgen.bench import matmul_peers, timing
+from qgen.bench.measure import Result, WrongResult
+from qgen.runtime.devices import arch_of
+from qgen.runtime.matmul import library, tiles
+from qgen.runtime.matmul.product import Matrix, Product, describe
+from qgen.runtime.tensor import QuantizedTensor
+
+WEIGHTS = ((4608, 7168), (7168, 2048), (24576, 7168))
+ROWS = (1, 16, 128, 1024, 4096)
+PAIRS = (
+    ("fp8_group128", "fp8_block128"),
+    ("fp8_token", "fp8_token"),
+    ("int8_token", "int8_token"),
+    (None, "int4_group128"),
+    (None, "nvfp4"),
+    (None, "mxfp4"),
+    (None, "nf4"),
+    ("fp8_group128", "int4_group128"),
+)
+HANDED_OVER = "qgen by torch._scaled_mm"
+TOLERANCE = 0.004
+"""Of the relative error: rounding the result and a decoded weight to bf16 gives 0.0024."""
+
+
+@dataclass(frozen=True)
+class Case:
+    a: qgen.Scheme | torch.dtype
+    b: qgen.Scheme
+    m: int
+    n: int
+    k: int
+
+    @property
+    def pair(self) -> str:
+        return f"{'bf16' if self.a == torch.bfloat16 else self.a} x {self.b}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.pair}, N={self.n}"
+
+    def operands(self, device: torch.device) -> tuple[Matrix, list[QuantizedTensor]]:
+        """The activations, and enough weights that they come from memory."""
+        x, w = (torch.randn(rows, self.k, dtype=torch.bfloat16, device=device) for rows in (self.m, self.n))
+        a = x.to(self.a) if isinstance(self.a, torch.dtype) else qgen.quantize(x, self.a)
+        b = qgen.quantize(w, self.b)
+        return a, [b, *(qgen.quantize(w, self.b) for _ in range(timing.set_count(b.nbytes) - 1))]
+
+
+def cases() -> list[Case]:
+    pairs = [(qgen.scheme(a) if a else torch.bfloat16, qgen.scheme(b)) for a, b in PAIRS]
+    return [Case(a, b, m, n, k) for a, b in pairs for n, k in WEIGHTS for m in ROWS]
+
+
+def product_of(a: Matrix, b: QuantizedTensor) -> tuple[Product, Tensor]:
+    """And a bf16 tensor for its result."""
+    out = torch.empty(a.shape[0], b.shape[0], dtype=torch.bfloat16, device=a.device)
+    return describe(a, b, None, None, out, None, False), out
+
+
+def error_of(a: Matrix, b: QuantizedTensor) -> Callable[[Tensor], float]:
+    """A result's relative error against float64, on the first rows."""
+    exact = (a if isinstance(a, Tensor) else qgen.dequantize(a))[:256].double() @ qgen.dequantize(
+        b
+    ).double().T
+    return lambda found: float((found[:256] - exact).norm() / exact.norm())
+
+
+def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
+    a, weights = case.operands(device)
+    error, effort = error_of(a, weights[0]), _effort(case, weights[0])
+    runs: dict[str, tuple[Callable[..., Tensor], list[Any]]] = {
+        "triton": (functools.partial(qgen.matmul, a, backend="triton"), weights)
+    }
+    if library.scaled_mm(product_of(a, weights[0])[0]):
+        runs[HANDED_OVER] = functools.partial(qgen.matmul, a), weights
+    for name, (prepare, run) in matmul_peers.installed(case.pair, a).items() if with_peers else ():
+        runs[name] = run, list(map(prepare, weights))
+    errors = {name: error(run(inputs[0])) for name, (run, inputs) in runs.items()}
+    if wrong := [name for name, found in errors.items() if not found <= TOLERANCE]:
+        raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
+    times = {name: timing.device_time(run, inputs, effort) for name, (run, inputs) in runs.items()}
+    moved = a.nbytes + weights[0].nbytes + 2 * case.m * case.n
+    return Result(case.label, "matmul", (case.m, case.k), moved, None, times, errors)
+
+
+def _effort(case: Case, b: QuantizedTensor) -> int:
+    """As the bytes that would take as long to move."""
+    return max(b.nbytes, case.m * case.n * case.k // 100)
+
+
+def search(case: Case, device: torch.device) -> Iterator[tuple[tiles.Tiles, float]]:
+    """The microseconds of each launch shape that fits this GPU and is right, the default first."""
+    from triton.runtime.errors import OutOfResources
+
+    from qgen.runtime.triton import matmul as kernels
+
+    a, weights = case.operands(device)
+    (product, out), error = product_of(a, weights[0]), error_of(a, weights[0])
+    layout = kernels.lay_out(product, arch_of(device))
+    default = tiles.for_rows(tiles.defaults(layout.kind, arch_of(device)), case.m)
+    for each in dict.fromkeys(
+        tiles.fitted(t, layout.method) for t in (default, *tiles.candidates(layout.kind, case.m))
+    ):
+        try:
+            run = functools.partial(kernels.launcher(layout, each), a, bias=None, sums=None, out=out)
+            out.zero_(), run(weights[0])
+        except OutOfResources:
+            continue
+        if error(out) <= TOLERANCE:
+            yield each, timing.device_time(run, weights, _effort(case, weights[0]))

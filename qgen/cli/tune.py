@@ -1,0 +1,68 @@
+"""Time a matmul's launch shapes on this GPU, and save the best for qgen.matmul to use."""
+
+import argparse
+
+import torch
+
+from qgen.bench import matmuls
+from qgen.cli.arguments import device_from, device_name, positive, schemes_from
+from qgen.cli.output import progress, say, table
+from qgen.runtime import plans
+from qgen.runtime.matmul import tuning
+from qgen.runtime.scheme import Scheme
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("a", metavar="ACTIVATIONS", help="a scheme, or bf16 or fp16")
+    add("b", metavar="WEIGHTS", help="a scheme")
+    add("--weights", type=_pair, nargs="+", required=True, metavar="N,K", help="the shapes of the weights")
+    add("--rows", type=positive, nargs="+", default=matmuls.ROWS, metavar="M", help="the numbers of tokens")
+    add("--device", help="such as cuda:1")
+
+
+def _pair(word: str) -> tuple[int, ...]:
+    sizes = tuple(map(positive, word.replace("x", ",").split(",")))
+    if len(sizes) != 2:
+        raise argparse.ArgumentTypeError(f"expected N,K, not {word!r}")
+    return sizes
+
+
+def _scheme(word: str) -> Scheme:
+    [scheme, *others] = schemes_from([word])
+    if others:
+        raise ValueError(f"{word} has several schemes: name one, as in {word}:{scheme.name}")
+    return scheme
+
+
+def run(args: argparse.Namespace) -> int:
+    a, b, device = DTYPES.get(args.a) or _scheme(args.a), _scheme(args.b), device_from(args.device)
+    if device.type != "cuda":
+        raise ValueError("tune times kernels on a GPU, and there is none to use")
+    path, rows = tuning.path_of(device), []
+    tuning.read(path)  # one that cannot be added to fails now, not after the work
+    cases = [matmuls.Case(a, b, m, n, k) for n, k in args.weights for m in args.rows]
+    with torch.cuda.device(device), progress(len(cases)) as advance:
+        for case in cases:
+            times = dict(matmuls.search(case, device))
+            if not times:
+                raise ValueError(f"no launch shape runs {case.label} on this GPU")
+            best, (x, [weights, *_]) = min(times, key=times.__getitem__), case.operands(device)
+            tuning.save(path, tuning.key_of(matmuls.product_of(x, weights)[0]), case.m, best)
+            shape = f"{best.rows} x {best.columns} x {best.depth}"
+            rows.append(
+                [
+                    f"{case.m} x {case.n} x {case.k}",
+                    shape,
+                    f"{next(iter(times.values())):.1f}",
+                    f"{times[best]:.1f}",
+                ]
+            )
+            advance(case.label, 1)
+    plans.forget()
+    say(f"{cases[0].pair} on {device_name(device)}\n")
+    table(["M x N x K", "best tile", "default, us", "best, us"], rows, numeric=["default, us", "best, us"])
+    say(f"\nSaved in {path}.")
+    return 0

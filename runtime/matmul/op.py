@@ -1,0 +1,93 @@
+"""The matmul op, and the choice of what runs it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from qgen.runtime import backends, calls, graph_ops, plans
+from qgen.runtime.dtypes import check_value_dtype
+from qgen.runtime.matmul import library, reference
+from qgen.runtime.matmul import product as products
+from qgen.runtime.matmul.product import Matrix, Product
+from qgen.runtime.storage import check_tensor
+
+Multiply = Callable[[Matrix, Matrix, Tensor | None, Tensor | None, Tensor], None]
+"""Takes a, b, the bias, the sums of codes, and the tensor to fill."""
+
+
+def matmul(
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *,
+    batch_invariant: bool = False,
+    code_sums: Tensor | None = None,
+    backend: str | None = None,
+    arch: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T + bias`, rounded once. Either operand is a plain tensor, or a quantized one of any scheme.
+
+    Args:
+        a: [..., M, K].
+        b: [N, K], or with the leading dimensions of `a`.
+        out_dtype: by default that of `out`, or of a plain `a`, or else bf16.
+        batch_invariant: keep each row's bits independent of the other rows and their number.
+        code_sums: `b.codes.sum(1)`, which spares an INT8 product with zero points from finding them.
+        backend: "triton" or "torch"; by default the fastest that the device has.
+        arch: multiply as this architecture would, without the formats that it lacks.
+    """
+    shape = products.result_shape(a, b)
+    if out is None:
+        out_dtype = out_dtype or (a.dtype if isinstance(a, Tensor) else torch.bfloat16)
+        check_value_dtype(out_dtype, "out_dtype")
+        out = torch.empty(shape, dtype=out_dtype, device=a.device)
+    else:
+        check_tensor(out, "out")
+        check_value_dtype(out.dtype, "out")
+        if out.shape != shape or out.device != a.device:
+            raise ValueError(
+                f"out must have shape {list(shape)} on {a.device}, not {list(out.shape)} on {out.device}"
+            )
+        if out_dtype is not None and out.dtype != out_dtype:
+            raise TypeError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")
+    if is_compiling():
+        read = {"a": a, "b": b, "bias": bias, "code_sums": code_sums}
+        graph_ops.call(
+            "matmul", read, {"out": out}, batch_invariant=batch_invariant, backend=backend, arch=arch
+        )
+        return out
+    a, b = _steppable(a), _steppable(b)
+    key = ("matmul", backend, arch, batch_invariant, *map(plans.describe, (a, b, bias, code_sums, out)))
+    plan = plans.find(key)
+    if plan is None:
+        plan = plans.keep(
+            key, _plan(products.describe(a, b, bias, code_sums, out, arch, batch_invariant), backend)
+        )
+    plan(a, b, bias, code_sums, out)
+    return out
+
+
+def _steppable(x: Matrix) -> Matrix:
+    return x.contiguous() if isinstance(x, Tensor) and x.ndim > 3 and calls.plain(x).scattered else x
+
+
+def _plan(product: Product, backend: str | None) -> Multiply:
+    device = product.a.device
+    if backend not in (None, "triton", "torch"):
+        raise ValueError(f"backend must be triton or torch for matmul, not {backend!r}")
+    if backend is None and device.type == "cuda" and product.k and (theirs := library.scaled_mm(product)):
+        return theirs
+    backend = backend or backends.default(device, without="cuda")
+    backends.choose(backend, device)
+    if backend == "torch" or 0 in (*product.a.size, product.n):
+        return reference.multiply
+    from qgen.runtime.triton import matmul as kernels
+
+    return kernels.prepare(product)
+
+
+graph_ops.CALLS["matmul"] = matmul

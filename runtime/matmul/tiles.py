@@ -1,0 +1,117 @@
+"""Launch shapes of the matmul, as measured on an H100."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+from qgen.dsl.formats import F32
+from qgen.runtime.devices import capability
+from qgen.runtime.matmul.method import INT8, Method
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    """Of a."""
+    columns: int
+    """Of the result, which are rows of b."""
+    depth: int
+    """Along K, in one step."""
+    warps: int
+    stages: int
+    swapped: bool
+    """b is the left operand. Tensor cores want 64 rows of that one, and can take it from registers."""
+    splits: int = 0
+    """Into how many parts K is cut, each for a block of its own. 0 leaves it to `split_count`."""
+
+
+DEFAULTS = {
+    "fp8": {
+        16: Tiles(16, 64, 256, 4, 5, True),
+        256: Tiles(64, 64, 128, 4, 5, False),
+        0: Tiles(128, 128, 128, 8, 4, False),
+    },
+    "int8": {
+        16: Tiles(16, 64, 256, 4, 5, True),
+        256: Tiles(64, 64, 128, 4, 5, False),
+        0: Tiles(128, 256, 128, 8, 3, False),
+    },
+    "unpacked": {
+        16: Tiles(16, 64, 128, 4, 4, True),
+        256: Tiles(64, 64, 128, 4, 3, True),
+        0: Tiles(128, 128, 128, 8, 3, True),
+    },
+    "decoded": {
+        16: Tiles(16, 64, 128, 4, 4, True),
+        256: Tiles(64, 64, 128, 4, 3, True),
+        0: Tiles(128, 128, 64, 8, 3, True),
+    },
+    "block scaled": {0: Tiles(128, 128, 128, 4, 3, False)},
+    "fp32": {0: Tiles(64, 64, 32, 4, 2, False)},
+}
+"""By the kind of method, then by the most rows of a that each serves; 0 serves any."""
+SMALL_SHARED_MEMORY = {16: Tiles(16, 64, 128, 4, 2, True), 0: Tiles(64, 128, 64, 4, 2, True)}
+"""For other GPUs than sm90 and sm100, which have less of it."""
+INVARIANT_ROWS = 256
+"""A batch-invariant product takes this many rows' tiles, whatever it has."""
+BUSY_BLOCKS, LEAST_STEPS = 264, 4
+
+
+def kind_of(method: Method, unpacks: bool) -> str:
+    if method.a.mode == "block scaled":
+        return "block scaled"
+    if method.a.format == F32:
+        return "fp32"
+    if "decoded" in (method.a.mode, method.b.mode):
+        return "decoded"
+    return "unpacked" if unpacks else "int8" if method.a.format == INT8 and not method.promotes else "fp8"
+
+
+def defaults(kind: str, arch: str | None) -> dict[int, Tiles]:
+    roomy = capability(arch) in (0, 90, 100) and not (arch or "").startswith("gfx")
+    return DEFAULTS[kind] if roomy or len(DEFAULTS[kind]) == 1 else SMALL_SHARED_MEMORY
+
+
+def for_rows(table: dict[int, Tiles], rows: int) -> Tiles:
+    return next(tiles for most, tiles in table.items() if rows <= most or not most)
+
+
+def fitted(tiles: Tiles, method: Method) -> Tiles:
+    """A step crosses no group's boundary."""
+    return replace(tiles, depth=min(tiles.depth, method.longest_step or tiles.depth))
+
+
+def split_count(tiles: Tiles, blocks: int, k: int) -> int:
+    """Few tiles leave multiprocessors idle, unless they share out K."""
+    steps = -(-k // tiles.depth)
+    wanted = tiles.splits or min(BUSY_BLOCKS // blocks, steps // LEAST_STEPS)
+    return -(-steps // -(-steps // max(1, wanted)))  # with none left empty
+
+
+def candidates(kind: str, rows: int) -> list[Tiles]:
+    """What `qgen tune` tries."""
+    if len(DEFAULTS[kind]) == 1:
+        return list(DEFAULTS[kind].values())
+    unpacks = kind in ("unpacked", "decoded")
+    if rows <= 32:
+        shapes = [
+            (16, 64, 128, 4, 4),
+            (16, 64, 128, 4, 8),
+            (16, 64, 256, 4, 4),
+            (16, 128, 128, 8, 4),
+            (16, 32, 256, 2, 4),
+        ]
+    elif rows <= 512:
+        shapes = [
+            (64, 64, 128, 4, 6),
+            (128, 64, 128, 4, 4),
+            (64, 128, 128, 4, 4),
+            (128, 128, 128, 8, 4),
+            (32, 64, 128, 4, 6),
+        ]
+    else:
+        shapes = [(128, 128, 128, 8, 4), (64, 128, 128, 4, 4), (128, 64, 128, 4, 4), (128, 128, 128, 4, 3)]
+        shapes += [(256, 128, 64, 8, 3)] if unpacks else [(256, 128, 128, 8, 3), (128, 256, 128, 8, 3)]
+    splits = (1, 2, 4, 8) if rows <= 512 else (1,)
+    return [
+        Tiles(*shape, unpacks or shape[0] < 64, count) for shape, count in itertools.product(shapes, splits)
+    ]

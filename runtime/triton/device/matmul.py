@@ -1,0 +1,252 @@
+"""The matmul skeleton. An operand's tiles are read by the loaders and generated code that dequantize it.
+
+A side is (operands, strides, rows). The left one's rows run down the accumulator, and the right one's across.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from qgen.runtime.triton.device.arithmetic import limited
+from qgen.runtime.triton.device.formats import decode, encode, narrow, round_to
+from qgen.runtime.triton.device.kernel import load_part, whole_tile
+from qgen.runtime.triton.device.routing import row_address
+
+
+@triton.jit
+def tile_of(
+    side: tl.tuple, matrix: tl.tensor, first_row: tl.tensor, start: tl.tensor, k: tl.tensor
+) -> tl.tuple:
+    return side[0], side[1], matrix, first_row, start, side[2], k, matrix, matrix
+
+
+@triton.jit
+def load_items(tile: tl.tuple, SIDE: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    """The first operand as it lies in memory, which lets Triton copy it straight to the tensor cores."""
+    row = tile[3] + tl.arange(0, SIDE.rows)[:, None]
+    item = tile[4] // SIDE.packing + tl.arange(0, PLAN.depth // SIDE.packing)[None, :]
+    start = row_address(tile, 0, tile[2], row, SIDE.plan).to(tl.pointer_type(SIDE.item))
+    wanted = row < tile[5]
+    if PLAN.ragged:
+        wanted &= item < (tile[6] + SIDE.packing - 1) // SIDE.packing
+    step = 1 if SIDE.plan.aligned else tl.cast(tile[1][0][2], tl.int64)
+    return tl.load(start + item * step, wanted, 0.0)
+
+
+@triton.jit
+def load_operand(
+    tile: tl.tuple, DEQUANTIZE: tl.constexpr, SIDE: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
+    """As [rows, depth], with zeros past the end of K."""
+    if SIDE.direct:
+        return load_items(tile, SIDE, PLAN)
+    else:
+        if SIDE.mode == "plain":
+            bits = load_items(tile, SIDE, PLAN).to(tl.int32)
+            v = decode(bits if SIDE.own.bits == 32 else bits & 0xFFFF, SIDE.own, SIDE.plan)
+            v = tl.reshape(v, (SIDE.rows, PLAN.depth, 1))
+        elif SIDE.mode == "decoded":
+            v = whole_tile(DEQUANTIZE(tile, SIDE.plan), SIDE.plan)
+        else:
+            v = decode(load_part(tile, 0, SIDE.plan), SIDE.own, SIDE.plan)
+            if SIDE.offset_part is not None and not SIDE.corrects:
+                v -= load_offset(tile, SIDE)
+            elif SIDE.offset != 0:
+                v -= SIDE.offset
+        v = tl.reshape(for_tensor_cores(v, SIDE), (SIDE.rows, PLAN.depth))
+        if PLAN.ragged:
+            v = tl.where(tile[4] + tl.arange(0, PLAN.depth)[None, :] < tile[6], v, tl.zeros_like(v))
+        return v.to(SIDE.dtype, bitcast=True)
+
+
+@triton.jit
+def for_tensor_cores(v: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """In the side's format, or as its bits. The interpreter multiplies every float as fp32."""
+    if SIDE.dtype == tl.float32:
+        return round_to(v, SIDE.cast, SIDE.plan)
+    elif SIDE.dtype == tl.float16 and SIDE.mode == "decoded":
+        return tl.where(tl.abs(v) == float("inf"), v, limited(v, 65504.0, SIDE.plan)).to(tl.float16)
+    elif SIDE.cast.format.bits == 16:
+        return v.to(SIDE.dtype)
+    else:
+        return encode(v, SIDE.cast, SIDE.plan).to(tl.int8)
+
+
+@triton.jit
+def load_offset(tile: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+    return decode(
+        load_part(tile, tl.constexpr(SIDE.offset_part), SIDE.offsets), SIDE.offset_format, SIDE.offsets
+    )
+
+
+@triton.jit
+def lined_up(v: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """A value for each of a side's rows, or one for all, along that side's axis of the accumulator."""
+    return tl.reshape(v, (v.numel, 1) if SIDE.is_left else (1, v.numel))
+
+
+@triton.jit
+def load_scales(tile: tl.tuple, DEQUANTIZE: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    """`SIDE.scales` has the scheme decode a code of one."""
+    return lined_up(DEQUANTIZE(tile, SIDE.scales), SIDE)
+
+
+@triton.jit
+def corrected(
+    total: tl.tensor, sums: tl.tensor, tile: tl.tuple, SIDE: tl.constexpr, OTHER: tl.constexpr
+) -> tl.tensor:
+    """An integer sum without the side's zero point, given the sums of the other side's codes."""
+    offset = lined_up(load_offset(tile, SIDE), SIDE).to(tl.int64)
+    return total.to(tl.int64) - offset * lined_up(sums, OTHER).to(tl.int64)
+
+
+@triton.jit
+def load_block_scales(tile: tl.tuple, SIDE: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    bits = tl.reshape(
+        load_part(tile, tl.constexpr(SIDE.scale_part), SIDE.blocks), (SIDE.rows, PLAN.depth // SIDE.group)
+    )
+    return bits.to(tl.uint8).to(SIDE.scale_dtype, bitcast=True)
+
+
+@triton.jit
+def step(
+    total: tl.tensor,
+    sums: tl.tensor,
+    left: tl.tuple,
+    right: tl.tuple,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
+    x, y = load_operand(left, LEFT, PLAN.left, PLAN), load_operand(right, RIGHT, PLAN.right, PLAN)
+    if PLAN.finds_sums:
+        found = tl.sum((y if PLAN.left.corrects else x).to(tl.int32), 1)
+    if PLAN.left.mode == "block scaled":
+        x_scales, y_scales = (
+            load_block_scales(left, PLAN.left, PLAN),
+            load_block_scales(right, PLAN.right, PLAN),
+        )
+        total = tl.dot_scaled(x, x_scales, PLAN.left.name, tl.trans(y), y_scales, PLAN.right.name, total)
+    elif PLAN.promotes:
+        part = tl.dot(x, tl.trans(y), input_precision=PLAN.precision, out_dtype=PLAN.sum_dtype)
+        if PLAN.left.corrects:
+            part = corrected(part, found, left, PLAN.left, PLAN.right)
+        elif PLAN.right.corrects:
+            part = corrected(part, found, right, PLAN.right, PLAN.left)
+        scale = tl.full((1, 1), 1.0, tl.float32)
+        if PLAN.left.scales_steps:
+            scale *= load_scales(left, LEFT, PLAN.left)
+        if PLAN.right.scales_steps:
+            scale *= load_scales(right, RIGHT, PLAN.right)
+        total = tl.fma(part.to(tl.float32), scale, total)
+    else:
+        total = tl.dot(x, tl.trans(y), total, input_precision=PLAN.precision, out_dtype=PLAN.sum_dtype)
+        if PLAN.finds_sums:
+            sums += found
+    return total, sums
+
+
+@triton.jit
+def load_vector(vector: tl.tuple, tile: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+    """`vector` is (start, stride), with a value for each of the side's rows."""
+    row = tile[3] + tl.arange(0, SIDE.rows)
+    return tl.load(vector[0] + row.to(tl.int64) * vector[1], row < tile[5], 0)
+
+
+@triton.jit
+def finish(
+    total: tl.tensor,
+    sums: tl.tensor,
+    left: tl.tuple,
+    right: tl.tuple,
+    result: tl.tuple,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """The zero point, the scales that span K, the bias, and the one rounding."""
+    out, strides, bias, given_sums, _ = result
+    if PLAN.has_sums:
+        sums = (
+            load_vector(given_sums, left, PLAN.left)
+            if PLAN.swapped
+            else load_vector(given_sums, right, PLAN.right)
+        )
+    if PLAN.left.corrects and not PLAN.promotes:
+        total = corrected(total, sums, left, PLAN.left, PLAN.right)
+    elif PLAN.right.corrects and not PLAN.promotes:
+        total = corrected(total, sums, right, PLAN.right, PLAN.left)
+    v = total.to(tl.float32)
+    if PLAN.left.scales_total:
+        v *= load_scales(left, LEFT, PLAN.left)
+    if PLAN.right.scales_total:
+        v *= load_scales(right, RIGHT, PLAN.right)
+    if PLAN.bias is not None:
+        if PLAN.swapped:
+            bits = load_vector(bias, left, PLAN.left).to(tl.int32)[:, None]
+        else:
+            bits = load_vector(bias, right, PLAN.right).to(tl.int32)[None, :]
+        v += decode(bits, PLAN.bias, PLAN.out)
+
+    row, column = (
+        left[3] + tl.arange(0, PLAN.left.rows)[:, None],
+        right[3] + tl.arange(0, PLAN.right.rows)[None, :],
+    )
+    down, across = (column, row) if PLAN.swapped else (row, column)
+    place = out + (left[2].to(tl.int64) * strides[0] + down.to(tl.int64) * strides[1])
+    place += across if PLAN.out.aligned else across.to(tl.int64) * strides[2]
+    if PLAN.out.interpreted:
+        v = tl.reshape(narrow(v[:, :, None], PLAN.out), (v.numel, 1, 1))
+        stored = tl.reshape(encode(v, PLAN.out.dtype, PLAN.out), place.shape)
+    else:
+        stored = v.to(PLAN.out.native).to(out.dtype.element_ty, bitcast=True)
+    tl.store(place, stored, (row < left[5]) & (column < right[5]))
+
+
+@triton.jit
+def multiply(
+    left: tl.tuple,
+    right: tl.tuple,
+    result: tl.tuple,
+    k: tl.tensor,
+    splits: tl.tensor,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """`result` is (out, its strides, the bias, the given sums, the parts).
+
+    Where K is split, one launch leaves each split's tiles in the parts, and another adds them in order.
+    """
+    down, across = (left[2] - 1) // PLAN.left.rows + 1, (right[2] - 1) // PLAN.right.rows + 1
+    index, split = tl.program_id(0), 0
+    if PLAN.stage == "split":
+        index, split = index // splits, index % splits
+    # Tiles go down bands, so that those in flight share operands in the L2 cache.
+    matrix, within = index // (down * across), index % (down * across)
+    top = within // (PLAN.band * across) * PLAN.band
+    height, within = tl.minimum(down - top, PLAN.band), within % (PLAN.band * across)
+    first_left, first_right = (top + within % height) * PLAN.left.rows, within // height * PLAN.right.rows
+    if PLAN.dependent_launch:
+        gdc_wait()
+        gdc_launch_dependents()
+
+    total = tl.full((PLAN.left.rows, PLAN.right.rows), 0, tl.float32 if PLAN.promotes else PLAN.sum_dtype)
+    sums = tl.full((PLAN.right.rows if PLAN.left.corrects else PLAN.left.rows,), 0, tl.int32)
+    slots = tl.arange(0, PLAN.left.rows)[:, None] * PLAN.right.rows + tl.arange(0, PLAN.right.rows)[None, :]
+    parts = result[4].to(tl.pointer_type(total.dtype)) + index.to(tl.int64) * splits * total.numel + slots
+    if PLAN.stage == "join":
+        for each in range(splits):
+            total += tl.load(parts + each * total.numel)
+    else:
+        steps = (k - 1) // PLAN.depth + 1
+        share = tl.cdiv(steps, splits) if PLAN.stage == "split" else steps
+        for each in range(split * share, tl.minimum(steps, (split + 1) * share)):
+            x = tile_of(left, matrix, first_left, each * PLAN.depth, k)
+            y = tile_of(right, matrix, first_right, each * PLAN.depth, k)
+            total, sums = step(total, sums, x, y, LEFT, RIGHT, PLAN)
+    if PLAN.stage == "split":
+        tl.store(parts + split * total.numel, total)
+    else:
+        x, y = tile_of(left, matrix, first_left, k * 0, k), tile_of(right, matrix, first_right, k * 0, k)
+        finish(total, sums, x, y, result, LEFT, RIGHT, PLAN)

@@ -1,0 +1,74 @@
+"""The saved tables of launch shapes."""
+
+import json
+
+import pytest
+import torch
+
+import qgen
+from qgen.bench.matmuls import product_of
+from qgen.cli import main
+from qgen.runtime import plans
+from qgen.runtime.matmul import tuning
+from qgen.runtime.matmul.tiles import Tiles
+from tests.matmul.test_products import check, operand
+from tests.support import DEVICE
+
+FORMAT_1 = """{"format": 1, "products": {"int8_token x int8_token, N=40, K=256": {
+    "2": {"rows": 16, "columns": 16, "depth": 32, "warps": 4, "stages": 2, "swapped": true, "splits": 3},
+    "200": {"rows": 32, "columns": 64, "depth": 64, "warps": 4, "stages": 2, "swapped": false, "splits": 1}
+}}}"""
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path))
+    (tmp_path / "tuning").mkdir()
+    plans.forget()
+    yield tuning.path_of(DEVICE)
+    plans.forget()
+
+
+def test_a_saved_table_is_used_by_nearest_rows(path, monkeypatch):
+    kernels = pytest.importorskip("qgen.runtime.triton.matmul")
+    path.write_text(FORMAT_1)
+    launcher, used = kernels.launcher, []
+    monkeypatch.setattr(
+        kernels, "launcher", lambda layout, tiles: used.append(tiles.rows) or launcher(layout, tiles)
+    )
+    for rows in (1, 19, 21):
+        check(operand("int8_token", rows, 256), operand("int8_token", 40, 256), "triton", 2e-7)
+    assert used == [16, 16, 32]
+
+
+def test_saving_keeps_what_was_there(path):
+    path.write_text(FORMAT_1)
+    before, tiles = tuning.read(path), Tiles(64, 64, 64, 4, 3, False)
+    tuning.save(path, "other", 7, tiles)
+    assert tuning.read(path) == before | {"other": {7: tiles}} and len(before) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "[]", FORMAT_1[:80], FORMAT_1.replace('"format": 1', '"format": 2'), FORMAT_1.replace("16", "17")],
+)
+def test_a_bad_table_warns_and_is_not_overwritten(path, text):
+    path.write_text(text)
+    with pytest.warns(UserWarning, match="default tiles"):
+        assert tuning.tuned(product_of(torch.ones(1, 8, device=DEVICE), operand("mxfp4", 4, 8))[0]) == {}
+    with pytest.raises(ValueError, match="mend it or remove it"):
+        tuning.save(path, "other", 1, Tiles(64, 64, 64, 4, 3, False))
+    assert path.read_text() == text
+
+
+@pytest.mark.gpu
+def test_the_command(path, capsys):
+    assert main(["tune", "int8_token", "int8_token", "--weights", "256,512", "--rows", "600"]) == 0
+    assert str(path) in capsys.readouterr().out
+    assert list(json.loads(path.read_text())["products"]["int8_token x int8_token, N=256, K=512"]) == ["600"]
+    check(
+        qgen.quantize(operand(torch.bfloat16, 9, 512), "int8_token"),
+        operand("int8_token", 256, 512),
+        None,
+        2e-7,
+    )
