@@ -80,8 +80,6 @@ class Linear:
     """A field's name, or a number."""
     factors: tuple[str, ...]
     """The fields that the scale is proportional to."""
-    bare: bool
-    """The scale is one field as it is stored, and the offset is zero."""
 
 
 @dataclass(eq=False)

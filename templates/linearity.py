@@ -6,7 +6,7 @@ from qgen.dsl.program import Node, Program
 from qgen.templates.analysis import Analysis
 
 
-def linearity(program: Program) -> tuple[str | float, tuple[str, ...], bool] | None:
+def linearity(program: Program) -> tuple[str | float, tuple[str, ...]] | None:
     """The arguments of the runtime's `Linear`, if the program has that form."""
     nodes, users = program.nodes, Analysis(program).users
 
@@ -25,7 +25,6 @@ def linearity(program: Program) -> tuple[str | float, tuple[str, ...], bool] | N
         return [name] if (name := sole_field(index)) else []
 
     node, found = _unrounded(nodes[program.results[0]], nodes), []
-    bare = node.op == "mul" and all(nodes[argument].op == "decode" for argument in node.args)
     while node.op in ("mul", "div"):
         own, shared = (
             node.args if nodes[node.args[0]].level == ELEMENT or node.op == "div" else node.args[::-1]
@@ -39,7 +38,7 @@ def linearity(program: Program) -> tuple[str | float, tuple[str, ...], bool] | N
         node, subtracted = nodes[node.args[0]], node.args[1]
         offset = detail if isinstance(detail := nodes[subtracted].detail, float) else sole_field(subtracted)
     is_code = node.op == "decode" and nodes[node.args[0]].op == "codes"
-    return (offset, tuple(found), bare) if is_code and offset is not None else None
+    return (offset, tuple(found)) if is_code and offset is not None else None
 
 
 def _unrounded(node: Node, nodes: tuple[Node, ...]) -> Node:

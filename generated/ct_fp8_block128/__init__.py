@@ -51,7 +51,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=7,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

@@ -50,7 +50,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=5,
             ),
-            linear=Linear(8.0, ("scale",), False),
+            linear=Linear(8.0, ("scale",)),
         ),
     ),
 )

@@ -60,7 +60,7 @@ SCHEME = _scheme = Scheme(
                 needs=(2, 3, "global_scale", "scale"),
                 work=22,
             ),
-            linear=Linear(0.0, ("scale",), False),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

@@ -57,7 +57,7 @@ SCHEME = _scheme = Scheme(
                 needs=("global_scale", "scale"),
                 work=3,
             ),
-            linear=Linear(0.0, ("scale",), False),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

@@ -60,7 +60,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
         Variant(
             archs=("gfx942",),
@@ -82,7 +82,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

@@ -52,7 +52,7 @@ SCHEME = _scheme = Scheme(
                 ),
             ),
             quantizer=None,
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

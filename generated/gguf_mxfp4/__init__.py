@@ -60,7 +60,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
-            linear=Linear(0.0, (), False),
+            linear=Linear(0.0, ()),
         ),
     ),
 )

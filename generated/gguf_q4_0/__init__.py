@@ -61,7 +61,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=4,
             ),
-            linear=Linear(8.0, ("scale",), False),
+            linear=Linear(8.0, ("scale",)),
         ),
     ),
 )

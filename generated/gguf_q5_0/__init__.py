@@ -62,7 +62,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=4,
             ),
-            linear=Linear(16.0, ("scale",), False),
+            linear=Linear(16.0, ("scale",)),
         ),
     ),
 )

@@ -57,7 +57,7 @@ SCHEME = _scheme = Scheme(
                 ),
             ),
             quantizer=None,
-            linear=Linear(32.0, ("global_scale", "scale"), False),
+            linear=Linear(32.0, ("global_scale", "scale")),
         ),
     ),
 )

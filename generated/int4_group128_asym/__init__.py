@@ -55,7 +55,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale", "zero_point"),
                 work=4,
             ),
-            linear=Linear("zero_point", ("scale",), False),
+            linear=Linear("zero_point", ("scale",)),
         ),
     ),
 )

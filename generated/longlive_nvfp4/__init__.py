@@ -46,7 +46,7 @@ SCHEME = _scheme = Scheme(
             inputs=(),
             record=None,
             quantizer=None,
-            linear=Linear(0.0, ("global_scale", "scale"), False),
+            linear=Linear(0.0, ("global_scale", "scale")),
         ),
     ),
 )

@@ -59,7 +59,7 @@ SCHEME = _scheme = Scheme(
                 needs=(2, 3, "global_scale", "scale"),
                 work=12,
             ),
-            linear=Linear(0.0, ("scale", "global_scale"), False),
+            linear=Linear(0.0, ("scale", "global_scale")),
         ),
     ),
 )

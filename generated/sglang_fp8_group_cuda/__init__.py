@@ -59,7 +59,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
         Variant(
             archs=("gfx942",),
@@ -81,7 +81,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

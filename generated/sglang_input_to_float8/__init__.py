@@ -56,7 +56,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
         Variant(
             archs=("gfx942",),
@@ -76,7 +76,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

@@ -51,7 +51,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=3,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

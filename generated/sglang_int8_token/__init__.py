@@ -47,7 +47,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0,),
                 work=3,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

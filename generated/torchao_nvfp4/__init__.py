@@ -56,7 +56,7 @@ SCHEME = _scheme = Scheme(
                 needs=("global_scale", "scale"),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale", "global_scale"), False),
+            linear=Linear(0.0, ("scale", "global_scale")),
         ),
     ),
 )

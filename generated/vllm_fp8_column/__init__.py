@@ -55,7 +55,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
         Variant(
             archs=("gfx942",),
@@ -75,7 +75,7 @@ SCHEME = _scheme = Scheme(
                 needs=("scale",),
                 work=2,
             ),
-            linear=Linear(0.0, ("scale",), True),
+            linear=Linear(0.0, ("scale",)),
         ),
     ),
 )

@@ -1,5 +1,7 @@
 """The peers' matmuls, where they are installed. Operands are put in each one's layout beforehand."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,8 @@ def installed(pair: str, a: Matrix) -> dict[str, Peer]:
         found = {"DeepGEMM": _deep_gemm(a), "sglang": _sglang(a)}
     elif pair in ("fp8_token x fp8_token", "int8_token x int8_token"):
         found = {"CUTLASS": _cutlass(a)}
+        if "fp8" in pair:
+            found["torch._scaled_mm"] = _as_is, functools.partial(_scaled_mm, a)
     return {name: peer for name, peer in found.items() if peer}
 
 
@@ -70,6 +74,10 @@ def _cutlass(a: QuantizedTensor) -> Peer | None:
     return (_as_is, run) if peers.vllm() else None
 
 
+def _scaled_mm(a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+    return torch._scaled_mm(a.codes, b.codes.T, a.scale, b.scale.T, out_dtype=BF16)
+
+
 def _marlin(a: Tensor) -> Peer | None:
     ops, locks = peers.vllm(), torch.zeros(1024, dtype=torch.int32, device=a.device)
 
@@ -85,4 +93,12 @@ def _marlin(a: Tensor) -> Peer | None:
             a, None, codes, None, scale, None, None, locks, UINT4_LESS_8, *sizes, False, True, False
         )
 
-    return (prepare, run) if ops else None
+    if not ops:
+        return None
+    try:
+        run(prepare(qgen.quantize(a.new_ones(256, a.shape[1]), "int4_group128")))
+        a.sum().item()
+    except torch.AcceleratorError as error:  # it comes as PTX, which an older driver cannot compile
+        warnings.warn(f"Marlin does not run here: {str(error).splitlines()[0]}", stacklevel=1)
+        return None
+    return prepare, run

@@ -11,8 +11,10 @@ from torch import Tensor
 import qgen
 from qgen.bench import matmul_peers, timing
 from qgen.bench.measure import Result, WrongResult
+from qgen.runtime.cuda import matmul as cuda
 from qgen.runtime.devices import arch_of
-from qgen.runtime.matmul import library, tiles
+from qgen.runtime.matmul import tiles
+from qgen.runtime.matmul.op import default_for
 from qgen.runtime.matmul.product import Matrix, Product, describe
 from qgen.runtime.tensor import QuantizedTensor
 
@@ -28,7 +30,6 @@ PAIRS = (
     (None, "nf4"),
     ("fp8_group128", "int4_group128"),
 )
-HANDED_OVER = "qgen by torch._scaled_mm"
 TOLERANCE = 0.004
 """Of the relative error: rounding the result and a decoded weight to bf16 gives 0.0024."""
 
@@ -79,11 +80,10 @@ def error_of(a: Matrix, b: QuantizedTensor) -> Callable[[Tensor], float]:
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
     a, weights = case.operands(device)
     error, effort = error_of(a, weights[0]), _effort(case, weights[0])
-    runs: dict[str, tuple[Callable[..., Tensor], list[Any]]] = {
-        "triton": (functools.partial(qgen.matmul, a, backend="triton"), weights)
-    }
-    if library.scaled_mm(product_of(a, weights[0])[0]):
-        runs[HANDED_OVER] = functools.partial(qgen.matmul, a), weights
+    runs: dict[str, tuple[Callable[..., Tensor], list[Any]]] = {}
+    product = product_of(a, weights[0])[0]
+    for backend in ("cuda", "triton") if not cuda.refusal(product) else ("triton",):
+        runs[backend] = functools.partial(qgen.matmul, a, backend=backend), weights
     for name, (prepare, run) in matmul_peers.installed(case.pair, a).items() if with_peers else ():
         runs[name] = run, list(map(prepare, weights))
     errors = {name: error(run(inputs[0])) for name, (run, inputs) in runs.items()}
@@ -91,7 +91,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
     times = {name: timing.device_time(run, inputs, effort) for name, (run, inputs) in runs.items()}
     moved = a.nbytes + weights[0].nbytes + 2 * case.m * case.n
-    return Result(case.label, "matmul", (case.m, case.k), moved, None, times, errors)
+    return Result(case.label, "matmul", (case.m, case.k), moved, None, times, errors, default_for(product))
 
 
 def _effort(case: Case, b: QuantizedTensor) -> int:

@@ -36,6 +36,8 @@ class Result:
     """By backend or peer."""
     errors: dict[str, float] = field(default_factory=dict)
     """Likewise, of a matmul: relative to a float64 product."""
+    default: str | None = None
+    """The backend that runs when none is named, if that depends on the case."""
 
 
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:

@@ -75,7 +75,11 @@ def print_times(results: list[Result]) -> None:
     def cell(result: Result, name: str) -> str:
         if (time := result.microseconds.get(name)) is None:
             return ""
-        return f"{time:.2f}" + (f" ({result.limit / time:.0%})" if result.limit and name in OURS else "")
+        return (
+            "*" * (name == result.default)
+            + f"{time:.2f}"
+            + (f" ({result.limit / time:.0%})" if result.limit and name in OURS else "")
+        )
 
     rows = [
         [
@@ -87,9 +91,9 @@ def print_times(results: list[Result]) -> None:
         ]
         for r in results
     ]
-    say("\nMicroseconds a call, with the share of the limit:\n")
+    say("\nMicroseconds a call, with the share of the limit. A star marks a matmul's default backend.\n")
     table(["case", "op", "shape", "limit", *timed], rows, numeric=["shape", "limit", *timed])
-    for peer in (name for name in timed if not name.startswith((*OURS, "qgen"))):
+    for peer in (name for name in timed if not name.startswith(OURS)):
         ratios = [r.microseconds[peer] / _by_default(r) for r in results if peer in r.microseconds]
         mean = statistics.geometric_mean(ratios)
         figures = f"{mean:.2f}x in the geometric mean, and {min(ratios):.2f}x at worst"
@@ -99,7 +103,9 @@ def print_times(results: list[Result]) -> None:
 def _by_default(result: Result) -> float:
     """The time of what runs when no backend is named."""
     return next(
-        result.microseconds[name] for name in (matmuls.HANDED_OVER, *OURS) if name in result.microseconds
+        result.microseconds[name]
+        for name in (result.default or OURS[0], *OURS)
+        if name in result.microseconds
     )
 
 

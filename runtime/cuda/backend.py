@@ -65,7 +65,7 @@ def _function(threads: int, shaped: tuple[source.Shaped, ...], device: torch.dev
     return driver.load(source.preamble(first), source.body(threads, *shaped), first.name, device)
 
 
-def _sizes(part: Part, launched: int) -> bytes:
+def sizes_of(part: Part, launched: int) -> bytes:
     """This is qg::Sizes."""
     job, planned, each = part
     steps = [(*o.strides, o.outer, o.itemsize) if o else (0,) * 5 for o in planned.operands]
@@ -86,7 +86,7 @@ def _launcher(*parts: Part) -> Run:
         blocks,
         threads,
         struct.Struct("=" + "".join(kinds) + "Q" * listed),
-        b"".join(_sizes(part, blocks) for part in parts),
+        b"".join(sizes_of(part, blocks) for part in parts),
         job.device,
     )
     if isinstance(job.routing, Members):

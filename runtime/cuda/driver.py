@@ -11,7 +11,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ Launch = Callable[..., None]
 """Takes the values that change from call to call."""
 
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
+MAX_DYNAMIC_SHARED_BYTES = 8
+SWIZZLE_128_BYTES = PROMOTE_256_BYTES = 3
 
 
 class _Attribute(ctypes.Structure):
@@ -47,26 +49,62 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def load(preamble: str, body: str, name: str, device: torch.device) -> c_void_p:
-    binary, module, function = (
-        nvrtc.cubin(preamble + body, str(arch_of(device)), name),
-        c_void_p(),
-        c_void_p(),
-    )
+    return _function(nvrtc.cubin(preamble + body, str(arch_of(device)), name), name, device)
+
+
+def load_hopper(preamble: str, body: str, name: str, device: torch.device, shared_bytes: int) -> c_void_p:
+    """For sm90a, with so much dynamic shared memory."""
+    function = _function(nvrtc.cubin(preamble + body, "sm90", name, specific=True), name, device)
+    with _context(device.index):
+        _call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function
+
+
+def _function(binary: bytes, name: str, device: torch.device) -> c_void_p:
+    module, function = c_void_p(), c_void_p()
     with _context(device.index):
         _call("cuModuleLoadData", byref(module), binary)
         _call("cuModuleGetFunction", byref(function), module, name.encode())
     return function
 
 
+@functools.lru_cache(maxsize=4096)
+def tensor_map(address: int, rows: int, columns: int, pitch: int, box_rows: int, index: int) -> bytes:
+    """TMA's description of a matrix of bytes, in swizzled boxes 128 wide. What lies outside reads as zero."""
+    room = ctypes.create_string_buffer(128 + 64)
+    start = -ctypes.addressof(room) % 64
+    shape = (
+        (c_uint64 * 2)(columns, rows),
+        (c_uint64 * 1)(pitch),
+        (c_uint * 2)(128, box_rows),
+        (c_uint * 2)(1, 1),
+    )
+    with _context(index):
+        options = 0, SWIZZLE_128_BYTES, PROMOTE_256_BYTES, 0
+        _call("cuTensorMapEncodeTiled", byref(room, start), 0, 2, c_void_p(address), *shape, *options)
+    return room.raw[start : start + 128]
+
+
 def launcher(
-    function: c_void_p, blocks: int, threads: int, changing: struct.Struct, fixed: bytes, device: torch.device
+    function: c_void_p,
+    blocks: int,
+    threads: int,
+    changing: struct.Struct,
+    fixed: bytes,
+    device: torch.device,
+    shared_bytes: int = 0,
 ) -> Launch:
     """The kernel's one argument is a struct of the `changing` values followed by the `fixed` bytes."""
     argument = ctypes.create_string_buffer(bytes(changing.size) + fixed)
     arguments = (c_void_p * 1)(ctypes.addressof(argument))
     attribute = _Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
     config = _Config(
-        (blocks, 1, 1), (threads, 1, 1), 0, None, ctypes.pointer(attribute), dependent_launch(device)
+        (blocks, 1, 1),
+        (threads, 1, 1),
+        shared_bytes,
+        None,
+        ctypes.pointer(attribute),
+        dependent_launch(device),
     )
     index, config_pointer, lock = device.index, byref(config), threading.Lock()
     fill, start = changing.pack_into, _library().cuLaunchKernelEx

@@ -32,8 +32,9 @@ def version() -> str:
     return "{}.{}".format(*_result(nvrtc.nvrtcVersion()))
 
 
-def cubin(source: str, arch: str, name: str) -> bytes:
-    options = (*OPTIONS, f"--gpu-architecture=sm_{capability(arch)}")
+def cubin(source: str, arch: str, name: str, specific: bool = False) -> bytes:
+    """`specific` allows the instructions that later architectures lack."""
+    options = (*OPTIONS, f"--gpu-architecture=sm_{capability(arch)}{'a' * specific}")
     return cache.cached(cache.digest(source, version(), *options), lambda: _compile(source, options, name))
 
 

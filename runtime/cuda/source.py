@@ -38,14 +38,19 @@ def preamble(kernel: Kernel) -> str:
 
 def body(launched: int, *shaped: Shaped) -> str:
     """One kernel, or two that share a launch, for blocks of so many threads."""
+    return (
+        f"{definitions(*shaped)}\n{_entry([kernel for kernel, _ in shaped], threads(*shaped[0]), launched)}"
+    )
+
+
+def definitions(*shaped: Shaped) -> str:
+    """The skeleton, the generated structs, and `Plan0` and so on for the kernels."""
     kernels = [kernel for kernel, _ in shaped]
     folders = [k.source.producer.folder for k in kernels if isinstance(k.source, Computed)]
     folders += [variant.scheme.folder for kernel in kernels for variant in kernel.variants]
     generated = [(folder / "kernels.cuh").read_text(encoding="utf-8") for folder in dict.fromkeys(folders)]
     plans = [_Plan(*each, number).text() for number, each in enumerate(shaped)]
-    return "\n".join(
-        [*map(header, SKELETON), *generated, *plans, _entry(kernels, threads(*shaped[0]), launched)]
-    )
+    return "\n".join([*map(header, SKELETON), *generated, *plans])
 
 
 def arguments(kernel: Kernel) -> int:

@@ -127,6 +127,12 @@ def _as_codes(variant: Variant, formats: tuple[Format, ...]) -> Side | None:
     return None
 
 
+def holds_as_is(variant: Variant, side: Side) -> bool:
+    """Whether the codes lie in memory as the tensor cores take them."""
+    unshifted = side.corrects or (variant.linear is not None and variant.linear.offset == 0)
+    return side.mode != "decoded" and variant.formats[0] == side.format and unshifted
+
+
 def _values(format: Format) -> list[float]:
     return [format.value(code) for code in range(1 << format.bits)]
 

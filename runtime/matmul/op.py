@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qgen.runtime import backends, calls, graph_ops, plans
+from qgen.runtime.cuda import matmul as cuda
+from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import check_value_dtype
-from qgen.runtime.matmul import library, reference
 from qgen.runtime.matmul import product as products
+from qgen.runtime.matmul import reference
 from qgen.runtime.matmul.product import Matrix, Product
 from qgen.runtime.storage import check_tensor
 
@@ -37,7 +39,7 @@ def matmul(
         out_dtype: by default that of `out`, or of a plain `a`, or else bf16.
         batch_invariant: keep each row's bits independent of the other rows and their number.
         code_sums: `b.codes.sum(1)`, which spares an INT8 product with zero points from finding them.
-        backend: "triton" or "torch"; by default the fastest that the device has.
+        backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
         arch: multiply as this architecture would, without the formats that it lacks.
     """
     shape = products.result_shape(a, b)
@@ -75,19 +77,48 @@ def _steppable(x: Matrix) -> Matrix:
     return x.contiguous() if isinstance(x, Tensor) and x.ndim > 3 and calls.plain(x).scattered else x
 
 
-def _plan(product: Product, backend: str | None) -> Multiply:
+def default_for(product: Product) -> str:
+    """The backend that runs a product when none is named."""
     device = product.a.device
-    if backend not in (None, "triton", "torch"):
-        raise ValueError(f"backend must be triton or torch for matmul, not {backend!r}")
-    if backend is None and device.type == "cuda" and product.k and (theirs := library.scaled_mm(product)):
-        return theirs
-    backend = backend or backends.default(device, without="cuda")
-    backends.choose(backend, device)
-    if backend == "torch" or 0 in (*product.a.size, product.n):
-        return reference.multiply
-    from qgen.runtime.triton import matmul as kernels
+    if _has_cuda(product) and product.rows >= cuda.LEAST_ROWS:
+        return "cuda"
+    return backends.default(device, without="cuda")
 
-    return kernels.prepare(product)
+
+def _has_cuda(product: Product) -> bool:
+    """A batch-invariant product keeps to one backend."""
+    device = product.a.device
+    return (
+        arch_of(device) == cuda.ARCH
+        and not product.batch_invariant
+        and not backends.load("cuda").obstacle(device)
+        and not cuda.refusal(product)
+    )
+
+
+def _plan(product: Product, backend: str | None) -> Multiply:
+    if 0 in (*product.a.size, product.n):
+        backends.choose(backend, product.a.device)
+        return reference.multiply
+    if backend is not None:
+        return _prepared(product, backend)
+    if _has_cuda(product):  # another number of rows may need either
+        for name in ("cuda", backends.default(product.a.device, without="cuda")):
+            _prepared(product, name)
+    return _prepared(product, default_for(product))
+
+
+def _prepared(product: Product, backend: str) -> Multiply:
+    backends.choose(backend, product.a.device)
+    if backend == "torch":
+        return reference.multiply
+    if backend == "triton":
+        from qgen.runtime.triton import matmul as triton
+
+        return triton.prepare(product)
+    if reason := cuda.refusal(product) if arch_of(product.a.device) == cuda.ARCH else f"it needs {cuda.ARCH}":
+        raise ValueError(f"backend 'cuda' cannot run this matmul: {reason}")
+    return cuda.prepare(product)
 
 
 graph_ops.CALLS["matmul"] = matmul

@@ -29,6 +29,19 @@ class Product:
     batch_invariant: bool
 
     @property
+    def rows(self) -> int:
+        """Of all of a's matrices."""
+        return self.a.size[0] * self.a.size[1]
+
+    @property
+    def out_row_stride(self) -> int | None:
+        """The one that steps through all those rows of the result, if one does."""
+        (matrices, rows, _), (matrix, row, _) = self.a.size, self.out.values.strides
+        if self.rows == 1:
+            return self.n
+        return matrix if rows == 1 else row if matrices == 1 or matrix == rows * row else None
+
+    @property
     def n(self) -> int:
         return self.b.size[1]
 

@@ -20,40 +20,35 @@ class Tiles:
     stages: int
     swapped: bool
     """b is the left operand. Tensor cores want 64 rows of that one, and can take it from registers."""
-    splits: int = 0
-    """Into how many parts K is cut, each for a block of its own. 0 leaves it to `split_count`."""
+    splits: int = 1
+    """Into how many parts K is cut, each for a block of its own. 0 leaves it to `busy`."""
+    busy: int = 0
+    """K is cut until there are about so many blocks."""
 
 
+_FEW_8_BIT, _SOME_8_BIT = Tiles(16, 64, 256, 4, 4, True, 0, 132), Tiles(64, 64, 128, 4, 5, False, 0, 132)
+_FEW_UNPACKED, _SOME_UNPACKED = (
+    Tiles(16, 64, 128, 4, 4, True, 0, 600),
+    Tiles(128, 128, 128, 8, 3, True, 0, 132),
+)
 DEFAULTS = {
-    "fp8": {
-        16: Tiles(16, 64, 256, 4, 5, True),
-        256: Tiles(64, 64, 128, 4, 5, False),
+    "fp8": {16: _FEW_8_BIT, 256: _SOME_8_BIT, 0: Tiles(128, 128, 128, 8, 4, False)},
+    "int8": {16: _FEW_8_BIT, 256: _SOME_8_BIT, 0: Tiles(128, 128, 128, 4, 3, False)},
+    "grouped": {
+        16: Tiles(16, 64, 128, 4, 5, True, 0, 220),
+        256: _SOME_8_BIT,
         0: Tiles(128, 128, 128, 8, 4, False),
     },
-    "int8": {
-        16: Tiles(16, 64, 256, 4, 5, True),
-        256: Tiles(64, 64, 128, 4, 5, False),
-        0: Tiles(128, 256, 128, 8, 3, False),
-    },
-    "unpacked": {
-        16: Tiles(16, 64, 128, 4, 4, True),
-        256: Tiles(64, 64, 128, 4, 3, True),
-        0: Tiles(128, 128, 128, 8, 3, True),
-    },
-    "decoded": {
-        16: Tiles(16, 64, 128, 4, 4, True),
-        256: Tiles(64, 64, 128, 4, 3, True),
-        0: Tiles(128, 128, 64, 8, 3, True),
-    },
+    "unpacked": {16: _FEW_UNPACKED, 0: _SOME_UNPACKED},
     "block scaled": {0: Tiles(128, 128, 128, 4, 3, False)},
     "fp32": {0: Tiles(64, 64, 32, 4, 2, False)},
 }
 """By the kind of method, then by the most rows of a that each serves; 0 serves any."""
-SMALL_SHARED_MEMORY = {16: Tiles(16, 64, 128, 4, 2, True), 0: Tiles(64, 128, 64, 4, 2, True)}
+SMALL_SHARED_MEMORY = {16: Tiles(16, 64, 128, 4, 2, True, 0, 220), 0: Tiles(64, 128, 64, 4, 2, True)}
 """For other GPUs than sm90 and sm100, which have less of it."""
 INVARIANT_ROWS = 256
 """A batch-invariant product takes this many rows' tiles, whatever it has."""
-BUSY_BLOCKS, LEAST_STEPS = 264, 4
+LEAST_STEPS = 4
 
 
 def kind_of(method: Method, unpacks: bool) -> str:
@@ -61,9 +56,11 @@ def kind_of(method: Method, unpacks: bool) -> str:
         return "block scaled"
     if method.a.format == F32:
         return "fp32"
-    if "decoded" in (method.a.mode, method.b.mode):
-        return "decoded"
-    return "unpacked" if unpacks else "int8" if method.a.format == INT8 and not method.promotes else "fp8"
+    if unpacks:
+        return "unpacked"
+    if method.longest_step:
+        return "grouped"
+    return "int8" if method.a.format == INT8 and not method.promotes else "fp8"
 
 
 def defaults(kind: str, arch: str | None) -> dict[int, Tiles]:
@@ -83,7 +80,7 @@ def fitted(tiles: Tiles, method: Method) -> Tiles:
 def split_count(tiles: Tiles, blocks: int, k: int) -> int:
     """Few tiles leave multiprocessors idle, unless they share out K."""
     steps = -(-k // tiles.depth)
-    wanted = tiles.splits or min(BUSY_BLOCKS // blocks, steps // LEAST_STEPS)
+    wanted = tiles.splits or min(tiles.busy // blocks, steps // LEAST_STEPS)
     return -(-steps // -(-steps // max(1, wanted)))  # with none left empty
 
 
@@ -91,7 +88,7 @@ def candidates(kind: str, rows: int) -> list[Tiles]:
     """What `qgen tune` tries."""
     if len(DEFAULTS[kind]) == 1:
         return list(DEFAULTS[kind].values())
-    unpacks = kind in ("unpacked", "decoded")
+    unpacks = kind == "unpacked"
     if rows <= 32:
         shapes = [
             (16, 64, 128, 4, 4),

@@ -63,7 +63,7 @@ def _checked(tiles: Tiles) -> Tiles:
     sizes = map(_positive, (tiles.rows, tiles.columns, tiles.depth, tiles.warps))
     if any(n & (n - 1) or n > 1024 for n in sizes) or min(tiles.rows, tiles.columns, tiles.depth // 2) < 16:
         raise ValueError(f"{tiles} is not a launch shape")
-    _positive(tiles.stages), _positive(tiles.splits + 1)
+    _positive(tiles.stages), _positive(tiles.splits + 1), _positive(tiles.busy + 1)
     return tiles
 
 

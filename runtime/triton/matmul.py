@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,7 +63,7 @@ class Layout:
         return Matmul(
             *self.kernels,
             self.method,
-            replace(tiles, splits=0),
+            replace(tiles, splits=0, busy=0),
             stage,
             product.k % tiles.depth != 0,
             product.out.dtype,
@@ -78,9 +78,9 @@ def lay_out(product: Product, runs_on: str | None) -> Layout:
     plans = [schedule(job, shapes) for job in (product.a, product.b)]
     (matrices, rows, _), (matrix, row, column) = product.a.size, product.out.values.strides
     a, b = (_strides(job.source.operands) for job in (product.a, product.b))
-    if product.b.size[0] == 1 and plans[0].size[0] < matrices and (rows == 1 or matrix == rows * row):
+    if product.b.size[0] == 1 and plans[0].size[0] < matrices and product.out_row_stride is not None:
         a = _strides(plans[0].operands[: len(a)])
-        matrices, rows, row, matrix = 1, matrices * rows, matrix if rows == 1 else row, 0
+        matrices, rows, matrix, row = 1, product.rows, 0, product.out_row_stride
     first, second = (_reader(planned.passes[0].kernel) for planned in plans)
     if max(rows, product.n, product.k) >= 1 << 30:
         raise ValueError("matmul takes dimensions below 2^30")
@@ -111,13 +111,18 @@ def prepare(product: Product) -> Callable[..., None]:
     table, tuned = tilings.defaults(layout.kind, runs_on), tuning.tuned(product)
     if product.batch_invariant:
         return launcher(layout, tilings.for_rows(table, tilings.INVARIANT_ROWS))
-    for tiles in (tuned or table).values() if runs_on else ():
-        for stage in _stages(layout, tiles):
-            _loaded(layout.matmul(tilings.fitted(tiles, layout.method), stage), product.a.device)
+    if runs_on:
+        load_all(layout, (tuned or table).values())
     log.info("matmul of %s as %s", tuning.key_of(product), layout.method.name)
     return launcher(
         layout, tuning.nearest(tuned, layout.rows) if tuned else tilings.for_rows(table, layout.rows)
     )
+
+
+def load_all(layout: Layout, table: Iterable[Tiles]) -> None:
+    for tiles in table:
+        for stage in _stages(layout, tiles):
+            _loaded(layout.matmul(tilings.fitted(tiles, layout.method), stage), layout.product.a.device)
 
 
 def _stages(layout: Layout, tiles: Tiles) -> tuple[str, ...]:

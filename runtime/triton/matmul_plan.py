@@ -11,7 +11,7 @@ from qgen.dsl.levels import ALL
 from qgen.runtime.devices import capability
 from qgen.runtime.dtypes import VALUE_FORMATS
 from qgen.runtime.kernel import Kernel, Storage
-from qgen.runtime.matmul.method import E4M3, E4M3_FNUZ, E5M2, INT8, Method, Side, unit_code
+from qgen.runtime.matmul.method import E4M3, E4M3_FNUZ, E5M2, INT8, Method, Side, holds_as_is, unit_code
 from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.tiling import Axis, Tiling, ceil_log2
 from qgen.runtime.triton.device.static import Static
@@ -52,11 +52,11 @@ class Matmul:
 def is_direct(kernel: Kernel, side: Side) -> bool:
     """Whether the operand lies in memory as the tensor cores take it."""
     source = kernel.source
-    if not isinstance(source, Storage):
-        return VALUE_FORMATS[source.dtype] == side.format  # type: ignore[union-attr]
-    linear = source.variant.linear
-    unshifted = side.corrects or (linear is not None and linear.offset == 0)
-    return side.mode != "decoded" and source.variant.formats[0] == side.format and unshifted
+    return (
+        holds_as_is(source.variant, side)
+        if isinstance(source, Storage)
+        else VALUE_FORMATS[kernel.dtype] == side.format
+    )
 
 
 def matmul_plan(matmul: Matmul, runs_on: str | None, dependent_launch: bool) -> Static:

@@ -239,7 +239,7 @@ def test_empty(m, n, k, backend):
         (lambda a, b: qgen.matmul(a, b, None, torch.int8), TypeError, "out_dtype"),
         (lambda a, b: qgen.matmul(a, b, out=normal(4, 2)), ValueError, "out must have shape"),
         (lambda a, b: qgen.matmul(a, b, code_sums=b.codes.sum(1)), ValueError, "code_sums is for INT8"),
-        (lambda a, b: qgen.matmul(a, b, backend="cuda"), ValueError, "triton or torch"),
+        (lambda a, b: qgen.matmul(a, b, backend="cuda"), ValueError, "cannot run this matmul"),
     ],
 )
 def test_bad_arguments(call, error, words):

@@ -37,6 +37,12 @@ struct Produced {
   static QG_FN auto load(const Tile& tile) { return zero_unless_read(tile, Producer::produce(Context<Tile>{tile})); }
 };
 
+struct CodeOfOne {};
+struct One : Many<float, 1, 1> {};
+
+template <class Format> QG_FN auto decode(const CodeOfOne&) { return One{one(1.0f)}; }
+template <int U, int W> QG_FN auto operator*(const One&, const Many<float, U, W>& v) { return v; }
+
 // A quantized tensor as the source. Its values are rounded to `Format`, as storing them would.
 template <class Scheme, class Storage, class Format>
 struct Decoded {
@@ -47,6 +53,15 @@ struct Decoded {
     QG_FN auto codes() const { return Storage::load_codes(tile); }
     template <int F> QG_FN auto field() const { return Storage::template load_field<F>(tile); }
   };
+
+  template <class Tile>
+  struct OfOne : Context<Tile> {
+    QG_FN auto codes() const { return CodeOfOne{}; }
+  };
+
+  // What the code whose value is one would mean here.
+  template <class Tile>
+  static QG_FN auto decode_one(const Tile& tile) { return Scheme::dequantize(OfOne<Tile>{{tile}}); }
 
   template <class Tile> static QG_FN void prefetch(const Tile&) {}
 
