@@ -21,7 +21,7 @@ struct Arithmetic {
   static QG_FN auto dequantize(const Tile& tile) {
     const auto codes_ = tile.codes();
     const auto scale_bits_ = tile.template field<0>();
-    IQ4_NL_::prepare();
+    tile.template prepare<IQ4_NL_>();
     const auto code_ = decode<IQ4_NL_>(codes_);
     const auto scale_ = decode<F16_>(scale_bits_);
     const auto product_ = code_ * scale_;

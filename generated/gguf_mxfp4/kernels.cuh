@@ -19,7 +19,7 @@ using GGUF_FP4_ = Table<GGUF_FP4_data, 4, false>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    GGUF_FP4_::prepare();
+    tile.template prepare<GGUF_FP4_>();
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto unrounded_scale_ = tile.template given<0>(exponent(amax_) + one(125.0f));
     const auto scale_bits_ = encode<UINT8_>(unrounded_scale_, 0.0f, 255.0f);
@@ -33,7 +33,7 @@ struct Arithmetic {
   static QG_FN auto dequantize(const Tile& tile) {
     const auto scale_bits_ = tile.template field<0>();
     const auto codes_ = tile.codes();
-    GGUF_FP4_::prepare();
+    tile.template prepare<GGUF_FP4_>();
     const auto scale_ = decode<UINT8_>(scale_bits_);
     const auto d_ = pow2(scale_ - one(128.0f));
     const auto code_ = decode<GGUF_FP4_>(codes_);

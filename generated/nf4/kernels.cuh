@@ -19,7 +19,7 @@ using NF4_ = Table<NF4_data, 4, true>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    NF4_::prepare();
+    tile.template prepare<NF4_>();
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto scale_bits_ = encode<F32_>(tile.template given<0>(max(amax_, one(1e-10f))), -infinity(), infinity());
     const auto scale_ = decode<F32_>(scale_bits_);
@@ -31,7 +31,7 @@ struct Arithmetic {
   static QG_FN auto dequantize(const Tile& tile) {
     const auto codes_ = tile.codes();
     const auto scale_bits_ = tile.template field<0>();
-    NF4_::prepare();
+    tile.template prepare<NF4_>();
     const auto code_ = decode<NF4_>(codes_);
     const auto scale_ = decode<F32_>(scale_bits_);
     const auto product_ = code_ * scale_;

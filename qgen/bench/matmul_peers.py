@@ -38,6 +38,19 @@ def installed(pair: str, a: Matrix) -> dict[str, Peer]:
     return {name: peer for name, peer in found.items() if peer}
 
 
+def quantizing(x: Tensor) -> dict[str, Peer]:
+    """From bf16 activations to their product with block FP8 weights."""
+    ops, library = peers.vllm(), peers.optional("deep_gemm")
+
+    def run(b: QuantizedTensor) -> Tensor:
+        a = qgen.empty("fp8_group128", x.shape, scale_layout="tma_aligned", device=x.device)
+        ops.per_token_group_fp8_quant(x, a.codes, a.scale, 128, 1e-10, -448.0, 448.0, False, True, True)
+        library.fp8_gemm_nt((a.codes, a.scale), (b.codes, b.scale), out := _result(a, b))
+        return out
+
+    return {"vLLM and DeepGEMM": (_as_is, run)} if ops and library else {}
+
+
 def _as_is(b: QuantizedTensor) -> QuantizedTensor:
     return b
 

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from qgen.runtime.matmul.op import default_for
 from qgen.runtime.matmul.product import Matrix, Product, describe
 from qgen.runtime.tensor import QuantizedTensor
 
+Runner = tuple[Callable[..., Tensor], list[Any]]
+"""A product, and its inputs."""
+
 WEIGHTS = ((4608, 7168), (7168, 2048), (24576, 7168))
 ROWS = (1, 16, 128, 1024, 4096)
 PAIRS = (
@@ -30,8 +33,14 @@ PAIRS = (
     (None, "nf4"),
     ("fp8_group128", "int4_group128"),
 )
+OWN_TABLE = """
+format own = table(
+    -1, -0.7, -0.5, -0.36, -0.25, -0.16, -0.09, -0.03, 0.03, 0.09, 0.16, 0.25, 0.36, 0.5, 0.7, 1
+)
+scheme own_table { dtype = own; granularity = group(32); scale_rule = absmax; scale_format = f16 }
+"""
 TOLERANCE = 0.004
-"""Of the relative error: rounding the result and a decoded weight to bf16 gives 0.0024."""
+"""Four roundings to bf16, of a code, a scale, their product and the result, give a relative error of 0.0033."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,8 @@ class Case:
     m: int
     n: int
     k: int
+    quantizes: bool = False
+    """The time includes quantizing bf16 activations."""
 
     @property
     def pair(self) -> str:
@@ -48,19 +59,23 @@ class Case:
 
     @property
     def label(self) -> str:
-        return f"{self.pair}, N={self.n}"
+        return f"{'quantize, then ' * self.quantizes}{self.pair}, N={self.n}"
 
     def operands(self, device: torch.device) -> tuple[Matrix, list[QuantizedTensor]]:
         """The activations, and enough weights that they come from memory."""
         x, w = (torch.randn(rows, self.k, dtype=torch.bfloat16, device=device) for rows in (self.m, self.n))
         a = x.to(self.a) if isinstance(self.a, torch.dtype) else qgen.quantize(x, self.a)
+        if self.quantizes and isinstance(a, QuantizedTensor):  # values that quantize to themselves again
+            a = qgen.quantize(qgen.dequantize(a, torch.bfloat16), a.scheme)
         b = qgen.quantize(w, self.b)
         return a, [b, *(qgen.quantize(w, self.b) for _ in range(timing.set_count(b.nbytes) - 1))]
 
 
 def cases() -> list[Case]:
     pairs = [(qgen.scheme(a) if a else torch.bfloat16, qgen.scheme(b)) for a, b in PAIRS]
-    return [Case(a, b, m, n, k) for a, b in pairs for n, k in WEIGHTS for m in ROWS]
+    pairs.append((torch.bfloat16, qgen.parse_spec(OWN_TABLE)["own_table"]))
+    found = [Case(a, b, m, n, k) for a, b in pairs for n, k in WEIGHTS for m in ROWS]
+    return found + [replace(case, quantizes=True) for case in found if (case.a, case.b) == pairs[0]]
 
 
 def product_of(a: Matrix, b: QuantizedTensor) -> tuple[Product, Tensor]:
@@ -77,15 +92,26 @@ def error_of(a: Matrix, b: QuantizedTensor) -> Callable[[Tensor], float]:
     return lambda found: float((found[:256] - exact).norm() / exact.norm())
 
 
+def runners(case: Case, a: Matrix, weights: list[QuantizedTensor], with_peers: bool) -> dict[str, Runner]:
+    backends = ("triton",) if cuda.refusal(product_of(a, weights[0])[0]) else ("cuda", "triton")
+    x = qgen.dequantize(a, torch.bfloat16) if case.quantizes and isinstance(a, QuantizedTensor) else None
+
+    def ours(backend: str, b: QuantizedTensor) -> Tensor:
+        return qgen.matmul(
+            a if x is None else qgen.quantize(x, cast(qgen.Scheme, case.a)), b, backend=backend
+        )
+
+    found: dict[str, Runner] = {backend: (functools.partial(ours, backend), weights) for backend in backends}
+    if with_peers:
+        peers = matmul_peers.installed(case.pair, a) if x is None else matmul_peers.quantizing(x)
+        found |= {name: (run, list(map(prepare, weights))) for name, (prepare, run) in peers.items()}
+    return found
+
+
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
     a, weights = case.operands(device)
     error, effort = error_of(a, weights[0]), _effort(case, weights[0])
-    runs: dict[str, tuple[Callable[..., Tensor], list[Any]]] = {}
-    product = product_of(a, weights[0])[0]
-    for backend in ("cuda", "triton") if not cuda.refusal(product) else ("triton",):
-        runs[backend] = functools.partial(qgen.matmul, a, backend=backend), weights
-    for name, (prepare, run) in matmul_peers.installed(case.pair, a).items() if with_peers else ():
-        runs[name] = run, list(map(prepare, weights))
+    runs, product = runners(case, a, weights, with_peers), product_of(a, weights[0])[0]
     errors = {name: error(run(inputs[0])) for name, (run, inputs) in runs.items()}
     if wrong := [name for name, found in errors.items() if not found <= TOLERANCE]:
         raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
@@ -109,11 +135,16 @@ def search(case: Case, device: torch.device) -> Iterator[tuple[tiles.Tiles, floa
     (product, out), error = product_of(a, weights[0]), error_of(a, weights[0])
     layout = kernels.lay_out(product, arch_of(device))
     default = tiles.for_rows(tiles.defaults(layout.kind, arch_of(device)), case.m)
-    for each in dict.fromkeys(
-        tiles.fitted(t, layout.method) for t in (default, *tiles.candidates(layout.kind, case.m))
-    ):
+    shapes = [tiles.fitted(t, layout.method) for t in (default, *tiles.candidates(layout.kind, case.m))]
+    if not cuda.refusal(product):
+        shapes.insert(0 if case.m >= cuda.least_rows(product) else 1, cuda.default_tiles(product))
+        shapes += cuda.candidates(product)
+    for each in dict.fromkeys(shapes):
         try:
-            run = functools.partial(kernels.launcher(layout, each), a, bias=None, sums=None, out=out)
+            launch = (
+                cuda.launcher(product, each) if each.backend == "cuda" else kernels.launcher(layout, each)
+            )
+            run = functools.partial(launch, a, bias=None, sums=None, out=out)
             out.zero_(), run(weights[0])
         except OutOfResources:
             continue

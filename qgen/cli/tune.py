@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
                 raise ValueError(f"no launch shape runs {case.label} on this GPU")
             best, (x, [weights, *_]) = min(times, key=times.__getitem__), case.operands(device)
             tuning.save(path, tuning.key_of(matmuls.product_of(x, weights)[0]), case.m, best)
-            shape = f"{best.rows} x {best.columns} x {best.depth}"
+            shape = f"{best.backend}, {best.rows} x {best.columns} x {best.depth}"
             rows.append(
                 [
                     f"{case.m} x {case.n} x {case.k}",

@@ -22,9 +22,10 @@ from qgen.runtime.devices import arch_of, capability, dependent_launch
 Launch = Callable[..., None]
 """Takes the values that change from call to call."""
 
-PROGRAMMATIC_STREAM_SERIALIZATION = 6
+CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 MAX_DYNAMIC_SHARED_BYTES = 8
-SWIZZLE_128_BYTES = PROMOTE_256_BYTES = 3
+PROMOTE_256_BYTES = 3
+SWIZZLES = {64: 2, 128: 3}
 
 
 class _Attribute(ctypes.Structure):
@@ -69,20 +70,33 @@ def _function(binary: bytes, name: str, device: torch.device) -> c_void_p:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, rows: int, columns: int, pitch: int, box_rows: int, index: int) -> bytes:
-    """TMA's description of a matrix of bytes, in swizzled boxes 128 wide. What lies outside reads as zero."""
+def tensor_map(address: int, rows: int, columns: int, pitch: int, box: tuple[int, int], index: int) -> bytes:
+    """TMA's description of a matrix of bytes, in swizzled boxes of (rows, columns). Outside it is zeros."""
     room = ctypes.create_string_buffer(128 + 64)
     start = -ctypes.addressof(room) % 64
     shape = (
         (c_uint64 * 2)(columns, rows),
         (c_uint64 * 1)(pitch),
-        (c_uint * 2)(128, box_rows),
+        (c_uint * 2)(box[1], box[0]),
         (c_uint * 2)(1, 1),
     )
     with _context(index):
-        options = 0, SWIZZLE_128_BYTES, PROMOTE_256_BYTES, 0
+        options = 0, SWIZZLES[box[1]], PROMOTE_256_BYTES, 0
         _call("cuTensorMapEncodeTiled", byref(room, start), 0, 2, c_void_p(address), *shape, *options)
     return room.raw[start : start + 128]
+
+
+def resident_clusters(function: c_void_p, threads: int, shared_bytes: int, cluster: int, index: int) -> int:
+    """How many clusters of so many blocks the GPU holds at once."""
+    count, config = c_int(), _config(cluster, threads, shared_bytes, {CLUSTER_DIMENSION: (cluster, 1, 1)})
+    with _context(index):
+        _call("cuOccupancyMaxActiveClusters", byref(count), function, byref(config))
+    return count.value
+
+
+def _config(blocks: int, threads: int, shared_bytes: int, attributes: dict[int, tuple[int, ...]]) -> _Config:
+    listed = (_Attribute * len(attributes))(*(_Attribute(key, 0, value) for key, value in attributes.items()))
+    return _Config((blocks, 1, 1), (threads, 1, 1), shared_bytes, None, listed, len(attributes))
 
 
 def launcher(
@@ -93,19 +107,15 @@ def launcher(
     fixed: bytes,
     device: torch.device,
     shared_bytes: int = 0,
+    cluster: int = 0,
 ) -> Launch:
     """The kernel's one argument is a struct of the `changing` values followed by the `fixed` bytes."""
     argument = ctypes.create_string_buffer(bytes(changing.size) + fixed)
     arguments = (c_void_p * 1)(ctypes.addressof(argument))
-    attribute = _Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
-    config = _Config(
-        (blocks, 1, 1),
-        (threads, 1, 1),
-        shared_bytes,
-        None,
-        ctypes.pointer(attribute),
-        dependent_launch(device),
-    )
+    attributes: dict[int, tuple[int, ...]] = {CLUSTER_DIMENSION: (cluster, 1, 1)} if cluster else {}
+    if dependent_launch(device):
+        attributes[PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
+    config = _config(blocks, threads, shared_bytes, attributes)
     index, config_pointer, lock = device.index, byref(config), threading.Lock()
     fill, start = changing.pack_into, _library().cuLaunchKernelEx
     current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice

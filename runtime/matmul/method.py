@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qgen.dsl import fold
-from qgen.dsl.formats import BF16, F32, FloatFormat, Format, IntFormat
+from qgen.dsl.formats import BF16, F32, FloatFormat, Format, IntFormat, TableFormat
 from qgen.dsl.levels import ALL, Level
 from qgen.runtime.devices import capability
 from qgen.runtime.dtypes import VALUE_FORMATS
@@ -131,6 +131,10 @@ def holds_as_is(variant: Variant, side: Side) -> bool:
     """Whether the codes lie in memory as the tensor cores take them."""
     unshifted = side.corrects or (variant.linear is not None and variant.linear.offset == 0)
     return side.mode != "decoded" and variant.formats[0] == side.format and unshifted
+
+
+def has_table_field(variant: Variant) -> bool:
+    return any(isinstance(field.format, TableFormat) for field in variant.fields)
 
 
 def _values(format: Format) -> list[float]:

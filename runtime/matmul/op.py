@@ -8,10 +8,9 @@ from torch.compiler import is_compiling
 
 from qgen.runtime import backends, calls, graph_ops, plans
 from qgen.runtime.cuda import matmul as cuda
-from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.matmul import product as products
-from qgen.runtime.matmul import reference
+from qgen.runtime.matmul import reference, tuning
 from qgen.runtime.matmul.product import Matrix, Product
 from qgen.runtime.storage import check_tensor
 
@@ -79,21 +78,17 @@ def _steppable(x: Matrix) -> Matrix:
 
 def default_for(product: Product) -> str:
     """The backend that runs a product when none is named."""
-    device = product.a.device
-    if _has_cuda(product) and product.rows >= cuda.LEAST_ROWS:
-        return "cuda"
-    return backends.default(device, without="cuda")
+    if _has_cuda(product):
+        if tuned := tuning.tuned(product):
+            return tuning.nearest(tuned, product.rows).backend
+        if product.rows >= cuda.least_rows(product):
+            return "cuda"
+    return backends.default(product.a.device, without="cuda")
 
 
 def _has_cuda(product: Product) -> bool:
-    """A batch-invariant product keeps to one backend."""
     device = product.a.device
-    return (
-        arch_of(device) == cuda.ARCH
-        and not product.batch_invariant
-        and not backends.load("cuda").obstacle(device)
-        and not cuda.refusal(product)
-    )
+    return device.type == "cuda" and not cuda.refusal(product) and not backends.load("cuda").obstacle(device)
 
 
 def _plan(product: Product, backend: str | None) -> Multiply:
@@ -102,7 +97,8 @@ def _plan(product: Product, backend: str | None) -> Multiply:
         return reference.multiply
     if backend is not None:
         return _prepared(product, backend)
-    if _has_cuda(product):  # another number of rows may need either
+    if _has_cuda(product) and (cuda.least_rows(product) > 1 or tuning.tuned(product, "triton")):
+        # Another number of rows may need either.
         for name in ("cuda", backends.default(product.a.device, without="cuda")):
             _prepared(product, name)
     return _prepared(product, default_for(product))
@@ -116,7 +112,7 @@ def _prepared(product: Product, backend: str) -> Multiply:
         from qgen.runtime.triton import matmul as triton
 
         return triton.prepare(product)
-    if reason := cuda.refusal(product) if arch_of(product.a.device) == cuda.ARCH else f"it needs {cuda.ARCH}":
+    if reason := cuda.refusal(product):
         raise ValueError(f"backend 'cuda' cannot run this matmul: {reason}")
     return cuda.prepare(product)
 

@@ -24,6 +24,7 @@ class Tiles:
     """Into how many parts K is cut, each for a block of its own. 0 leaves it to `busy`."""
     busy: int = 0
     """K is cut until there are about so many blocks."""
+    backend: str = "triton"
 
 
 _FEW_8_BIT, _SOME_8_BIT = Tiles(16, 64, 256, 4, 4, True, 0, 132), Tiles(64, 64, 128, 4, 5, False, 0, 132)

@@ -60,6 +60,8 @@ def _positive(n: int) -> int:
 
 
 def _checked(tiles: Tiles) -> Tiles:
+    if tiles.backend not in ("cuda", "triton"):
+        raise ValueError(f"{tiles.backend!r} is not a backend")
     sizes = map(_positive, (tiles.rows, tiles.columns, tiles.depth, tiles.warps))
     if any(n & (n - 1) or n > 1024 for n in sizes) or min(tiles.rows, tiles.columns, tiles.depth // 2) < 16:
         raise ValueError(f"{tiles} is not a launch shape")
@@ -76,8 +78,9 @@ def save(path: Path, key: str, rows: int, tiles: Tiles) -> None:
     _loaded.cache_clear()
 
 
-def tuned(product: Product) -> dict[int, Tiles]:
-    return _loaded(path_of(product.a.device)).get(key_of(product), {})
+def tuned(product: Product, backend: str | None = None) -> dict[int, Tiles]:
+    entries = _loaded(path_of(product.a.device)).get(key_of(product), {})
+    return {rows: tiles for rows, tiles in entries.items() if backend in (None, tiles.backend)}
 
 
 def nearest(entries: dict[int, Tiles], rows: int) -> Tiles:

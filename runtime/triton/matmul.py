@@ -108,7 +108,7 @@ def prepare(product: Product) -> Callable[..., None]:
     """The kernels for every number of rows are compiled at once, so that a new one causes no compile."""
     runs_on = None if interpreting() else arch_of(product.a.device)
     layout = lay_out(product, runs_on)
-    table, tuned = tilings.defaults(layout.kind, runs_on), tuning.tuned(product)
+    table, tuned = tilings.defaults(layout.kind, runs_on), tuning.tuned(product, "triton")
     if product.batch_invariant:
         return launcher(layout, tilings.for_rows(table, tilings.INVARIANT_ROWS))
     if runs_on:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -42,22 +43,36 @@ def _machine():
     return _library((HERE / "machine.cpp").read_text(), ("-O2", "-U_FORTIFY_SOURCE"), ctypes.RTLD_GLOBAL)
 
 
-def _load(preamble, body, name, device):
+def _load(preamble, body, name, device, options=KERNEL_OPTIONS):
     _machine()
     entry = f"""
 template <class A> void call(void (*kernel)(A), const void* a) {{ kernel(*static_cast<const A*>(a)); }}
 extern "C" __attribute__((visibility("default"))) void entry(const void* a) {{ call({name}, a); }}
 """
     shim = preamble.replace(source.header("hardware"), (HERE / "shim.h").read_text())
-    return _library(shim + body + entry, KERNEL_OPTIONS).entry
+    return _library(shim + body + entry, options).entry
 
 
-def _launcher(function, blocks, threads, changing, fixed, device):
+def _load_hopper(preamble, body, name, device, shared_bytes):
+    shim = f"#define SHARED_BYTES {shared_bytes}\n{(HERE / 'hopper.h').read_text()}"
+    body = body.replace(source.header("hopper"), shim)
+    return _load(preamble, body, name, device, (*KERNEL_OPTIONS, "-fno-threadsafe-statics"))
+
+
+def _tensor_map(address, rows, columns, pitch, box, index):
+    assert address % 16 == pitch % 16 == 0 and box[0] <= 256 and box[1] in driver.SWIZZLES
+    return struct.pack("=6Q80x", address, rows, columns, pitch, *box)
+
+
+def _launcher(function, blocks, threads, changing, fixed, device, shared_bytes=0, cluster=0):
     def launch(*values):
-        argument = ctypes.create_string_buffer(
-            changing.pack(*values) + fixed, changing.size + len(fixed) + 512
-        )
-        faults = _machine().launch(function, blocks, threads, argument)
+        data = changing.pack(*values) + fixed
+        room = ctypes.create_string_buffer(len(data) + 512)
+        argument = ctypes.byref(room, -ctypes.addressof(room) % 64)
+        ctypes.memmove(argument, data, len(data))
+        run = _machine().launch_clusters if cluster else _machine().launch
+        faults = run(function, blocks, threads, argument, cluster)
+        assert faults >= 0, "a deadlock"
         assert not faults, f"{faults} misaligned accesses, indices out of bounds or divergent barriers"
 
     return launch
@@ -65,5 +80,6 @@ def _launcher(function, blocks, threads, changing, fixed, device):
 
 def install():
     """From now on the "cuda" backend runs CPU tensors, and only those."""
-    driver.load, driver.launcher = _load, _launcher
-    driver.obstacle = lambda device: None
+    driver.load, driver.load_hopper, driver.launcher = _load, _load_hopper, _launcher
+    driver.tensor_map, driver.obstacle = _tensor_map, lambda device: None
+    driver.resident_clusters = lambda function, threads, shared_bytes, cluster, index: 4 // cluster

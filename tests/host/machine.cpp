@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr int max_threads = 1024, stack_bytes = 1 << 18;
+constexpr int max_threads = 8 * 640, stack_bytes = 1 << 18;
 
 struct Thread {
   jmp_buf paused;
@@ -27,15 +27,17 @@ int faults;
 
 extern "C" {
 
-struct Dim { unsigned x; } threadIdx, blockIdx, blockDim;
+struct Dim { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+unsigned current, cluster_threads;  // the running thread is one of so many
+unsigned progress;  // counts what threads may wait for
 
 void __syncthreads() {
-  if (!_setjmp(threads[threadIdx.x].paused)) _longjmp(scheduler, 1);
+  if (!_setjmp(threads[current].paused)) _longjmp(scheduler, 1);
 }
 
 // Two buffers, as a thread may make its next exchange before its neighbours have read this one.
 const unsigned* exchange_within_warp(unsigned value) {
-  unsigned* values = exchanged[threads[threadIdx.x].exchanges++ % 2];
+  unsigned* values = exchanged[threads[current].exchanges++ % 2];
   values[threadIdx.x] = value;
   __syncthreads();
   return values + threadIdx.x / 32 * 32;
@@ -44,13 +46,13 @@ const unsigned* exchange_within_warp(unsigned value) {
 static void thread_main() {
   for (;;) {  // one block after another
     kernel(argument);
-    threads[threadIdx.x].finished = true;
+    threads[current].finished = true;
     __syncthreads();
   }
 }
 
 static void resume(unsigned t) {
-  threadIdx.x = t;
+  current = t, threadIdx.x = t % blockDim.x;
   if (_setjmp(scheduler)) return;
   if (threads[t].started) _longjmp(threads[t].paused, 1);
   threads[t].started = true;
@@ -71,6 +73,25 @@ int launch(void (*entry)(const void*), unsigned blocks, unsigned count, const vo
         if (!threads[t].finished) resume(t), finished += threads[t].finished;
       }
       faults += finished != 0 && finished != count;
+    }
+  }
+  return faults;
+}
+
+// For kernels whose threads wait for each other in loops. A round in which nothing happens is a deadlock.
+int launch_clusters(void (*entry)(const void*), unsigned blocks, unsigned count, const void* arguments, unsigned cluster) {
+  kernel = entry, argument = arguments, blockDim.x = count, gridDim.x = blocks, cluster_threads = cluster * count, faults = 0;
+  for (unsigned first = 0; first < blocks; first += cluster) {
+    for (unsigned t = 0; t < cluster * count; ++t) threads[t].finished = false;
+    for (unsigned finished = 0; finished < cluster * count;) {
+      const unsigned before = progress + finished;
+      for (unsigned t = 0; t < cluster * count; ++t) {
+        blockIdx.x = first + t / count;
+        if (!threads[t].finished) resume(t), finished += threads[t].finished;
+      }
+      if (progress + finished != before) continue;
+      for (Thread& thread : threads) thread.started = false;
+      return -1;
     }
   }
   return faults;

@@ -11,6 +11,10 @@ from tests.support import DEVICE, HAS_GPU, assert_same_bytes
 SPEC = qgen.parse_spec("""
 format eight = table(-1, -0.6, -0.3, -0.1, 0.1, 0.3, 0.6, 1)
 scheme own_table { dtype = eight; granularity = group(24); scale_rule = absmax }
+scheme four_by_rows {
+    dtype = uint4; granularity = row; store scale: f32 = amax / 7
+    encode = x / scale + 8; decode = (code - 8) * scale
+}
 scheme group_asym extends int8_group(64) { scale_rule = affine }
 """)
 FP8_SUMS = 4e-4 if HAS_GPU else 2e-6

@@ -23,6 +23,7 @@ struct Produced {
     template <int I, class Op, class Value>
     QG_FN auto reduce(const Value& value) const { return At<I, Statistics>::template apply<-1 - I, Op>(tile, value); }
 
+    template <class Table> QG_FN void prepare() const { Table::prepare(); }
     QG_FN auto count() const { return Count{one(float(tile.columns))}; }
     template <class Value> QG_FN auto narrow(const Value& v) const { return qg::narrow<Format>(v); }
     template <class Value> QG_FN void write_back(const Value& v) const { Residual::store(tile, v); }
@@ -37,31 +38,19 @@ struct Produced {
   static QG_FN auto load(const Tile& tile) { return zero_unless_read(tile, Producer::produce(Context<Tile>{tile})); }
 };
 
-struct CodeOfOne {};
-struct One : Many<float, 1, 1> {};
-
-template <class Format> QG_FN auto decode(const CodeOfOne&) { return One{one(1.0f)}; }
-template <int U, int W> QG_FN auto operator*(const One&, const Many<float, U, W>& v) { return v; }
-
 // A quantized tensor as the source. Its values are rounded to `Format`, as storing them would.
 template <class Scheme, class Storage, class Format>
 struct Decoded {
+  using Arithmetic = Scheme;
+
   template <class Tile>
   struct Context {
     const Tile& tile;
 
     QG_FN auto codes() const { return Storage::load_codes(tile); }
     template <int F> QG_FN auto field() const { return Storage::template load_field<F>(tile); }
+    template <class Table> QG_FN void prepare() const { Table::prepare(); }
   };
-
-  template <class Tile>
-  struct OfOne : Context<Tile> {
-    QG_FN auto codes() const { return CodeOfOne{}; }
-  };
-
-  // What the code whose value is one would mean here.
-  template <class Tile>
-  static QG_FN auto decode_one(const Tile& tile) { return Scheme::dequantize(OfOne<Tile>{{tile}}); }
 
   template <class Tile> static QG_FN void prefetch(const Tile&) {}
 
@@ -86,6 +75,8 @@ struct Encoded {
 
     template <class Value>
     QG_FN auto round_input(const Value& v) const { return round<Format>(v, -infinity(), infinity()); }
+
+    template <class Table> QG_FN void prepare() const { Table::prepare(); }
 
     template <class... Value>
     QG_FN void store(const Value&... codes_then_fields) const { Storage::store(tile, codes_then_fields...); }

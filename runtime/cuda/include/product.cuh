@@ -1,0 +1,113 @@
+// What the matmul skeletons share: scales, sizes, the order of tiles, and the ring of stages.
+
+namespace qg {
+
+// A scheme that decodes as (code - offset) * scale gives its scale when handed this in place of the codes.
+struct CodeOfOne {};
+struct One : Many<float, 1, 1> {};
+
+template <class Format> QG_FN auto decode(const CodeOfOne&) { return One{one(1.0f)}; }
+template <int U, int W> QG_FN auto operator-(const One& code, const Many<float, U, W>&) { return code; }
+template <int U, int W> QG_FN auto operator*(const One&, const Many<float, U, W>& v) { return v; }
+template <int U, int W> QG_FN auto operator*(const Many<float, U, W>& v, const One&) { return v; }
+QG_FN auto operator*(const One& code, const One&) { return code; }
+
+// A field's bits, which leave their value behind when the scheme decodes them.
+struct Watched { Many<u32, 1, 1> bits; float& value; };
+
+template <class Format> QG_FN auto decode(const Watched& field) { return one(field.value = Format::decode(field.bits(0))); }
+
+// One operand's fields. `Plan` is its dequantizer, with tiles of one element.
+template <class Plan, bool ByStep>
+struct Scales {
+  static constexpr bool by_step = ByStep;  // else one spans K
+  using Source = typename Plan::Source;
+
+  // Past an edge, the other operand is zero or the sums go unused. The nearest scale then spares a branch.
+  struct Nearest : Tile<Plan> {
+    QG_FN Nearest(const Scales& scales, u32 row, u32 column) : Tile<Plan>(scales.operands, scales.sizes, 0) {
+      this->row[0] = ::min(row, u32(this->rows) - 1), this->column[0] = ::min(column, u32(this->columns) - 1);
+    }
+
+    template <class L> QG_FN bool exists(const typename Tile<Plan>::Cell&) const { return true; }
+  };
+
+  using Context = typename Source::template Context<Nearest>;
+
+  const Argument* operands;
+  const Sizes<Plan::operands>& sizes;
+
+  template <u32 LeftOut, int Wanted>
+  struct OfOne : Context {
+    float& value;
+
+    QG_FN auto codes() const { return CodeOfOne{}; }
+    template <class Table> QG_FN void prepare() const {}
+
+    template <int F>
+    QG_FN auto field() const {
+      if constexpr (LeftOut >> F & 1) return CodeOfOne{};
+      else if constexpr (F == Wanted) return Watched{Context::template field<F>(), value};
+      else return Context::template field<F>();
+    }
+  };
+
+  template <u32 LeftOut, int Wanted>
+  QG_FN float decoded(u32 row, u32 column) const {
+    const Nearest tile(*this, row, column);
+    float value;
+    const float scale = Source::Arithmetic::dequantize(OfOne<LeftOut, Wanted>{{tile}, value})(0);
+    return Wanted < 0 ? scale : value;
+  }
+
+  // The scale, without the factors whose fields' bits are set in `LeftOut`.
+  template <u32 LeftOut = 0> QG_FN float at(u32 row, u32 column) const { return decoded<LeftOut, -1>(row, column); }
+  template <int F> QG_FN float field(u32 row, u32 column) const { return decoded<0, F>(row, column); }
+};
+
+struct NoBias {};
+
+struct Result {
+  u8* out;
+  const u8* bias;
+
+  template <class Bias>
+  QG_FN float bias_at(u32 column, u32 columns) const {
+    if constexpr (same<Bias, NoBias>) return -0.0f;
+    else return column < columns ? Bias::decode(reinterpret_cast<const Unit<Bias::bits / 8>*>(bias)[column].at[0]) : 0.0f;
+  }
+};
+
+struct ProductSizes {
+  u64 out_stride;  // in bytes
+  u32 m, n, k, tiles_down, tiles_across, splits;
+
+  struct Place { u32 down, across; };
+
+  // Tiles go down bands, so that those in flight share operands in the L2 cache.
+  QG_FN Place tile(u32 i) const {
+    constexpr u32 band = 8;
+    const u32 top = i / (band * tiles_across) * band, within = i % (band * tiles_across);
+    const u32 height = ::min(tiles_down - top, band);
+    return {top + within % height, within / height};
+  }
+};
+
+// In shared memory: the stages, `Spare` bytes for other uses, and two barriers for each stage.
+template <int Stages, u32 StageBytes, u32 Spare>
+struct Ring {
+  u32 start, stage = 0, parity = 0;
+
+  QG_FN u32 offset() const { return stage * StageBytes; }
+  QG_FN u32 data() const { return start + offset(); }
+  QG_FN hopper::Barrier full() const { return {start + Stages * StageBytes + Spare + 16 * stage}; }
+  QG_FN hopper::Barrier empty() const { return {full().address + 8}; }
+  QG_FN void advance() { if (++stage == Stages) stage = 0, parity ^= 1; }
+
+  QG_FN void initialize(u32 fillers, u32 emptiers) const {
+    const Ring own{start, threadIdx.x};
+    if (threadIdx.x < Stages) own.full().initialize(fillers), own.empty().initialize(emptiers);
+  }
+};
+
+}  // namespace qg

@@ -1,0 +1,163 @@
+"""Products on sm90, with TMA and wgmma: of 8-bit codes as they lie, and of 4-bit weights by a table."""
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from qgen.runtime.cuda import backend, driver, source
+from qgen.runtime.cuda.matmul import direct, lookup
+from qgen.runtime.cuda.matmul.skeleton import Matmul, Skeleton, describe, part_of, text_of
+from qgen.runtime.devices import arch_of
+from qgen.runtime.job import Job, Plain, Quantized
+from qgen.runtime.matmul import tuning
+from qgen.runtime.matmul.product import Matrix, Product
+from qgen.runtime.matmul.tiles import Tiles
+from qgen.runtime.shapes import round_up
+
+ARCH = "sm90"
+
+
+def _skeleton(product: Product) -> Skeleton:
+    return cast(Skeleton, lookup if isinstance(product.a.source, Plain) else direct)
+
+
+def refusal(product: Product) -> str | None:
+    """Why these kernels cannot run the product, if they cannot."""
+    out, bias = product.out.values, product.bias
+    if product.a.arch != ARCH or arch_of(product.a.device) not in (ARCH, None):
+        return f"it needs {ARCH}"
+    if product.batch_invariant:
+        return "its tiles depend on the number of rows, so it is not batch-invariant"
+    if reason := _skeleton(product).refusal(product):
+        return reason
+    if product.b.size[0] > 1 or any(_pitch(job) is None for job in (product.a, product.b)):
+        return "it needs each operand to be one matrix, whose rows are contiguous and aligned to 16 bytes"
+    if (out.itemsize, out.strides[2], out.address, product.n % 8, (product.out_row_stride or 1) % 8) != (
+        2,
+        1,
+        0,
+        0,
+        0,
+    ):
+        return "it needs a 16-bit result whose rows are whole, aligned vectors of 16 bytes"
+    if max(product.rows, product.n, product.k) >= 1 << 30:
+        return "it takes dimensions below 2^30"
+    return "it needs a contiguous bias" if bias and bias.values.strides[2] != 1 else None
+
+
+def _width(job: Job) -> int:
+    """Of a row of codes or values, in bytes."""
+    return job.source.variant.row_bytes(job.size[2]) if isinstance(job.source, Quantized) else 2 * job.size[2]
+
+
+def _pitch(job: Job) -> int | None:
+    """The bytes from one row to the next, if TMA can step through them."""
+    planned = part_of(job).planned
+    first = planned.operands[0]
+    if not first or planned.size[0] > 1 or first.strides[2] != 1 or first.address:
+        return None
+    pitch = first.strides[1] * first.itemsize if planned.size[1] > 1 else round_up(_width(job), 16)
+    return pitch if pitch % 16 == 0 and pitch >= _width(job) else None
+
+
+def least_rows(product: Product) -> int:
+    """With fewer, Triton's kernels are faster."""
+    return _skeleton(product).LEAST_ROWS
+
+
+def candidates(product: Product) -> list[Tiles]:
+    """What `qgen tune` tries."""
+    return _skeleton(product).candidates(product)
+
+
+def sources(product: Product, table: Iterable[Tiles] | None = None) -> list[str]:
+    """The kernel of each tile shape, by default of those that need no tuning, as files that stand alone."""
+    skeleton = _skeleton(product)
+    kernels = (describe(product, tiles) for tiles in table or skeleton.SHAPES)
+    return [source.header("hardware") + text_of(skeleton, each) for each in dict.fromkeys(kernels)]
+
+
+@functools.cache
+def _function(skeleton: Skeleton, matmul: Matmul, device: torch.device) -> Any:
+    text, room = text_of(skeleton, matmul), skeleton.shared_bytes(matmul)
+    return driver.load_hopper(source.header("hardware"), text, "qgen_matmul", device, room)
+
+
+@functools.cache
+def _load_all(skeleton: Skeleton, kernels: frozenset[Matmul], device: torch.device) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda matmul: _function(skeleton, matmul, device), kernels))
+
+
+@functools.cache
+def _resident(skeleton: Skeleton, matmul: Matmul, cluster: int, device: torch.device) -> int:
+    size = 32 * matmul.tiles.warps + 128, skeleton.shared_bytes(matmul)
+    return driver.resident_clusters(_function(skeleton, matmul, device), *size, cluster, device.index)
+
+
+def default_tiles(product: Product) -> Tiles:
+    """The fastest by estimate. All shapes are compiled, so that a new number of rows causes no compile."""
+    skeleton, device = _skeleton(product), product.a.device
+    kernels = {tiles: describe(product, tiles) for tiles in skeleton.SHAPES}
+    _load_all(skeleton, frozenset(kernels.values()), device)
+
+    def cost(tiles: Tiles) -> float:
+        resident = _resident(skeleton, kernels[replace(tiles, splits=1)], skeleton.cluster(tiles), device)
+        return skeleton.cost(product, tiles, resident) if resident else math.inf
+
+    return min((replace(tiles, splits=count) for tiles in kernels for count in skeleton.SPLITS), key=cost)
+
+
+def prepare(product: Product) -> Callable[..., None]:
+    skeleton = _skeleton(product)
+    known = {replace(tiles, splits=count) for tiles in skeleton.TUNABLE for count in skeleton.SPLITS}
+    if tuned := {rows: tiles for rows, tiles in tuning.tuned(product, "cuda").items() if tiles in known}:
+        _load_all(skeleton, frozenset(describe(product, tiles) for tiles in tuned.values()), product.a.device)
+        return launcher(product, tuning.nearest(tuned, product.rows))
+    return launcher(product, default_tiles(product))
+
+
+def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
+    skeleton, matmul, device = _skeleton(product), describe(product, tiles), product.a.device
+    jobs, cluster = (product.a, product.b), skeleton.cluster(tiles)
+    down, across = skeleton.grid(product, tiles)
+    clusters = (
+        min(down * across, _resident(skeleton, matmul, cluster, device))
+        if skeleton.PERSISTENT
+        else down * across
+    )
+    parts = [part_of(job) for job in jobs]
+    changing = struct.Struct(f"=128s128s{2 + sum(len(part.planned.operands) for part in parts)}Q")
+    fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
+    sizes = 2 * (product.out_row_stride or 0), product.rows, product.n, product.k, down, across, tiles.splits
+    fixed += struct.pack("=Q6I64x", *sizes)
+    shape = clusters * cluster, 32 * tiles.warps + 128
+    launch = driver.launcher(
+        _function(skeleton, matmul, device),
+        *shape,
+        changing,
+        fixed,
+        device,
+        skeleton.shared_bytes(matmul),
+        cluster,
+    )
+    a_map, b_map = (
+        (rows, _width(job), _pitch(job), box, device.index)
+        for job, rows, box in zip(jobs, (product.rows, product.n), skeleton.boxes(tiles), strict=True)
+    )
+
+    def run(a: Matrix, b: Matrix, bias: Tensor | None, sums: None, out: Tensor) -> None:
+        left, right = (
+            [part.data_ptr() for part in ([x] if isinstance(x, Tensor) else x._parts)] for x in (a, b)
+        )
+        maps = driver.tensor_map(left[0], *a_map), driver.tensor_map(right[0], *b_map)
+        launch(*maps, out.data_ptr(), 0 if bias is None else bias.data_ptr(), *left, 0, *right, 0)
+
+    return run

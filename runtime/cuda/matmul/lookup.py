@@ -1,0 +1,153 @@
+"""The skeleton for 16-bit activations and 4-bit weights, which a table decodes in registers."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from qgen.dsl.formats import IntFormat
+from qgen.dsl.levels import ALL
+from qgen.dsl.program import Field
+from qgen.runtime.cuda import source
+from qgen.runtime.cuda.matmul.skeleton import MOST_SHARED_BYTES, Box, Matmul
+from qgen.runtime.job import Quantized
+from qgen.runtime.kernel import Storage
+from qgen.runtime.matmul.method import has_table_field
+from qgen.runtime.matmul.product import Product
+from qgen.runtime.matmul.tiles import Tiles
+from qgen.runtime.scheme import Variant
+from qgen.runtime.shapes import round_up
+
+HEADER, PERSISTENT, SPLITS, LEAST_ROWS = "matmul_lookup", False, range(1, 9), 1
+LEAST_GROUP, LONGEST_GROUP, TABLE_BYTES = 16, 256, 32 << 10
+
+
+def _tiles(rows: int, columns: int, depth: int, stages: int) -> Tiles:
+    return Tiles(rows, columns, depth, columns // 16, stages, True, backend="cuda")
+
+
+SHAPES = {
+    _tiles(16, 128, 128, 5): (0.6, 2.0),
+    _tiles(64, 128, 128, 6): (0.5, 3.0),
+    _tiles(128, 128, 128, 4): (0.75, 4.0),
+    _tiles(128, 256, 128, 3): (1.3, 5.0),
+}
+"""With the microseconds of a step, and of a block's start and end, on an H100."""
+TUNABLE = (
+    *SHAPES,
+    _tiles(16, 64, 256, 4),
+    _tiles(16, 128, 256, 3),
+    _tiles(16, 256, 256, 4),
+    _tiles(32, 128, 128, 4),
+    _tiles(64, 256, 128, 5),
+)
+
+
+def refusal(product: Product) -> str | None:
+    stored = product.b.source
+    if product.a.dtype.itemsize != 2 or not isinstance(stored, Quantized) or stored.variant.bits != 4:
+        return "it needs FP8 or INT8 codes in both operands, or 16-bit values by 4-bit codes"
+    variant = stored.variant
+    offset = _offset(variant)
+    whole = offset is None or all(
+        isinstance(f, IntFormat) and f.bits <= 8 for f in (offset.format, *variant.formats)
+    )
+    if variant.linear is None or variant.record or not whole or has_table_field(variant):
+        return "it needs dense codes that decode as (code - offset) * scale, with a small integer offset"
+    if not _values(variant, product.a.dtype).isfinite().all():
+        return f"it needs codes that are finite in {product.a.dtype}"
+    return (
+        f"it needs scales shared by multiples of {LEAST_GROUP} along K"
+        if _group(variant) < LEAST_GROUP
+        else None
+    )
+
+
+def _offset(variant: Variant) -> Field | None:
+    return next(
+        (field for field in variant.fields if variant.linear and field.name == variant.linear.offset), None
+    )
+
+
+def _group(variant: Variant) -> int:
+    return math.gcd(LONGEST_GROUP, *(field.level.columns for field in variant.fields))
+
+
+def _values(variant: Variant, dtype: torch.dtype) -> torch.Tensor:
+    """Of the 16 codes, less an offset that is a number."""
+    assert variant.linear is not None
+    offset = variant.linear.offset if isinstance(variant.linear.offset, float) else 0
+    return torch.tensor(
+        [variant.formats[0].value(code) - offset for code in range(16)], dtype=dtype, device="cpu"
+    )
+
+
+def candidates(product: Product) -> list[Tiles]:
+    rows = min(128, max(16, product.rows))
+    splits = (1, 2, 3, 4, 6, 7) if product.rows <= 512 else (1, 2)
+    return [
+        replace(tiles, splits=n) for tiles in TUNABLE if rows // 2 <= tiles.rows < 2 * rows for n in splits
+    ]
+
+
+def cluster(tiles: Tiles) -> int:
+    return tiles.splits
+
+
+def grid(product: Product, tiles: Tiles) -> tuple[int, int]:
+    return -(-product.rows // tiles.rows), -(-product.n // tiles.columns)
+
+
+def cost(product: Product, tiles: Tiles, resident: int) -> float:
+    (down, across), (step, ends) = grid(product, tiles), SHAPES[replace(tiles, splits=1)]
+    return -(-down * across // resident) * (-(-product.k // (tiles.depth * tiles.splits)) * step + ends)
+
+
+def boxes(tiles: Tiles) -> tuple[Box, Box]:
+    return (tiles.rows, 128), (tiles.columns, tiles.depth // 2)
+
+
+def _variant(matmul: Matmul) -> Variant:
+    assert isinstance(matmul.b.source, Storage)
+    return matmul.b.source.variant
+
+
+def _ring(matmul: Matmul) -> tuple[int, int]:
+    """As many of the stages as fit, and the bytes of each with its barriers."""
+    tiles, variant = matmul.tiles, _variant(matmul)
+    scales = tiles.columns * max(1, tiles.depth // _group(variant)) * (4 if _offset(variant) else 2)
+    size = round_up(tiles.depth * (2 * tiles.rows + tiles.columns // 2) + scales, 1024) + 16
+    return min(tiles.stages, (MOST_SHARED_BYTES - TABLE_BYTES) // size), size
+
+
+def shared_bytes(matmul: Matmul) -> int:
+    return math.prod(_ring(matmul)) + TABLE_BYTES
+
+
+def chosen(matmul: Matmul) -> tuple[str, str]:
+    tiles, variant, dtype = matmul.tiles, _variant(matmul), matmul.a.dtype
+    assert variant.linear is not None
+    spanning = [f for f in variant.fields if f.name in variant.linear.factors and f.level.columns == ALL]
+    left_out, offset = sum(1 << variant.fields.index(field) for field in spanning), _offset(variant)
+
+    def read(field: Field) -> str:
+        return f"b.field<{variant.fields.index(field)}>(row, column)"
+
+    values = ", ".join(f"{bits % 2**64:#018x}" for bits in _values(variant, dtype).view(torch.int64).tolist())
+    subtracted, factor = read(offset) if offset else "0.0f", " * ".join(map(read, spanning)) or "1.0f"
+    format, name = source.FORMATS[dtype], source.FORMATS[dtype].lower()
+    shape = f"{tiles.columns // 64}, {tiles.depth}, {_ring(matmul)[0]}"
+    text = f"""using B = Scales<Plan1, true>;
+
+struct Codes {{
+  static constexpr int group = {_group(variant)};
+  static constexpr bool has_offset = {str(bool(offset)).lower()};
+  static QG_FN u32 value(u32 code) {{ return among(code, {values}); }}
+  static QG_FN float scale(const B& b, u32 row, u32 column) {{ return b.at<{bin(left_out)}>(row, column); }}
+  static QG_FN float offset(const B& b, u32 row, u32 column) {{ return {subtracted}; }}
+  static QG_FN float factor(const B& b, u32 row, u32 column) {{ return {factor}; }}
+}};
+
+QG_REGISTER_PRODUCT(Mma, {tiles.rows}, "{name}.{name}")
+using Chosen = LookupMatmul<B, Codes, Mma, {format}, {matmul.result_formats}, {shape}>;"""
+    return text, "{b, b_sizes}"

@@ -1,0 +1,115 @@
+"""What each matmul skeleton tells the launcher, and the source text that they share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+
+from qgen.runtime.cuda import shapes, source
+from qgen.runtime.job import Job
+from qgen.runtime.kernel import Kernel
+from qgen.runtime.matmul import method as methods
+from qgen.runtime.matmul.product import Product
+from qgen.runtime.matmul.tiles import Tiles
+from qgen.runtime.passes import Part
+from qgen.runtime.schedule import schedule
+from qgen.runtime.tiling import Axis, Tiling
+
+MOST_SHARED_BYTES = 227 << 10
+Box = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """All that is fixed at compile time. Each operand is its dequantizer, with tiles of one element."""
+
+    a: Kernel
+    b: Kernel
+    method: methods.Method
+    out_dtype: torch.dtype
+    bias_dtype: torch.dtype | None
+    tiles: Tiles
+    """Their warps multiply, and four more load."""
+
+    @property
+    def result_formats(self) -> str:
+        bias = source.FORMATS[self.bias_dtype] if self.bias_dtype else "NoBias"
+        return f"{source.FORMATS[self.out_dtype]}, {bias}"
+
+
+class Skeleton(Protocol):
+    HEADER: str
+    SHAPES: Collection[Tiles]
+    """Those among which the default is chosen."""
+    TUNABLE: Collection[Tiles]
+    SPLITS: Collection[int]
+    LEAST_ROWS: int
+    PERSISTENT: bool
+    """Its clusters go from tile to tile."""
+
+    def __hash__(self) -> int: ...
+
+    def refusal(self, product: Product) -> str | None: ...
+
+    def candidates(self, product: Product) -> list[Tiles]: ...
+
+    def cluster(self, tiles: Tiles) -> int:
+        """Its blocks."""
+
+    def grid(self, product: Product, tiles: Tiles) -> tuple[int, int]:
+        """The clusters' tiles, down and across."""
+
+    def cost(self, product: Product, tiles: Tiles, resident: int) -> float:
+        """The estimated time, where so many clusters run at once."""
+
+    def boxes(self, tiles: Tiles) -> tuple[Box, Box]:
+        """What TMA copies of each operand at once, in rows and bytes."""
+
+    def shared_bytes(self, matmul: Matmul) -> int: ...
+
+    def chosen(self, matmul: Matmul) -> tuple[str, str]:
+        """The text that declares the type `Chosen`, and its members between the maps and the result."""
+
+
+def part_of(job: Job) -> Part:
+    planned = schedule(job, shapes)
+    return Part(job, planned, planned.passes[0])
+
+
+def describe(product: Product, tiles: Tiles) -> Matmul:
+    point = Tiling(Axis(0), Axis(0), 1)
+    a, b = (replace(part_of(job).each.kernel, tiling=point, aligned=False) for job in (product.a, product.b))
+    bias, method = product.bias.dtype if product.bias else None, methods.choose(product, product.a.arch)
+    return Matmul(a, b, method, product.out.dtype, bias, replace(tiles, splits=1))
+
+
+def text_of(skeleton: Skeleton, matmul: Matmul) -> str:
+    a, b = (len(kernel.operands) for kernel in (matmul.a, matmul.b))
+    declarations, members = skeleton.chosen(matmul)
+    resident = 2 if skeleton.shared_bytes(matmul) < MOST_SHARED_BYTES // 2 and matmul.tiles.warps <= 8 else 1
+    return f"""{source.definitions((matmul.a, 1), (matmul.b, 1))}
+{source.header("hopper")}
+{source.header("product")}
+{source.header(skeleton.HEADER)}
+namespace qg {{
+
+{declarations}
+
+struct Launch {{
+  hopper::TensorMap a_map, b_map;
+  Result result;
+  Argument a[{a}], b[{b}];
+  Sizes<{a}> a_sizes;
+  Sizes<{b}> b_sizes;
+  ProductSizes sizes;
+}};
+
+}}  // namespace qg
+
+extern "C" __global__ void __launch_bounds__({32 * matmul.tiles.warps + 128}, {resident})
+qgen_matmul(const __grid_constant__ qg::Launch launch) {{
+  const auto& [a_map, b_map, result, a, b, a_sizes, b_sizes, sizes] = launch;
+  qg::Chosen{{a_map, b_map, {members}, result, sizes}}.run();
+}}
+"""

@@ -1,0 +1,153 @@
+// Stands in for hopper.cuh. Copies and products happen at once, so it cannot show a missing fence.
+
+#define QG_ROLLED
+
+extern "C" {
+extern Dim gridDim;
+extern unsigned current, progress, cluster_threads;
+}
+
+namespace qg::hopper {
+
+inline void pause() { __syncthreads(); }  // the machine's own only lets the other threads run
+inline u32 rank() { return current / blockDim.x; }
+
+struct Meeting {
+  u32 waiting, round;
+
+  void of(u32 count) {
+    const u32 mine = round;
+    if (++progress, ++waiting == count) waiting = 0, ++round;
+    while (round == mine) pause();
+  }
+};
+
+struct Block {
+  alignas(1024) u8 memory[SHARED_BYTES];
+  Meeting all, first, warps[32];
+  u32 exchanged[1024][4];
+};
+
+static Block blocks[8];
+static Meeting cluster;
+
+inline void sync_warp() { blocks[rank()].warps[threadIdx.x / 32].of(32); }
+template <int Threads> void sync_first() { blocks[rank()].first.of(Threads); }
+template <bool Publishes = false> void sync_cluster() { cluster.of(cluster_threads); }
+
+template <class T>
+T shuffle(T value, u32 lane) {
+  blocks[rank()].exchanged[threadIdx.x][0] = __builtin_bit_cast(u32, value);
+  sync_warp();
+  value = __builtin_bit_cast(T, blocks[rank()].exchanged[threadIdx.x / 32 * 32 + lane][0]);
+  sync_warp();
+  return value;
+}
+
+#define __syncthreads() hopper::blocks[hopper::rank()].all.of(blockDim.x)
+#define __syncwarp hopper::sync_warp
+#define __shfl_sync(mask, value, lane) hopper::shuffle(value, lane)
+#define __dp4a hopper::dot_of_bytes
+
+inline u32 dot_of_bytes(u32 a, u32 b, u32 sum) {
+  for (int i = 0; i < 32; i += 8) sum += (a >> i & 0xff) * (b >> i & 0xff);
+  return sum;
+}
+
+inline u8* shared_memory() { return blocks[rank()].memory; }
+inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
+inline Unit<16> load_from(u32 block, const void* pointer) { return *reinterpret_cast<Unit<16>*>(&blocks[block].memory[shared_address(pointer)]); }
+inline u32 twice(u32 pair, bool high) { return (pair >> 16 * high & 0xffff) * 0x10001; }
+template <int Count> void give_up_registers() {}
+template <int Count> void take_registers() {}
+
+struct Barrier {
+  u32 address;
+
+  struct State { int bytes; u8 arrivals, pending, parity; };
+
+  State& in(u32 block) const { return reinterpret_cast<State&>(blocks[block].memory[address]); }
+  void initialize(u8 arrivals) const { in(rank()) = {0, arrivals, arrivals, 0}; }
+  void wait(u32 parity) const { while (in(rank()).parity == parity) pause(); }
+  void arrive_expecting(u32 bytes) const { count(rank(), 1, bytes); }
+  void arrive() const { count(rank(), 1, 0); }
+  void arrive_in(u32 block) const { count(block, 1, 0); }
+
+  void count(u32 block, int arrivals, int bytes) const {
+    State& state = in(block);
+    ++progress, state.pending -= arrivals, state.bytes += bytes;
+    if (!state.pending && !state.bytes) state.pending = state.arrivals, state.parity ^= 1;
+  }
+};
+
+struct alignas(64) TensorMap { const u8* start; u64 rows, columns, pitch, box_rows, box_columns, unused[10]; };
+
+inline u32 swizzled(u32 address, u32 width) { return address ^ (address / 128 % (width / 16)) * 16; }
+
+inline void copy_to(u32 block, const TensorMap& map, u32 column, u32 row, u32 to, Barrier done) {
+  for (u32 i = 0; i < map.box_rows * map.box_columns; ++i) {
+    const u64 y = row + i / map.box_columns, x = column + i % map.box_columns;
+    blocks[block].memory[swizzled(to + i, map.box_columns)] = y < map.rows && x < map.columns ? map.start[y * map.pitch + x] : 0;
+  }
+  done.count(block, 0, -int(map.box_rows * map.box_columns));
+}
+
+inline void prefetch(const TensorMap&, u32, u32) {}
+template <class... T> void copy(const T&... what) { copy_to(rank(), what...); }
+template <class... T> void copy_to_both(const T&... what) { copy_to(0, what...), copy_to(1, what...); }
+
+inline u64 descriptor(u32 address) { return address / 16; }
+inline void begin_products() {}
+inline void commit_products() {}
+inline void await_products() { sync_warp(); }
+template <class T> void pin(T&) {}
+
+struct Left { u64 descriptor; u32 pairs[4]; };
+
+// The value of each bit pattern of the format that PTX names so.
+struct Numbers {
+  float of[1 << 16];
+
+  const float* named(const char* name) {
+    const int exponent = *name == 'e' ? name[1] - '0' : *name == 'b' ? 8 : 5, mantissa = *name == 'e' ? 7 - exponent : 15 - exponent;
+    if (!of[1]) for (u32 i = 0; i < 1 << 16; ++i) of[i] = *name == 's' ? (signed char)(i) : widen_float(i, exponent, mantissa);
+    return of;
+  }
+};
+
+template <class Item, class Sum, int Count>
+__attribute__((optimize("O3"), no_sanitize("alignment", "bounds")))
+void multiply(Sum (&d)[Count], const Left& a, u64 b, bool accumulate, const char* types) {
+  static Numbers left_numbers, right_numbers;
+  const float *x = left_numbers.named(types), *y = right_numbers.named(__builtin_strchr(types, '.') + 1);
+  Block& block = blocks[rank()];
+  const auto line = [&](u64 start, u32 row, u32 half) { return block.memory + swizzled(16 * start + 128 * row + 16 * half, 128); };
+  Item left[2][2][16 / sizeof(Item)];
+  if constexpr (sizeof(Item) == 2) __builtin_memcpy(block.exchanged[threadIdx.x], a.pairs, 16), sync_warp();
+  for (u32 i = 0; i < 4; ++i) {
+    if constexpr (sizeof(Item) == 1) __builtin_memcpy(left[i % 2][i / 2], line(a.descriptor, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2), 16);
+    else for (u32 t = 0; t < 4; ++t) __builtin_memcpy(&left[i % 2][i / 2][2 * t], &block.exchanged[threadIdx.x / 4 * 4 + t][i], 4);
+  }
+  if constexpr (sizeof(Item) == 2) sync_warp();
+  for (u32 i = 0; i < Count; ++i) {
+    float sum = 0;
+    for (u32 half = 0; half < 2; ++half) {
+      const Item* right = reinterpret_cast<const Item*>(line(b, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, half));
+      for (u32 k = 0; k < 16 / sizeof(Item); ++k) sum += x[left[i / 2 % 2][half][k]] * y[right[k]];
+    }
+    d[i] = (accumulate ? d[i] : 0) + Sum(sum);
+  }
+}
+
+#define QG_PRODUCT(Name, N, Number, Item, types)                                                                   \
+  struct Name {                                                                                                    \
+    using Sum = Number;                                                                                            \
+    static constexpr int width = N;                                                                                \
+    static void run(Sum (&d)[N / 2], hopper::Left a, u64 b, u32 more) { hopper::multiply<Item>(d, a, b, more, types); } \
+  };
+
+#define QG_FLOAT_PRODUCT(Name, N, types) QG_PRODUCT(Name, N, float, u8, types)
+#define QG_INTEGER_PRODUCT(Name, N, types) QG_PRODUCT(Name, N, int, u8, types)
+#define QG_REGISTER_PRODUCT(Name, N, types) QG_PRODUCT(Name, N, float, u16, types)
+
+}  // namespace qg::hopper
