@@ -1,7 +1,6 @@
 """The peers' matmuls, where they are installed. Operands are put in each one's layout beforehand."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +39,8 @@ def installed(pair: str, a: Matrix) -> dict[str, Peer]:
 
 def quantizing(x: Tensor) -> dict[str, Peer]:
     """From bf16 activations to their product with block FP8 weights."""
-    ops, library = peers.vllm(), peers.optional("deep_gemm")
+    ops: Any = peers.vllm()
+    library: Any = peers.optional("deep_gemm")
 
     def run(b: QuantizedTensor) -> Tensor:
         a = qgen.empty("fp8_group128", x.shape, scale_layout="tma_aligned", device=x.device)
@@ -95,8 +95,11 @@ def _marlin(a: Tensor) -> Peer | None:
     ops, locks = peers.vllm(), torch.zeros(1024, dtype=torch.int32, device=a.device)
 
     def prepare(b: QuantizedTensor) -> tuple[Tensor, Tensor]:
+        # Its own repacking kernel comes as PTX, which an older driver cannot compile.
         n, k = b.shape
-        codes = ops.gptq_marlin_repack((b.codes ^ 0x88).view(torch.int32).T.contiguous(), k, n, 4)
+        nibbles = torch.stack([b.codes & 0xF, b.codes >> 4], -1) ^ 8
+        fragments = nibbles.view(n // 64, 4, 2, 8, k // 16, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5)
+        codes = (fragments[..., 0] | fragments[..., 1] << 4).reshape(k // 16, -1).view(torch.int32)
         return codes, b.scale.T.reshape(-1, 8, 8).mT.reshape(-1, n)
 
     def run(weights: tuple[Tensor, Tensor]) -> Any:
@@ -106,12 +109,4 @@ def _marlin(a: Tensor) -> Peer | None:
             a, None, codes, None, scale, None, None, locks, UINT4_LESS_8, *sizes, False, True, False
         )
 
-    if not ops:
-        return None
-    try:
-        run(prepare(qgen.quantize(a.new_ones(256, a.shape[1]), "int4_group128")))
-        a.sum().item()
-    except torch.AcceleratorError as error:  # it comes as PTX, which an older driver cannot compile
-        warnings.warn(f"Marlin does not run here: {str(error).splitlines()[0]}", stacklevel=1)
-        return None
-    return prepare, run
+    return (prepare, run) if ops else None

@@ -40,7 +40,7 @@ format own = table(
 scheme own_table { dtype = own; granularity = group(32); scale_rule = absmax; scale_format = f16 }
 """
 TOLERANCE = 0.004
-"""Four roundings to bf16, of a code, a scale, their product and the result, give a relative error of 0.0033."""
+"""Of the relative error. Rounding a code, a scale, their product and the result to bf16 gives 0.0033."""
 
 
 @dataclass(frozen=True)
