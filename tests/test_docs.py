@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import qgen
+from qgen.runtime.matmul import tuning
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -15,12 +16,17 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "api.md", "fused.md", "kv.md"])
+@pytest.mark.parametrize("page", ["README.md", "api.md", "fused.md", "kv.md", "matmul.md"])
 def test_python_examples_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}
     exec("\n".join(blocks(page, "python")), names)
     assert qgen.dequantize(names["q"]).isfinite().all()
+
+
+def test_the_tuning_table_opens(tmp_path):
+    (path := tmp_path / "table.json").write_text(*blocks("matmul.md", "json"))
+    assert [entries[16].splits for entries in tuning.read(path).values()] == [2]
 
 
 def test_the_readmes_spec_builds():

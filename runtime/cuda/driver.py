@@ -86,6 +86,10 @@ def tensor_map(address: int, rows: int, columns: int, pitch: int, box: tuple[int
     return room.raw[start : start + 128]
 
 
+def processors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 def resident_clusters(function: c_void_p, threads: int, shared_bytes: int, cluster: int, index: int) -> int:
     """How many clusters of so many blocks the GPU holds at once."""
     count, config = c_int(), _config(cluster, threads, shared_bytes, {CLUSTER_DIMENSION: (cluster, 1, 1)})

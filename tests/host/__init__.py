@@ -82,4 +82,5 @@ def install():
     """From now on the "cuda" backend runs CPU tensors, and only those."""
     driver.load, driver.load_hopper, driver.launcher = _load, _load_hopper, _launcher
     driver.tensor_map, driver.obstacle = _tensor_map, lambda device: None
+    driver.processors = lambda device: 4
     driver.resident_clusters = lambda function, threads, shared_bytes, cluster, index: 4 // cluster

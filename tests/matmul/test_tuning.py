@@ -1,6 +1,7 @@
 """The saved tables of launch shapes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,13 @@ import qgen
 from qgen.bench.matmuls import product_of
 from qgen.cli import main
 from qgen.runtime import plans
+from qgen.runtime.cuda import matmul as cuda
+from qgen.runtime.cuda.matmul import lookup
+from qgen.runtime.devices import arch_of
 from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.tiles import Tiles
-from tests.matmul.test_products import check, operand
-from tests.support import DEVICE
+from tests.matmul.test_products import check, error, operand, values
+from tests.support import DEVICE, HAS_GPU
 
 FORMAT_1 = """{"format": 1, "products": {"int8_token x int8_token, N=40, K=256": {
     "2": {"rows": 16, "columns": 16, "depth": 32, "warps": 4, "stages": 2, "swapped": true, "splits": 3},
@@ -39,6 +43,20 @@ def test_a_saved_table_is_used_by_nearest_rows(path, monkeypatch):
     for rows in (1, 19, 21):
         check(operand("int8_token", rows, 256), operand("int8_token", 40, 256), "triton", 2e-7)
     assert used == [16, 16, 32]
+
+
+@pytest.mark.skipif(HAS_GPU and arch_of(DEVICE) != "sm90", reason="needs an sm90 GPU, or none")
+@pytest.mark.parametrize("known", [True, False])
+def test_a_cuda_entry_is_used_if_there_is_such_a_kernel(path, monkeypatch, known):
+    a, b = operand(torch.float16, 3, 256), operand("nf4", 40, 256)
+    tiles = replace(lookup.TUNABLE[-1], splits=2, depth=128 if known else 32)
+    tuning.save(path, tuning.key_of(product_of(a, b)[0]), 4, tiles)
+    launcher, used = cuda.launcher, []
+    monkeypatch.setattr(
+        cuda, "launcher", lambda product, tiles: used.append(tiles) or launcher(product, tiles)
+    )
+    assert error(qgen.matmul(a, b, backend="cuda", arch="sm90"), values(a) @ values(b).T) < 6e-4
+    assert (used == [tiles]) == known
 
 
 def test_saving_keeps_what_was_there(path):

@@ -110,9 +110,9 @@ def default_tiles(product: Product) -> Tiles:
 
     def cost(tiles: Tiles) -> float:
         resident = _resident(skeleton, kernels[replace(tiles, splits=1)], skeleton.cluster(tiles), device)
-        return skeleton.cost(product, tiles, resident) if resident else math.inf
+        return skeleton.cost(product, tiles, resident, driver.processors(device)) if resident else math.inf
 
-    return min((replace(tiles, splits=count) for tiles in kernels for count in skeleton.SPLITS), key=cost)
+    return min((tiles for tiles in candidates(product) if replace(tiles, splits=1) in kernels), key=cost)
 
 
 def prepare(product: Product) -> Callable[..., None]:

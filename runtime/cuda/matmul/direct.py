@@ -9,7 +9,7 @@ from qgen.runtime.matmul.product import Product
 from qgen.runtime.matmul.tiles import Tiles
 
 HEADER, PERSISTENT, SPLITS, DEPTH, BLOCK_ROWS = "matmul_direct", True, (1,), 128, 128
-LEAST_ROWS = 65
+LEAST_ROWS = 128
 
 
 def _tiles(rows: int, columns: int, stages: int) -> Tiles:
@@ -52,9 +52,11 @@ def grid(product: Product, tiles: Tiles) -> tuple[int, int]:
     return -(-product.rows // tiles.rows), -(-product.n // (2 * tiles.columns))
 
 
-def cost(product: Product, tiles: Tiles, resident: int) -> float:
+def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
     down, across = grid(product, tiles)
-    return -(-down * across // resident) * SHAPES[tiles]
+    # The tall tile slows down where its rows have many scales each.
+    slowed = tiles.rows > 128 and product.k > 4096 and methods.choose(product, product.a.arch).a.group != ALL
+    return -(-down * across // resident) * SHAPES[tiles] * (1.2 if slowed else 1)
 
 
 def boxes(tiles: Tiles) -> tuple[Box, Box]:

@@ -18,7 +18,7 @@ from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.scheme import Variant
 from qgen.runtime.shapes import round_up
 
-HEADER, PERSISTENT, SPLITS, LEAST_ROWS = "matmul_lookup", False, range(1, 9), 1
+HEADER, PERSISTENT, SPLITS, LEAST_ROWS = "matmul_lookup", False, (1, 2, 3, 4, 6), 1
 LEAST_GROUP, LONGEST_GROUP, TABLE_BYTES = 16, 256, 32 << 10
 
 
@@ -27,20 +27,15 @@ def _tiles(rows: int, columns: int, depth: int, stages: int) -> Tiles:
 
 
 SHAPES = {
-    _tiles(16, 128, 128, 5): (0.6, 2.0),
-    _tiles(64, 128, 128, 6): (0.5, 3.0),
-    _tiles(128, 128, 128, 4): (0.75, 4.0),
-    _tiles(128, 256, 128, 3): (1.3, 5.0),
+    _tiles(16, 64, 256, 4): (0.30, 0.33, 3.3),
+    _tiles(16, 128, 256, 3): (0.19, 0.75, 3.8),
+    _tiles(32, 128, 128, 4): (0.07, 0.43, 4.5),
+    _tiles(64, 128, 128, 6): (0.60, 0, 4.6),
+    _tiles(128, 128, 128, 4): (0.86, 0, 5.6),
+    _tiles(128, 256, 128, 3): (1.50, 0, 8.2),
 }
-"""With the microseconds of a step, and of a block's start and end, on an H100."""
-TUNABLE = (
-    *SHAPES,
-    _tiles(16, 64, 256, 4),
-    _tiles(16, 128, 256, 3),
-    _tiles(16, 256, 256, 4),
-    _tiles(32, 128, 128, 4),
-    _tiles(64, 256, 128, 5),
-)
+"""With microseconds on an H100: of a step, more for each block on the multiprocessor, and of the ends."""
+TUNABLE = (*SHAPES, _tiles(16, 128, 128, 5), _tiles(64, 256, 128, 5))
 
 
 def refusal(product: Product) -> str | None:
@@ -84,7 +79,7 @@ def _values(variant: Variant, dtype: torch.dtype) -> torch.Tensor:
 
 def candidates(product: Product) -> list[Tiles]:
     rows = min(128, max(16, product.rows))
-    splits = (1, 2, 3, 4, 6, 7) if product.rows <= 512 else (1, 2)
+    splits = SPLITS if product.rows <= 512 else (1, 2)
     return [
         replace(tiles, splits=n) for tiles in TUNABLE if rows // 2 <= tiles.rows < 2 * rows for n in splits
     ]
@@ -98,9 +93,11 @@ def grid(product: Product, tiles: Tiles) -> tuple[int, int]:
     return -(-product.rows // tiles.rows), -(-product.n // tiles.columns)
 
 
-def cost(product: Product, tiles: Tiles, resident: int) -> float:
-    (down, across), (step, ends) = grid(product, tiles), SHAPES[replace(tiles, splits=1)]
-    return -(-down * across // resident) * (-(-product.k // (tiles.depth * tiles.splits)) * step + ends)
+def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
+    count, (step, shared_step, ends) = math.prod(grid(product, tiles)), SHAPES[replace(tiles, splits=1)]
+    rounds, steps = -(-count // resident), -(-product.k // (tiles.depth * tiles.splits))
+    blocks = max(rounds, -(-count * tiles.splits // processors))
+    return rounds * (steps * step + ends) + blocks * steps * shared_step if tiles.splits <= 4 else math.inf
 
 
 def boxes(tiles: Tiles) -> tuple[Box, Box]:

@@ -60,7 +60,7 @@ class Skeleton(Protocol):
     def grid(self, product: Product, tiles: Tiles) -> tuple[int, int]:
         """The clusters' tiles, down and across."""
 
-    def cost(self, product: Product, tiles: Tiles, resident: int) -> float:
+    def cost(self, product: Product, tiles: Tiles, resident: int, processors: int) -> float:
         """The estimated time, where so many clusters run at once."""
 
     def boxes(self, tiles: Tiles) -> tuple[Box, Box]:
