@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from qgen.catalog import producer, producers
 from qgen.runtime.fused import fused_quantize
 from qgen.runtime.producer import Producer
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.tracing import constant_when_traced
 
 ACTIVATIONS = {"silu": "silu_mul", "gelu": "gelu_mul", "gelu_tanh": "gelu_tanh_mul"}
 
@@ -26,8 +28,8 @@ def rms_norm_quantize(
     Args:
         residual: added to `x` first, and overwritten with that sum.
     """
-    producer = "rms_norm" if residual is None else "add_rms_norm"
-    return fused_quantize(x, producer, scheme, residual=residual, weight=weight, eps=eps, **options)
+    name = "rms_norm" if residual is None else "add_rms_norm"
+    return fused_quantize(x, name, scheme, residual=residual, weight=weight, eps=eps, **options)
 
 
 def layer_norm_quantize(
@@ -41,10 +43,8 @@ def layer_norm_quantize(
     **options: Any,
 ) -> QuantizedTensor:
     """Quantize the LayerNorm of `x` along its last dimension. `residual` is as in `rms_norm_quantize`."""
-    producer = "layer_norm" if residual is None else "add_layer_norm"
-    return fused_quantize(
-        x, producer, scheme, residual=residual, weight=weight, bias=bias, eps=eps, **options
-    )
+    name = "layer_norm" if residual is None else "add_layer_norm"
+    return fused_quantize(x, name, scheme, residual=residual, weight=weight, bias=bias, eps=eps, **options)
 
 
 def gated_quantize(
@@ -53,12 +53,23 @@ def gated_quantize(
     """Quantize `activation(gate) * up`, where `x` is [..., 2d] with the gate first.
 
     Args:
-        activation: "silu", "gelu", "gelu_tanh", or a gated producer from a spec.
+        activation: "silu", "gelu", "gelu_tanh", or any gated producer.
     """
+    return fused_quantize(x, gate_of(activation), scheme, **options)
+
+
+def gate_of(activation: Producer | str) -> Producer | str:
     if isinstance(activation, str) and activation in ACTIVATIONS:
-        activation = ACTIVATIONS[activation]
-    elif not isinstance(activation, Producer) or not activation.gated:
-        raise ValueError(
-            f"activation must be {', '.join(ACTIVATIONS)} or a gated producer, not {activation!r}"
-        )
-    return fused_quantize(x, activation, scheme, **options)
+        return ACTIVATIONS[activation]
+    if (
+        activation.gated
+        if isinstance(activation, Producer)
+        else isinstance(activation, str) and _is_gate(activation)
+    ):
+        return activation
+    raise ValueError(f"activation must be {', '.join(ACTIVATIONS)} or a gated producer, not {activation!r}")
+
+
+@constant_when_traced
+def _is_gate(name: str) -> bool:
+    return name in producers() and producer(name).gated

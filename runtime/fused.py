@@ -9,12 +9,13 @@ from torch.compiler import is_compiling
 
 from qgen.dsl.levels import COLUMN, ELEMENT
 from qgen.dsl.program import Input
-from qgen.runtime import calls, graph_ops, plans
+from qgen.runtime import calls, graph_ops, plans, shapes
 from qgen.runtime import given as given_values
 from qgen.runtime.calls import Call
+from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.given import Convert, Given, present
-from qgen.runtime.job import Operand, Plain, Produced, Quantized
+from qgen.runtime.job import Job, Operand, Plain, Produced, Quantized
 from qgen.runtime.producer import Producer, resolve_producer
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.storage import allocator, check_tensor
@@ -49,6 +50,28 @@ def fused_quantize(
         call = producing(x, resolve_producer(producer), scheme, scale_layout, arch, out, given)
         plan = plans.keep(key, _plan(call, x.shape, scale_layout, backend, given))
     return plan(x, out, given)  # type: ignore[no-any-return]
+
+
+def produce(x: torch.Tensor, producer: Producer | str, backend: str | None, arch: str | None) -> torch.Tensor:
+    """The values of a gated producer that needs no other input, unquantized."""
+    parts = _split(x, True)
+    out, key = x.new_empty(parts[0].shape), ("produce", producer, backend, arch, plans.describe(x))
+    run = plans.find(key) or plans.keep(
+        key, plans.prepare(gating(x, resolve_producer(producer), arch), backend)
+    )
+    run([*parts, out])
+    return out
+
+
+def gating(x: torch.Tensor, producer: Producer, arch: str | None) -> Job:
+    if producer.statistics or any(declared.default is None for declared in producer.inputs[2:]):
+        raise ValueError(f"without a scheme, {producer} must need no statistic and no input but gate and up")
+    parts = _split(x, True)
+    source = Produced(producer, dict(zip(producer.names, map(calls.plain, parts), strict=False)), {})
+    sink = calls.plain(torch.empty(parts[0].shape, dtype=x.dtype, device="meta"))
+    return Job(
+        shapes.matrices_of(parts[0].shape), x.dtype, source, sink, {}, x.device, arch or arch_of(x.device)
+    )
 
 
 def producing(

@@ -75,7 +75,7 @@ class Computed:
 class Routing:
     """How rows are found or masked on the device. The job's routings say what each kind means."""
 
-    kind: Literal["valid rows", "slots", "block table", "members"]
+    kind: Literal["valid rows", "slots", "block table", "members", "gathered"]
     indices: tuple[int, ...]
     """The operands that it reads."""
     routed: tuple[int, ...] = ()

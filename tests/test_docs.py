@@ -16,7 +16,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "api.md", "fused.md", "kv.md", "matmul.md"])
+@pytest.mark.parametrize("page", ["README.md", "api.md", "fused.md", "kv.md", "matmul.md", "experts.md"])
 def test_python_examples_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}

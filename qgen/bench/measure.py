@@ -38,6 +38,7 @@ class Result:
     """Likewise, of a matmul: relative to a float64 product."""
     default: str | None = None
     """The backend that runs when none is named, if that depends on the case."""
+    temporary_bytes: dict[str, int] = field(default_factory=dict)
 
 
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:

@@ -38,10 +38,7 @@ def overheads(case: Case, device: torch.device) -> Overheads:
         torch.cuda.synchronize()
         first = time.perf_counter() - start
 
-    torch.cuda.reset_peak_memory_stats()
-    q = call(x)
-    temporary = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del q
+    temporary = timing.temporary_bytes(functools.partial(call, x))
 
     eager = {
         library: peer

@@ -36,6 +36,10 @@ def sglang(module: str) -> Any:
     return optional(f"sglang.srt.layers.quantization.{module}")
 
 
+def sglang_experts() -> Any:
+    return getattr(optional("sglang.srt.layers.moe.fused_moe_triton.fused_moe"), "fused_experts_impl", None)
+
+
 def installed(case: str) -> dict[str, Peer]:
     """The peers of a case, by library."""
     libraries = {"vLLM": _vllm(), "sglang": _sglang(), "torch.compile": _compiled(), "torchao": _torchao()}

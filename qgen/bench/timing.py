@@ -64,6 +64,13 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+def temporary_bytes(call: Callable[[], Any]) -> int:
+    """The most that a call holds beside its result."""
+    torch.cuda.reset_peak_memory_stats()
+    _kept = call()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
 def host_time(call: Callable[[], Any], calls: int = 200, batches: int = 25) -> float:
     """Microseconds that an eager call keeps the CPU: the median over batches too short to fill the queue."""
     times = []

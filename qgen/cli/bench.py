@@ -4,17 +4,19 @@ import argparse
 import dataclasses
 import json
 import statistics
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from qgen.bench import cases, matmuls
+from qgen.bench import cases, experts, matmuls
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
 from qgen.cli.output import progress, say, table
 from qgen.runtime.layouts import LAYOUTS
 
-OURS = ("cuda", "triton")
+OURS = ("cuda", "triton", "qgen")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--suite",
         action="append",
-        choices=[*cases.SUITES, "matmul", "overheads"],
+        choices=[*cases.SUITES, "matmul", "moe", "overheads"],
         help="a fixed set of cases; with no schemes the default is peers",
     )
     parser.add_argument("--rows", type=positive, nargs="+", default=cases.LARGE, help="for the named schemes")
@@ -43,19 +45,18 @@ def run(args: argparse.Namespace) -> int:
     wanted += [case for suite in suites if suite in cases.SUITES for case in cases.SUITES[suite]()]
     first_calls = [case for case in cases.peers() if case.shape[0] == 4096] if "overheads" in suites else []
 
-    products = matmuls.cases() if "matmul" in suites else []
+    work: list[tuple[Callable[..., Result], Any]] = [(measure, case) for case in wanted]
+    for name, suite in (("matmul", matmuls), ("moe", experts)):
+        work += [(suite.measure, case) for case in suite.cases() if name in suites]
 
     costs, results = [], []
-    with torch.cuda.device(device), progress(len(first_calls) + len(wanted) + len(products)) as advance:
+    with torch.cuda.device(device), progress(len(first_calls) + len(work)) as advance:
         for case in first_calls:  # before anything else compiles them
             costs.append(overheads(case, device))
             advance(case.label, 1)
-        for case in wanted:
-            results.append(measure(case, device, with_peers=not args.no_peers))
+        for timed, case in work:
+            results.append(timed(case, device, with_peers=not args.no_peers))
             advance(case.label, 1)
-        for product in products:
-            results.append(matmuls.measure(product, device, with_peers=not args.no_peers))
-            advance(product.label, 1)
 
     if args.json:
         found = {"results": results, "overheads": costs}
@@ -76,7 +77,7 @@ def print_times(results: list[Result]) -> None:
         if (time := result.microseconds.get(name)) is None:
             return ""
         return (
-            "*" * (name == result.default)
+            "*" * (name == result.default != "qgen")
             + f"{time:.2f}"
             + (f" ({result.limit / time:.0%})" if result.limit and name in OURS else "")
         )

@@ -57,7 +57,7 @@ def apply_w8a8_block_fp8_linear(
     if input_scale is not None:
         raise ValueError("input_scale must be None: block-scaled layers quantize their input dynamically")
     rows, columns = integer_pair(block_size, "block_size")
-    weights = _wrap(_blocks("fp8", rows, columns), weight, weight_scale, "weight", "weight_scale")
+    weights = wrap(blocks_of("fp8", rows, columns), weight, weight_scale, "weight", "weight_scale")
     product = matmul(quantize(input, sized("sglang_fp8_group", columns)), weights, None, input.dtype)
     return product if bias is None else (product + bias).to(input.dtype)
 
@@ -107,8 +107,8 @@ def cutlass_scaled_mm(
         and scale_b.numel() > 1
         and (depth > 128 or not in_rows)
     ):
-        first = _wrap(f"{family}_group128", rows, scale_a, "a", "scale_a")
-        second = _wrap(f"{family}_block128", b.T, scale_b.T, "b", "scale_b")
+        first = wrap(f"{family}_group128", rows, scale_a, "a", "scale_a")
+        second = wrap(f"{family}_block128", b.T, scale_b.T, "b", "scale_b")
     else:
         first, second = (
             _by_rows(family, rows, scale_a, "a", "scale_a"),
@@ -160,7 +160,7 @@ def _family(a: Tensor, b: Tensor) -> str:
     return "int8" if a.dtype == torch.int8 else "fp8"
 
 
-def _blocks(family: str, rows: int, columns: int) -> str:
+def blocks_of(family: str, rows: int, columns: int) -> str:
     return (
         f"{family}_block128" if (rows, columns) == (128, 128) else f"{family}(level=block({rows}, {columns}))"
     )
@@ -176,18 +176,18 @@ def _by_blocks(
     dtype: torch.dtype,
 ) -> Tensor:
     rows, columns = integer_pair(block_size, "block_size")
-    first = _wrap(sized(f"{family}_group", columns), a, a_scale, "A", "As")
-    return matmul(first, _wrap(_blocks(family, rows, columns), b, b_scale, "B", "Bs"), None, dtype)
+    first = wrap(sized(f"{family}_group", columns), a, a_scale, "A", "As")
+    return matmul(first, wrap(blocks_of(family, rows, columns), b, b_scale, "B", "Bs"), None, dtype)
 
 
 def _by_rows(family: str, codes: Tensor, scale: Tensor, name: str, scale_name: str) -> QuantizedTensor:
     check_tensor(scale, scale_name)
     if scale.numel() == 1:
-        return _wrap(f"{family}_tensor", codes, scale.reshape(1), name, scale_name)
-    return _wrap(f"{family}_token", codes, scale.reshape(-1, 1), name, scale_name)
+        return wrap(f"{family}_tensor", codes, scale.reshape(1), name, scale_name)
+    return wrap(f"{family}_token", codes, scale.reshape(-1, 1), name, scale_name)
 
 
-def _wrap(scheme: str, codes: Tensor, scale: Tensor, name: str, scale_name: str) -> QuantizedTensor:
+def wrap(scheme: str, codes: Tensor, scale: Tensor, name: str, scale_name: str) -> QuantizedTensor:
     check_tensor(codes, name)
     try:
         return QuantizedTensor(scheme, codes.shape, codes=codes, scale=scale)

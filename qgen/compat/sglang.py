@@ -38,6 +38,7 @@ from qgen.compat._matmul import (
     w8a8_block_fp8_matmul,
     w8a8_block_int8_matmul,
 )
+from qgen.compat._moe import fused_experts
 from qgen.fnuz import halve_codes
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.ops import dequantize, quantize, requantize
@@ -55,6 +56,7 @@ __all__ = [
     "fp8_dtype",
     "fp8_max",
     "fp8_min",
+    "fused_experts",
     "input_to_float8",
     "is_fp8_fnuz",
     "normalize_e4m3fn_to_e4m3fnuz",

@@ -8,11 +8,9 @@ from torch.compiler import is_compiling
 
 from qgen.runtime import backends, calls, graph_ops, plans
 from qgen.runtime.cuda import matmul as cuda
-from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.matmul import product as products
 from qgen.runtime.matmul import reference, tuning
 from qgen.runtime.matmul.product import Matrix, Product
-from qgen.runtime.storage import check_tensor
 
 Multiply = Callable[[Matrix, Matrix, Tensor | None, Tensor | None, Tensor], None]
 """Takes a, b, the bias, the sums of codes, and the tensor to fill."""
@@ -41,20 +39,7 @@ def matmul(
         backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
         arch: multiply as this architecture would, without the formats that it lacks.
     """
-    shape = products.result_shape(a, b)
-    if out is None:
-        out_dtype = out_dtype or (a.dtype if isinstance(a, Tensor) else torch.bfloat16)
-        check_value_dtype(out_dtype, "out_dtype")
-        out = torch.empty(shape, dtype=out_dtype, device=a.device)
-    else:
-        check_tensor(out, "out")
-        check_value_dtype(out.dtype, "out")
-        if out.shape != shape or out.device != a.device:
-            raise ValueError(
-                f"out must have shape {list(shape)} on {a.device}, not {list(out.shape)} on {out.device}"
-            )
-        if out_dtype is not None and out.dtype != out_dtype:
-            raise TypeError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")
+    out = products.result(a, products.result_shape(a, b), out_dtype, out)
     if is_compiling():
         read = {"a": a, "b": b, "bias": bias, "code_sums": code_sums}
         graph_ops.call(

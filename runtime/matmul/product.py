@@ -18,6 +18,18 @@ Matrix = Tensor | QuantizedTensor
 
 
 @dataclass(frozen=True)
+class Grouping:
+    """Each group of a's rows has its own matrix of b."""
+
+    masked: bool
+    """The groups are a's matrices, rather than runs of its rows."""
+    count_size: int
+    gathers: bool
+    scatters: bool
+    weighs: bool
+
+
+@dataclass(frozen=True)
 class Product:
     """`a @ b.T`. Each operand is the job that would dequantize it."""
 
@@ -27,6 +39,23 @@ class Product:
     bias: Plain | None
     sums: Operand | None
     batch_invariant: bool
+    grouping: Grouping | None = None
+    grouped_rows: int = 0
+    """Of all groups, or of each masked one."""
+
+    @property
+    def group_rows(self) -> int:
+        """The rows that meet one matrix of b, on average."""
+        if self.grouping is None:
+            return self.rows
+        return self.grouped_rows if self.grouping.masked else -(-self.grouped_rows // self.b.size[0])
+
+    def most_blocks(self, height: int) -> int:
+        """That the groups can be cut into, with the rows after them."""
+        rows, groups = self.grouped_rows, self.b.size[0]
+        if self.grouping and self.grouping.masked:
+            return groups * -(-rows // height)
+        return min(rows, (rows + (groups + 1) * (height - 1)) // height)
 
     @property
     def rows(self) -> int:
@@ -54,22 +83,45 @@ def name_of(x: Matrix) -> str:
     return f"{x.scheme if isinstance(x, QuantizedTensor) else x.dtype} {list(x.shape)}"
 
 
-def result_shape(a: Matrix, b: Matrix) -> tuple[int, ...]:
+def check_operands(a: Matrix, b: Matrix) -> None:
     for x, argument in ((a, "a"), (b, "b")):
         if not isinstance(x, QuantizedTensor):
             check_tensor(x, argument)
             check_value_dtype(x.dtype, argument)
+
+
+def mismatch(a: Matrix, b: Matrix) -> str:
+    if a.shape[-1] != b.shape[-1]:
+        return "their last dimensions differ"
+    return f"a is on {a.device} and b on {b.device}" if a.device != b.device else ""
+
+
+def result_shape(a: Matrix, b: Matrix) -> tuple[int, ...]:
+    check_operands(a, b)
     if len(a.shape) < 1 or len(b.shape) < 2:
         reason = "a must be [..., K] and b [..., N, K]"
-    elif a.shape[-1] != b.shape[-1]:
-        reason = "their last dimensions differ"
     elif len(b.shape) > 2 and a.shape[:-2] != b.shape[:-2]:
         reason = "b must be one matrix, or have the leading dimensions of a"
-    elif a.device != b.device:
-        reason = f"a is on {a.device} and b on {b.device}"
-    else:
+    elif not (reason := mismatch(a, b)):
         return (*a.shape[:-1], b.shape[-2])
     raise ValueError(f"cannot multiply a, {name_of(a)}, by b, {name_of(b)}: {reason}")
+
+
+def result(a: Matrix, shape: tuple[int, ...], dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
+    """A new tensor, or the caller's once it is checked."""
+    if out is None:
+        dtype = dtype or (a.dtype if isinstance(a, Tensor) else torch.bfloat16)
+        check_value_dtype(dtype, "out_dtype")
+        return torch.empty(shape, dtype=dtype, device=a.device)
+    check_tensor(out, "out")
+    check_value_dtype(out.dtype, "out")
+    if out.shape != shape or out.device != a.device:
+        raise ValueError(
+            f"out must have shape {list(shape)} on {a.device}, not {list(out.shape)} on {out.device}"
+        )
+    if dtype is not None and out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but out_dtype is {dtype}")
+    return out
 
 
 def describe(

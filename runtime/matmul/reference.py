@@ -10,20 +10,20 @@ from qgen.runtime.tensor import QuantizedTensor, assemble
 
 @torch.no_grad()
 def multiply(a: Matrix, b: Matrix, bias: Tensor | None, sums: Tensor | None, out: Tensor) -> None:
-    exact = _values(a) @ _values(b).mT
+    exact = values(a) @ values(b).mT
     if sums is not None and a.shape[-1]:
         assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
         exact += _of_code(a, 0) * (_of_code(b, 1).flatten() * (sums - b.codes.sum(1)))
     out.copy_(exact if bias is None else exact + bias)
 
 
-def _values(x: Matrix) -> Tensor:
+def values(x: Matrix) -> Tensor:
     return (x if isinstance(x, Tensor) else dequantize(x, backend="torch")).double()
 
 
 def _of_code(q: QuantizedTensor, code: int) -> Tensor:
     """What one code means in each row."""
     shape = torch.Size((*q.shape[:-1], 1))
-    return _values(
+    return values(
         assemble(q._key, q._names, [q.codes.new_full(shape, code), *q._parts[1:]], shape, q.scale_layout)
     )

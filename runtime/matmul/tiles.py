@@ -69,6 +69,13 @@ def defaults(kind: str, arch: str | None) -> dict[int, Tiles]:
     return DEFAULTS[kind] if roomy or len(DEFAULTS[kind]) == 1 else SMALL_SHARED_MEMORY
 
 
+def for_groups(table: dict[int, Tiles]) -> dict[int, Tiles]:
+    """By the mean rows of a group. Many groups fill the GPU without narrow tiles or a split of K."""
+    large = table[0]
+    middle = replace(large, rows=64, warps=large.warps if large.swapped else 4)
+    return {16: table[16], 96: middle, 0: large} if 16 in table else table
+
+
 def for_rows(table: dict[int, Tiles], rows: int) -> Tiles:
     return next(tiles for most, tiles in table.items() if rows <= most or not most)
 

@@ -15,7 +15,7 @@ from triton.compiler import ASTSource
 from qgen.runtime.devices import arch_of, capability, dependent_launch
 from qgen.runtime.dtypes import SIGNED
 from qgen.runtime.job import Operand
-from qgen.runtime.kernel import Kernel, Storage
+from qgen.runtime.kernel import Kernel, Routing, Storage
 from qgen.runtime.matmul import method as methods
 from qgen.runtime.matmul import tiles as tilings
 from qgen.runtime.matmul import tuning
@@ -24,6 +24,7 @@ from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.schedule import schedule
 from qgen.runtime.triton import compiler, shapes
 from qgen.runtime.triton.backend import interpreting
+from qgen.runtime.triton.device.grouped import multiply_groups
 from qgen.runtime.triton.device.matmul import multiply
 from qgen.runtime.triton.matmul_plan import Matmul, is_direct, matmul_plan
 
@@ -53,7 +54,28 @@ class Layout:
     def can_split(self) -> bool:
         """Sums of codes that the kernel finds do not travel with the parts."""
         finds_sums = (self.method.a.corrects or self.method.b.corrects) and not self.product.sums
-        return not self.product.batch_invariant and (self.method.promotes or not finds_sums)
+        whole = self.product.batch_invariant or self.product.grouping
+        return not whole and (self.method.promotes or not finds_sums)
+
+    def defaults(self, arch: str | None) -> dict[int, Tiles]:
+        table = tilings.defaults(self.kind, arch)
+        return tilings.for_groups(table) if self.product.grouping else table
+
+    def sides(self, a: Matrix, b: Matrix) -> list[tuple[Any, ...]]:
+        each = zip((a, b), self.kernels, self.strides, (self.rows, self.product.n), strict=True)
+        return [
+            (tuple(map(_pointer, [x] if isinstance(x, Tensor) else x._parts, kernel.operands)), strides, rows)
+            for x, kernel, strides, rows in each
+        ]
+
+    def result(
+        self, out: Tensor, bias: Tensor | None = None, sums: Tensor | None = None, parts: Tensor | None = None
+    ) -> tuple[Any, ...]:
+        product, present = self.product, (out if each is None else each for each in (out, bias, sums, parts))
+        own = [_pointer(each, each.element_size()) for each in present]
+        bias_stride = product.bias.values.strides[2] if product.bias else 0
+        sums_stride = product.sums.strides[0] if product.sums else 0
+        return own[0], self.out_strides, (own[1], bias_stride), (own[2], sums_stride), own[3]
 
     def matmul(self, tiles: Tiles, stage: str) -> Matmul:
         product, out = self.product, self.product.out.values
@@ -70,6 +92,7 @@ class Layout:
             aligned,
             product.bias.dtype if product.bias else None,
             sums,
+            product.grouping,
         )
 
 
@@ -82,7 +105,9 @@ def lay_out(product: Product, runs_on: str | None) -> Layout:
         a = _strides(plans[0].operands[: len(a)])
         matrices, rows, matrix, row = 1, product.rows, 0, product.out_row_stride
     first, second = (_reader(planned.passes[0].kernel) for planned in plans)
-    if max(rows, product.n, product.k) >= 1 << 30:
+    if product.grouping and product.grouping.gathers:
+        first = replace(first, routing=Routing("gathered", ()))
+    if max(rows, product.grouped_rows, product.n, product.k) >= 1 << 30:
         raise ValueError("matmul takes dimensions below 2^30")
     return Layout(
         product,
@@ -108,7 +133,7 @@ def prepare(product: Product) -> Callable[..., None]:
     """The kernels for every number of rows are compiled at once, so that a new one causes no compile."""
     runs_on = None if interpreting() else arch_of(product.a.device)
     layout = lay_out(product, runs_on)
-    table, tuned = tilings.defaults(layout.kind, runs_on), tuning.tuned(product, "triton")
+    table, tuned = layout.defaults(runs_on), tuning.tuned(product, "triton")
     if product.batch_invariant:
         return launcher(layout, tilings.for_rows(table, tilings.INVARIANT_ROWS))
     if runs_on:
@@ -137,7 +162,7 @@ def compile_for(product: Product, tiles: Tiles | None = None) -> list[Any]:
     layout = lay_out(product, arch)
     return [
         _compiled(layout.matmul(tilings.fitted(each, layout.method), stage), arch, capability(arch) >= 90)
-        for each in ([tiles] if tiles else tilings.defaults(layout.kind, arch).values())
+        for each in ([tiles] if tiles else layout.defaults(arch).values())
         for stage in _stages(layout, each)
     ]
 
@@ -147,44 +172,38 @@ def launcher(layout: Layout, tiles: Tiles) -> Callable[..., None]:
     blocks = layout.matrices * -(-layout.rows // tiles.rows) * -(-product.n // tiles.columns)
     splits = tilings.split_count(tiles, blocks, product.k) if layout.can_split else 1
     stages = [("whole", blocks)] if splits == 1 else [("split", blocks * splits), ("join", blocks)]
-    launches = [_launch(layout.matmul(tiles, stage), count, device) for stage, count in stages]
-    pointer = _as_integers if interpreting() else lambda tensor, _: tensor.data_ptr()
-    sides = list(zip(layout.kernels, layout.strides, (layout.rows, product.n), strict=True))
-    bias_stride = product.bias.values.strides[2] if product.bias else 0
-    sums_stride, room = (
-        product.sums.strides[0] if product.sums else 0,
-        blocks * splits * tiles.rows * tiles.columns,
-    )
+    launches = [launch_of(layout.matmul(tiles, stage), count, device) for stage, count in stages]
+    room = blocks * splits * tiles.rows * tiles.columns
 
     def run(a: Matrix, b: Matrix, bias: Tensor | None, sums: Tensor | None, out: Tensor) -> None:
-        parts = out if splits == 1 else torch.empty(room, dtype=torch.int32, device=device)
-        pair = [
-            (tuple(map(pointer, [x] if isinstance(x, Tensor) else x._parts, kernel.operands)), strides, rows)
-            for x, (kernel, strides, rows) in zip((a, b), sides, strict=True)
-        ]
-        own = [
-            pointer(each, each.element_size())
-            for each in (out, out if bias is None else bias, out if sums is None else sums, parts)
-        ]
-        result = own[0], layout.out_strides, (own[1], bias_stride), (own[2], sums_stride), own[3]
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        parts = None if splits == 1 else torch.empty(room, dtype=torch.int32, device=device)
+        pair, result = (
+            layout.sides(a, b)[:: -1 if tiles.swapped else 1],
+            layout.result(out, bias, sums, parts),
+        )
+        with on(device):
             for launch in launches:
-                launch(*pair[:: -1 if tiles.swapped else 1], result, product.k, splits)
+                launch(*pair, result, product.k, splits)
 
     return run
 
 
-def _as_integers(tensor: Tensor, itemsize: int) -> Tensor:
+def on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _pointer(tensor: Tensor, itemsize: int) -> Any:
+    if tensor.is_cuda and not interpreting():
+        return tensor.data_ptr()
     return tensor.detach().as_strided((1,), (1,)).view(SIGNED[itemsize])
 
 
-def _launch(matmul: Matmul, blocks: int, device: torch.device) -> Callable[..., None]:
+def launch_of(matmul: Matmul, blocks: int, device: torch.device) -> Callable[..., None]:
     if interpreting():
         import numpy as np
 
-        return np.errstate(all="ignore")(
-            functools.partial(multiply[(blocks,)], **_constants(matmul, None, False))
-        )
+        run = (multiply_groups if matmul.grouping else multiply)[(blocks,)]
+        return np.errstate(all="ignore")(functools.partial(run, **_constants(matmul, None, False)))
     launch = _loaded(matmul, device)[blocks, 1, 1]
     return lambda *arguments: launch(*arguments, None, None, None)
 
@@ -215,7 +234,9 @@ def _compiled(matmul: Matmul, arch: str, overlaps: bool, device_index: int | Non
     fixed, tiles, size = _constants(matmul, arch, overlaps), matmul.tiles, matmul.out_dtype.itemsize
     signature: dict[str, Any] = {}
     multiples: dict[tuple[int, ...], int] = {(2, 4): 16}
-    for place, (name, kernel) in enumerate(zip(("left", "right"), _left_then_right(matmul), strict=True)):
+    skeleton = multiply_groups if matmul.grouping else multiply
+    kernels = (matmul.a, matmul.b) if matmul.grouping else _left_then_right(matmul)
+    for place, (name, kernel) in enumerate(zip(skeleton.arg_names, kernels, strict=False)):
         signature[name] = (*compiler.signature_of(kernel)[:2], "i32")
         known = compiler.multiples_of(kernel)
         multiples |= {(place, *path): n for path, n in known.items() if len(path) > 1}
@@ -225,12 +246,15 @@ def _compiled(matmul: Matmul, arch: str, overlaps: bool, device_index: int | Non
             (2, 0): 16,
             (2, 1, 0): 16 // size,
             (2, 1, 1): 16 // size,
-            (0 if tiles.swapped else 1, 2): 16,
+            (0 if tiles.swapped and not matmul.grouping else 1, 2): 16,
         }
     bias = matmul.bias_dtype.itemsize if matmul.bias_dtype else 1
     vectors = [(f"*i{8 * (itemsize or 1)}", "i64") for itemsize in (bias, matmul.sums_size)]
     signature["result"] = f"*i{8 * size}", ("i64",) * 3, *vectors, "*i32"
-    signature |= {"k": "i32", "splits": "i32"} | dict.fromkeys(fixed, "constexpr")
+    signature |= {"k": "i32"} | (
+        {"routes": (*["*i32"] * 3, "*fp32")} if matmul.grouping else {"splits": "i32"}
+    )
+    signature |= dict.fromkeys(fixed, "constexpr")
     hints = {path: [["tt.divisibility", n]] for path, n in multiples.items() if n > 1}
     options = compiler.options(0, arch, overlaps) | {"num_warps": tiles.warps, "num_stages": tiles.stages}
-    return triton.compile(ASTSource(multiply, signature, fixed, hints), compiler.target_of(arch), options)
+    return triton.compile(ASTSource(skeleton, signature, fixed, hints), compiler.target_of(arch), options)

@@ -1,6 +1,6 @@
 """A product and its tiles as the compile-time facts that the matmul skeleton reads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from qgen.runtime.devices import capability
 from qgen.runtime.dtypes import VALUE_FORMATS
 from qgen.runtime.kernel import Kernel, Storage
 from qgen.runtime.matmul.method import E4M3, E4M3_FNUZ, E5M2, INT8, Method, Side, holds_as_is, unit_code
+from qgen.runtime.matmul.product import Grouping
 from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.tiling import Axis, Tiling, ceil_log2
 from qgen.runtime.triton.device.static import Static
@@ -47,6 +48,7 @@ class Matmul:
     bias_dtype: torch.dtype | None
     sums_size: int
     """That of an item of the given sums; 0 without them."""
+    grouping: Grouping | None
 
 
 def is_direct(kernel: Kernel, side: Side) -> bool:
@@ -65,6 +67,7 @@ def matmul_plan(matmul: Matmul, runs_on: str | None, dependent_launch: bool) -> 
     b = _side(matmul.b, method.b, tiles.columns, tiles.depth, tiles.swapped, runs_on)
     out = VALUE_FORMATS[matmul.out_dtype]
     return Static(
+        **(asdict(matmul.grouping) if matmul.grouping else {}),
         left=b if tiles.swapped else a,
         right=a if tiles.swapped else b,
         swapped=tiles.swapped,

@@ -3,7 +3,6 @@
 import torch
 
 import qgen
-from qgen.runtime.matmul import tiles
 from qgen.runtime.matmul.product import describe
 from qgen.runtime.triton import matmul
 from tests.runtime.serving_jobs import meta
@@ -26,8 +25,9 @@ def report(arch):
             for name in pair
         )
         product = describe(a, b, meta(512), None, meta(512, 512, dtype=torch.float16), arch, place > 0)
-        largest = tiles.defaults(matmul.lay_out(product, arch).kind, arch)[0]
-        for kernel in matmul.compile_for(product, largest):
+        table = matmul.lay_out(product, arch).defaults(arch)
+        largest, split = table[0], [] if place else matmul.compile_for(product, table[16])
+        for kernel in matmul.compile_for(product, largest) + split:
             print(
                 ",".join(map(str, pair)), kernel.metadata.shared, "block_scale." in kernel.asm.get("ptx", "")
             )

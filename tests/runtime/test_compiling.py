@@ -77,6 +77,17 @@ def test_producers_and_routings_compile_for_every_target(arch):
     assert output(python(code)) == str({b"\x7fELF"}) + "\n"
 
 
+def shared_memory(arch):
+    return {"sm80": 163, "sm90": 227, "sm100": 227, "gfx942": 64, "gfx950": 160}.get(arch, 99) * 1024
+
+
+@needs_compilers
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_expert_layer_compiles_for_every_target_within_its_shared_memory(arch):
+    sizes = output(python(f"from tests.experts.compiling import report; report({arch!r})")).split()
+    assert len(sizes) == 5 and max(map(int, sizes)) <= shared_memory(arch)
+
+
 @needs_compilers
 @pytest.mark.parametrize("arch", TARGETS)
 def test_each_kind_of_matmul_compiles_for_every_target_within_its_shared_memory(arch):
@@ -86,8 +97,7 @@ def test_each_kind_of_matmul_compiles_for_every_target_within_its_shared_memory(
         report({arch!r})
     """
     lines = [line.split() for line in output(python(code)).splitlines()]
-    room = {"sm80": 163, "sm90": 227, "sm100": 227, "gfx942": 64, "gfx950": 160}.get(arch, 99) * 1024
-    assert len(lines) > 7 and all(int(shared) <= room for _, shared, _ in lines)
+    assert len(lines) > 7 and all(int(shared) <= shared_memory(arch) for _, shared, _ in lines)
     native = {pair for pair, _, block_scaled in lines if block_scaled == "True"}
     assert native == ({"mxfp8,mxfp8", "nvfp4,nvfp4"} if arch in ("sm100", "sm120") else set())
 

@@ -13,7 +13,7 @@ QG_FN u32 among(u32 i, u64 a, u64 b, u64 c, u64 d) { return u16((i < 8 ? i < 4 ?
 
 // `Codes` has the 16 values in `Format`, the `group` that shares a scale, and the fields of b as three functions:
 // a group's `scale` and `offset`, and the `factor` that spans K and is left to the sums.
-template <class B, class Codes, class Product, class Format, class Out, class Bias, int Groups, int Depth, int Stages>
+template <class B, class Codes, class Product, class Format, class Out, class Bias, int Groups, int Depth, int Stages, bool Grouped>
 struct LookupMatmul {
   static constexpr u32 rows = Product::width, columns = 64 * Groups, multipliers = 128 * Groups, scalers = 96;
   static constexpr bool is_crowded = Groups == 4 && rows == 128;  // it starts with 96 registers a thread
@@ -31,7 +31,7 @@ struct LookupMatmul {
   const Result& result;
   const ProductSizes& sizes;
 
-  struct Work { u32 first_row, first_column, split, start, end; };
+  struct Work { u32 first_row, end_row, first_column, split, start, end; };
 
   // Each lane has a copy in its own bank.
   static QG_FN void fill_table() {
@@ -50,7 +50,7 @@ struct LookupMatmul {
     QG_ROLLED for (u32 k = work.start; k < work.end; k += Depth, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       ring.full().arrive_expecting(copied_bytes);
-      hopper::copy(b_map, k / 2, work.first_column, ring.data() + a_bytes, ring.full());
+      hopper::copy(b_map, k / 2, b.matrix * sizes.n + work.first_column, ring.data() + a_bytes, ring.full());
       QG_UNROLL for (u32 i = 0; i < Depth / 64; ++i) {
         hopper::copy(a_map, 2 * k + 128 * i, work.first_row, ring.data() + i * rows * 128, ring.full());
       }
@@ -114,14 +114,14 @@ struct LookupMatmul {
   }
 
   // A thread takes four columns of every eighth row, and the cluster's blocks take turns.
-  QG_FN void finish(const float (&sums)[rows / 2], const Work& work) const {
+  QG_FN void finish(const float (&sums)[rows / 2], const Work& work, bool present) const {
     float* shared = reinterpret_cast<float*>(hopper::shared_memory());
     QG_UNROLL for (u32 i = 0; i < rows / 2; ++i) shared[(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) * sum_pitch + own_row() + i / 2 % 2 * 8] = sums[i];
     const u32 own = threadIdx.x % (columns / 4) * 4, column = work.first_column + own;
     float factors[4], biases[4];
     QG_UNROLL for (u32 i = 0; i < 4; ++i) factors[i] = Codes::factor(b, column + i, 0), biases[i] = result.template bias_at<Bias>(column + i, sizes.n);
     hopper::sync_cluster<true>();
-    const u32 height = column < sizes.n ? ::min(sizes.m - work.first_row, rows) : 0;
+    const u32 height = column < sizes.n ? ::min(work.end_row - work.first_row, rows) : 0;
     for (u32 row = threadIdx.x / (columns / 4) + 8 * work.split; row < height; row += 8 * sizes.splits) {
       float totals[4] = {};
       for (u32 block = 0; block < sizes.splits; ++block) {
@@ -129,30 +129,43 @@ struct LookupMatmul {
         QG_UNROLL for (u32 i = 0; i < 4; ++i) totals[i] += from_bits(part.at[i]);
       }
       QG_UNROLL for (u32 i = 0; i < 4; ++i) totals[i] = __fmaf_rn(totals[i], factors[i], biases[i]);
-      u8* place = result.out + (work.first_row + row) * sizes.out_stride + 2 * u64(column);
+      u32 target = work.first_row + row;
+      if constexpr (Grouped) {
+        const float factor = result.factors ? result.factors[target] : 1.0f;
+        QG_UNROLL for (u32 i = 0; i < 4; ++i) totals[i] = present ? totals[i] * factor : 0.0f;
+        if (result.targets) target = result.targets[target];
+      }
+      u8* place = result.out + target * sizes.out_stride + 2 * u64(column);
       *reinterpret_cast<Unit<8>*>(place) = {{Out::cast_pair(totals[0], totals[1]), Out::cast_pair(totals[2], totals[3])}};
     }
   }
 
-  QG_FN void run() const {
+  QG_FN void run() {
     const auto [down, across] = sizes.tile(blockIdx.x / sizes.splits);
     const u32 split = blockIdx.x % sizes.splits, steps = (sizes.k + Depth - 1) / Depth;
-    const Work work{down * rows, across * columns, split, steps * split / sizes.splits * Depth, steps * (split + 1) / sizes.splits * Depth};
+    Work work{down * rows, sizes.m, across * columns, split, steps * split / sizes.splits * Depth, steps * (split + 1) / sizes.splits * Depth};
     const Ring ring{hopper::shared_address(hopper::shared_memory())};
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (threadIdx.x == multipliers + scalers) {
+    bool present = true;
+    if constexpr (Grouped) {
+      hw::follow_stream();
+      const Block block = result.blocks[down];
+      if (block.first_row == block.end) return;
+      present = block.group >= 0, b.matrix = present ? block.group : 0;
+      work.first_row = block.first_row, work.end_row = block.end, work.end *= present;
+    } else if (threadIdx.x == multipliers + scalers) {
       QG_ROLLED for (u32 k = work.start; k < ::min(work.end, work.start + 1024); k += Depth) hopper::prefetch(b_map, k / 2, work.first_column);
     }
     ring.initialize(1 + scalers / 32, multipliers / 32);
     fill_table();
     __syncthreads();
-    hw::follow_stream();
+    if constexpr (!Grouped) hw::follow_stream();
     if (warp < multipliers / 32) {
       if constexpr (is_crowded) hopper::take_registers<104>();
       float sums[rows / 2] = {};
       multiply(sums, ring, work);
       hopper::sync_first<multipliers>();  // all have done with the stages
-      finish(sums, work);
+      finish(sums, work, present);
       hopper::sync_cluster();  // the other blocks still read this one's sums
     } else {
       if constexpr (is_crowded) hopper::give_up_registers<64>();

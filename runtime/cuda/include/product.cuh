@@ -26,6 +26,7 @@ struct Scales {
   // Past an edge, the other operand is zero or the sums go unused. The nearest scale then spares a branch.
   struct Nearest : Tile<Plan> {
     QG_FN Nearest(const Scales& scales, u32 row, u32 column) : Tile<Plan>(scales.operands, scales.sizes, 0) {
+      QG_UNROLL for (int i = 0; i < Plan::operands; ++i) this->starts[i] += scales.matrix * scales.sizes.strides[i].matrix;
       this->row[0] = ::min(row, u32(this->rows) - 1), this->column[0] = ::min(column, u32(this->columns) - 1);
     }
 
@@ -36,6 +37,7 @@ struct Scales {
 
   const Argument* operands;
   const Sizes<Plan::operands>& sizes;
+  u32 matrix = 0;
 
   template <u32 LeftOut, int Wanted>
   struct OfOne : Context {
@@ -67,9 +69,15 @@ struct Scales {
 
 struct NoBias {};
 
+// Of a grouped product: rows of a that meet one matrix of b, or none if `group` is negative.
+struct Block { int group; u32 first_row, end; };
+
 struct Result {
   u8* out;
   const u8* bias;
+  const Block* blocks;
+  const u32* targets;  // each row's place in `out`, if they are scattered
+  const float* factors;  // each row's, if they have any
 
   template <class Bias>
   QG_FN float bias_at(u32 column, u32 columns) const {

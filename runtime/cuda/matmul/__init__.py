@@ -37,7 +37,12 @@ def refusal(product: Product) -> str | None:
         return "its tiles depend on the number of rows, so it is not batch-invariant"
     if reason := _skeleton(product).refusal(product):
         return reason
-    if product.b.size[0] > 1 or any(_pitch(job) is None for job in (product.a, product.b)):
+    batched = product.grouping.masked if product.grouping else product.b.size[0] > 1
+    if (
+        batched
+        or (isinstance(product.a.source, Quantized) and part_of(product.a).planned.size[0] > 1)
+        or None in _pitches(product)
+    ):
         return "it needs each operand to be one matrix, whose rows are contiguous and aligned to 16 bytes"
     if (out.itemsize, out.strides[2], out.address, product.n % 8, (product.out_row_stride or 1) % 8) != (
         2,
@@ -47,7 +52,7 @@ def refusal(product: Product) -> str | None:
         0,
     ):
         return "it needs a 16-bit result whose rows are whole, aligned vectors of 16 bytes"
-    if max(product.rows, product.n, product.k) >= 1 << 30:
+    if max(product.rows, product.grouped_rows, product.b.size[0] * product.n, product.k) >= 1 << 30:
         return "it takes dimensions below 2^30"
     return "it needs a contiguous bias" if bias and bias.values.strides[2] != 1 else None
 
@@ -57,13 +62,20 @@ def _width(job: Job) -> int:
     return job.source.variant.row_bytes(job.size[2]) if isinstance(job.source, Quantized) else 2 * job.size[2]
 
 
+def _pitches(product: Product) -> list[int | None]:
+    """Of a and b. Rows that are gathered first are dense."""
+    width, gathers = _width(product.a), product.grouping and product.grouping.gathers
+    return [(None if width % 16 else width) if gathers else _pitch(product.a), _pitch(product.b)]
+
+
 def _pitch(job: Job) -> int | None:
-    """The bytes from one row to the next, if TMA can step through them."""
-    planned = part_of(job).planned
-    first = planned.operands[0]
-    if not first or planned.size[0] > 1 or first.strides[2] != 1 or first.address:
+    """The bytes from one row to the next, if TMA can step through those of all matrices."""
+    [first, *_], (matrices, rows, _) = job.source.operands, job.size
+    assert first is not None
+    matrix, row = (stride * first.itemsize for stride in first.strides[:2])
+    pitch = row if rows > 1 else matrix if matrices > 1 else round_up(_width(job), 16)
+    if first.strides[2] != 1 or first.address or (matrices > 1 and matrix != rows * pitch):
         return None
-    pitch = first.strides[1] * first.itemsize if planned.size[1] > 1 else round_up(_width(job), 16)
     return pitch if pitch % 16 == 0 and pitch >= _width(job) else None
 
 
@@ -134,7 +146,11 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         else down * across
     )
     parts = [part_of(job) for job in jobs]
-    changing = struct.Struct(f"=128s128s{2 + sum(len(part.planned.operands) for part in parts)}Q")
+    if product.grouping:  # the kernel picks one of b's matrices, so they must not be merged
+        parts[1] = parts[1]._replace(
+            planned=replace(parts[1].planned, size=product.b.size, operands=product.b.operands)
+        )
+    changing = struct.Struct(f"=128s128s{5 + sum(len(part.planned.operands) for part in parts)}Q")
     fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
     sizes = 2 * (product.out_row_stride or 0), product.rows, product.n, product.k, down, across, tiles.splits
     fixed += struct.pack("=Q6I64x", *sizes)
@@ -148,16 +164,25 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         skeleton.shared_bytes(matmul),
         cluster,
     )
+    heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
     a_map, b_map = (
-        (rows, _width(job), _pitch(job), box, device.index)
-        for job, rows, box in zip(jobs, (product.rows, product.n), skeleton.boxes(tiles), strict=True)
+        (rows, _width(job), pitch, box, device.index)
+        for job, rows, pitch, box in zip(jobs, heights, _pitches(product), skeleton.boxes(tiles), strict=True)
     )
 
-    def run(a: Matrix, b: Matrix, bias: Tensor | None, sums: None, out: Tensor) -> None:
+    def run(
+        a: Matrix,
+        b: Matrix,
+        bias: Tensor | None,
+        sums: None,
+        out: Tensor,
+        routes: Iterable[Tensor | None] = (None,) * 3,
+    ) -> None:
         left, right = (
             [part.data_ptr() for part in ([x] if isinstance(x, Tensor) else x._parts)] for x in (a, b)
         )
         maps = driver.tensor_map(left[0], *a_map), driver.tensor_map(right[0], *b_map)
-        launch(*maps, out.data_ptr(), 0 if bias is None else bias.data_ptr(), *left, 0, *right, 0)
+        result = [0 if each is None else each.data_ptr() for each in (out, bias, *routes)]
+        launch(*maps, *result, *left, 0, *right, 0)
 
     return run

@@ -22,6 +22,8 @@ TUNABLE = (*SHAPES, _tiles(256, 64, 5))
 
 
 def refusal(product: Product) -> str | None:
+    if product.grouping:
+        return "a grouped product needs 16-bit values by 4-bit codes"
     method = methods.choose(product, product.a.arch)
     for stored, side in ((product.a.source, method.a), (product.b.source, method.b)):
         if (

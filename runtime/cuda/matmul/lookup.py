@@ -78,8 +78,8 @@ def _values(variant: Variant, dtype: torch.dtype) -> torch.Tensor:
 
 
 def candidates(product: Product) -> list[Tiles]:
-    rows = min(128, max(16, product.rows))
-    splits = SPLITS if product.rows <= 512 else (1, 2)
+    rows = min(128, max(16, product.group_rows))
+    splits = SPLITS if (product.grouped_rows or product.rows) <= 512 else (1, 2)
     return [
         replace(tiles, splits=n) for tiles in TUNABLE if rows // 2 <= tiles.rows < 2 * rows for n in splits
     ]
@@ -90,7 +90,8 @@ def cluster(tiles: Tiles) -> int:
 
 
 def grid(product: Product, tiles: Tiles) -> tuple[int, int]:
-    return -(-product.rows // tiles.rows), -(-product.n // tiles.columns)
+    down = product.most_blocks(tiles.rows) if product.grouping else -(-product.rows // tiles.rows)
+    return down, -(-product.n // tiles.columns)
 
 
 def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
@@ -133,7 +134,7 @@ def chosen(matmul: Matmul) -> tuple[str, str]:
     values = ", ".join(f"{bits % 2**64:#018x}" for bits in _values(variant, dtype).view(torch.int64).tolist())
     subtracted, factor = read(offset) if offset else "0.0f", " * ".join(map(read, spanning)) or "1.0f"
     format, name = source.FORMATS[dtype], source.FORMATS[dtype].lower()
-    shape = f"{tiles.columns // 64}, {tiles.depth}, {_ring(matmul)[0]}"
+    shape = f"{tiles.columns // 64}, {tiles.depth}, {_ring(matmul)[0]}, {str(matmul.grouped).lower()}"
     text = f"""using B = Scales<Plan1, true>;
 
 struct Codes {{

@@ -29,6 +29,7 @@ class Matmul:
     method: methods.Method
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None
+    grouped: bool
     tiles: Tiles
     """Their warps multiply, and four more load."""
 
@@ -81,7 +82,7 @@ def describe(product: Product, tiles: Tiles) -> Matmul:
     point = Tiling(Axis(0), Axis(0), 1)
     a, b = (replace(part_of(job).each.kernel, tiling=point, aligned=False) for job in (product.a, product.b))
     bias, method = product.bias.dtype if product.bias else None, methods.choose(product, product.a.arch)
-    return Matmul(a, b, method, product.out.dtype, bias, replace(tiles, splits=1))
+    return Matmul(a, b, method, product.out.dtype, bias, bool(product.grouping), replace(tiles, splits=1))
 
 
 def text_of(skeleton: Skeleton, matmul: Matmul) -> str:

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from qgen.runtime.triton.device.arithmetic import limited
 from qgen.runtime.triton.device.formats import decode, encode, narrow, round_to
 from qgen.runtime.triton.device.kernel import load_part, whole_tile
-from qgen.runtime.triton.device.routing import row_address
+from qgen.runtime.triton.device.routing import row_address, row_at
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def tile_of(
 @triton.jit
 def load_items(tile: tl.tuple, SIDE: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """The first operand as it lies in memory, which lets Triton copy it straight to the tensor cores."""
-    row = tile[3] + tl.arange(0, SIDE.rows)[:, None]
+    row = row_at(tile, tl.arange(0, SIDE.rows)[:, None], SIDE.plan)
     item = tile[4] // SIDE.packing + tl.arange(0, PLAN.depth // SIDE.packing)[None, :]
     start = row_address(tile, 0, tile[2], row, SIDE.plan).to(tl.pointer_type(SIDE.item))
     wanted = row < tile[5]
@@ -154,7 +154,7 @@ def load_vector(vector: tl.tuple, tile: tl.tuple, SIDE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def finish(
+def scaled(
     total: tl.tensor,
     sums: tl.tensor,
     left: tl.tuple,
@@ -163,9 +163,9 @@ def finish(
     LEFT: tl.constexpr,
     RIGHT: tl.constexpr,
     PLAN: tl.constexpr,
-) -> None:
-    """The zero point, the scales that span K, the bias, and the one rounding."""
-    out, strides, bias, given_sums, _ = result
+) -> tl.tensor:
+    """With the zero point, the scales that span K, and the bias."""
+    _, _, bias, given_sums, _ = result
     if PLAN.has_sums:
         sums = (
             load_vector(given_sums, left, PLAN.left)
@@ -187,20 +187,43 @@ def finish(
         else:
             bits = load_vector(bias, right, PLAN.right).to(tl.int32)[None, :]
         v += decode(bits, PLAN.bias, PLAN.out)
+    return v
 
-    row, column = (
-        left[3] + tl.arange(0, PLAN.left.rows)[:, None],
-        right[3] + tl.arange(0, PLAN.right.rows)[None, :],
-    )
-    down, across = (column, row) if PLAN.swapped else (row, column)
-    place = out + (left[2].to(tl.int64) * strides[0] + down.to(tl.int64) * strides[1])
+
+@triton.jit
+def store_result(
+    v: tl.tensor,
+    result: tl.tuple,
+    matrix: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    exists: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    out, strides, _, _, _ = result
+    place = out + (matrix.to(tl.int64) * strides[0] + down.to(tl.int64) * strides[1])
     place += across if PLAN.out.aligned else across.to(tl.int64) * strides[2]
     if PLAN.out.interpreted:
         v = tl.reshape(narrow(v[:, :, None], PLAN.out), (v.numel, 1, 1))
         stored = tl.reshape(encode(v, PLAN.out.dtype, PLAN.out), place.shape)
     else:
         stored = v.to(PLAN.out.native).to(out.dtype.element_ty, bitcast=True)
-    tl.store(place, stored, (row < left[5]) & (column < right[5]))
+    tl.store(place, stored, exists)
+
+
+@triton.jit
+def banded(index: tl.tensor, down: tl.tensor, across: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """Tiles go down bands, so that those in flight share operands in the L2 cache."""
+    top = index // (PLAN.band * across) * PLAN.band
+    height, within = tl.minimum(down - top, PLAN.band), index % (PLAN.band * across)
+    return top + within % height, within // height
+
+
+@triton.jit
+def empty_sums(PLAN: tl.constexpr) -> tl.tuple:
+    """Of products, and of one side's codes."""
+    total = tl.full((PLAN.left.rows, PLAN.right.rows), 0, tl.float32 if PLAN.promotes else PLAN.sum_dtype)
+    return total, tl.full((PLAN.right.rows if PLAN.left.corrects else PLAN.left.rows,), 0, tl.int32)
 
 
 @triton.jit
@@ -222,17 +245,14 @@ def multiply(
     index, split = tl.program_id(0), 0
     if PLAN.stage == "split":
         index, split = index // splits, index % splits
-    # Tiles go down bands, so that those in flight share operands in the L2 cache.
-    matrix, within = index // (down * across), index % (down * across)
-    top = within // (PLAN.band * across) * PLAN.band
-    height, within = tl.minimum(down - top, PLAN.band), within % (PLAN.band * across)
-    first_left, first_right = (top + within % height) * PLAN.left.rows, within // height * PLAN.right.rows
+    matrix = index // (down * across)
+    left_tile, right_tile = banded(index % (down * across), down, across, PLAN)
+    first_left, first_right = left_tile * PLAN.left.rows, right_tile * PLAN.right.rows
     if PLAN.dependent_launch:
         gdc_wait()
         gdc_launch_dependents()
 
-    total = tl.full((PLAN.left.rows, PLAN.right.rows), 0, tl.float32 if PLAN.promotes else PLAN.sum_dtype)
-    sums = tl.full((PLAN.right.rows if PLAN.left.corrects else PLAN.left.rows,), 0, tl.int32)
+    total, sums = empty_sums(PLAN)
     slots = tl.arange(0, PLAN.left.rows)[:, None] * PLAN.right.rows + tl.arange(0, PLAN.right.rows)[None, :]
     parts = result[4].to(tl.pointer_type(total.dtype)) + index.to(tl.int64) * splits * total.numel + slots
     if PLAN.stage == "join":
@@ -249,4 +269,10 @@ def multiply(
         tl.store(parts + split * total.numel, total)
     else:
         x, y = tile_of(left, matrix, first_left, k * 0, k), tile_of(right, matrix, first_right, k * 0, k)
-        finish(total, sums, x, y, result, LEFT, RIGHT, PLAN)
+        v = scaled(total, sums, x, y, result, LEFT, RIGHT, PLAN)
+        row = first_left + tl.arange(0, PLAN.left.rows)[:, None]
+        column = first_right + tl.arange(0, PLAN.right.rows)[None, :]
+        exists = (row < left[2]) & (column < right[2])
+        store_result(
+            v, result, matrix, column if PLAN.swapped else row, row if PLAN.swapped else column, exists, PLAN
+        )

@@ -45,6 +45,15 @@ def route(tile: tl.tuple, row: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def row_at(tile: tl.tuple, place: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The row at a place in the tile. Gathered rows are listed in `tile[7]`, as (their numbers, the end)."""
+    if PLAN.routing.kind == "gathered":
+        return tl.load(tile[7][0] + (tile[3] + place), tile[3] + place < tile[7][1], tile[5])
+    else:
+        return tile[3] + place
+
+
+@triton.jit
 def if_read(wanted: tl.tensor, tile: tl.tuple, row: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.routing.masks_source:
         wanted &= route(tile, row, PLAN)[0]

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from qgen.runtime.triton.device.routing import if_written, row_address
+from qgen.runtime.triton.device.routing import if_written, row_address, row_at
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def place_in_tile(
 ) -> tl.tuple:
     row, real_row = skip_gaps(row, PLAN.down)
     chunk, real_chunk = skip_gaps(chunk, PLAN.across)
-    return tile[3] + row, tile[4] + chunk * PLAN.chunk + element, real_row & real_chunk
+    return row_at(tile, row, PLAN), tile[4] + chunk * PLAN.chunk + element, real_row & real_chunk
 
 
 @triton.jit

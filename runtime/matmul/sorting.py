@@ -1,0 +1,42 @@
+"""Sorting a batch's (token, choice) pairs by expert, on the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgen.runtime import backends
+
+
+class Sorted(NamedTuple):
+    """Pairs keep their order within an expert. Those with no expert here come last, and are not counted."""
+
+    counts: Tensor
+    pairs: Tensor
+    tokens: Tensor
+    weights: Tensor
+
+
+def sort_pairs(
+    ids: Tensor, weights: Tensor, expert_map: Tensor | None, experts: int, backend: str | None
+) -> Sorted:
+    """`ids` and `weights` are [tokens, choices]."""
+    choices, ids, weights = ids.shape[1], ids.contiguous().view(-1), weights.float().contiguous().view(-1)
+    if (backend or backends.default(ids.device, without="cuda")) != "torch":
+        backends.choose("triton", ids.device)
+        from qgen.runtime.triton import grouped
+
+        counts, pairs, tokens = (ids.new_empty(n, dtype=torch.int32) for n in (experts, len(ids), len(ids)))
+        found = Sorted(counts, pairs, tokens, torch.empty_like(weights))
+        grouped.sort(
+            ids, weights, expert_map if expert_map is None else expert_map.contiguous(), found, choices
+        )
+        return found
+    if expert_map is not None:
+        ids = torch.where(
+            (ids >= 0) & (ids < len(expert_map)), expert_map[ids.clamp(0, len(expert_map) - 1)], -1
+        )
+    groups = torch.where((ids >= 0) & (ids < experts), ids, experts).long()
+    pairs, counts = groups.argsort(stable=True).int(), groups.new_zeros(experts + 1)
+    counts.scatter_add_(0, groups, torch.ones_like(groups))
+    return Sorted(counts[:experts].int(), pairs, pairs // choices, weights[pairs])

@@ -1,0 +1,130 @@
+"""Compiling and launching the grouped matmul, and the kernels that lay out its rows."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.compiler import ASTSource
+
+from qgen.runtime.devices import arch_of, dependent_launch
+from qgen.runtime.matmul import tiles as tilings
+from qgen.runtime.matmul.product import Matrix, Product
+from qgen.runtime.tiling import ceil_log2
+from qgen.runtime.triton import compiler, matmul
+from qgen.runtime.triton.backend import interpreting
+from qgen.runtime.triton.device import grouped as kernels
+
+log = logging.getLogger("qgen")
+
+SORT_BLOCK = 1024
+Frozen = tuple[tuple[str, Any], ...]
+
+
+def prepare(product: Product) -> Callable[..., None]:
+    runs_on, device = None if interpreting() else arch_of(product.a.device), product.a.device
+    layout = matmul.lay_out(product, runs_on)
+    table = layout.defaults(runs_on)
+    if runs_on:
+        matmul.load_all(layout, table.values())
+    tiles = tilings.fitted(tilings.for_rows(table, product.group_rows), layout.method)
+    programs = product.most_blocks(tiles.rows) * -(-product.n // tiles.columns)
+    launch = matmul.launch_of(layout.matmul(tiles, "whole"), programs, device)
+    list_blocks = block_lister(product, tiles.rows)
+
+    def run(a: Matrix, b: Matrix, routes: Sequence[Tensor | None], out: Tensor) -> None:
+        blocks = list_blocks(routes[0])
+        rest = tuple(_pointer(blocks if route is None else route) for route in (blocks, *routes[1:]))
+        with matmul.on(device):
+            launch(*layout.sides(a, b), layout.result(out), product.k, rest)
+
+    return run
+
+
+def block_lister(product: Product, height: int) -> Callable[[Any], Tensor]:
+    """From the groups' counts to the table of their blocks."""
+    assert product.grouping is not None
+    blocks, sizes = product.most_blocks(height), (product.b.size[0], product.grouped_rows, height)
+    form = listing(product.grouping.count_size, product.grouping.masked, sizes[0])
+    launch = _launch(kernels.list_blocks, *form, blocks, product.a.device)
+
+    def run(counts: Tensor) -> Tensor:
+        table = counts.new_empty((blocks, 3), dtype=torch.int32)
+        launch(_pointer(counts), _pointer(table), sizes)
+        return table
+
+    return run
+
+
+def listing(count_size: int, masked: bool, groups: int) -> tuple[tuple[Any, ...], Frozen]:
+    """The signature and the constants of that kernel."""
+    constants = ("MASKED", masked), ("GROUPS", 1 << ceil_log2(groups + 1))
+    return (f"*i{8 * count_size}", "*i32", ("i32",) * 3), constants
+
+
+def sorting(id_size: int, map_size: int) -> tuple[tuple[Any, ...], Frozen]:
+    """Likewise. `map_size` is 0 where there is no map."""
+    signature = (
+        f"*i{8 * id_size}",
+        "*fp32",
+        f"*i{8 * (map_size or id_size)}",
+        (*["*i32"] * 3, "*fp32"),
+        ("i32",) * 4,
+    )
+    return signature, (("MAPPED", map_size > 0), ("BLOCK", SORT_BLOCK))
+
+
+def sort(
+    ids: Tensor, weights: Tensor, expert_map: Tensor | None, found: Sequence[Tensor], choices: int
+) -> None:
+    form, experts = (
+        sorting(ids.element_size(), 0 if expert_map is None else expert_map.element_size()),
+        len(found[0]),
+    )
+    mapped = ids if expert_map is None else expert_map
+    launch = _launch(kernels.sort_pairs, *form, experts + 1, ids.device)
+    launch(
+        *map(_pointer, (ids, weights, mapped)),
+        tuple(map(_pointer, found)),
+        (len(ids), experts, len(mapped), choices),
+    )
+
+
+def _pointer(tensor: Tensor) -> Any:
+    return tensor.detach() if interpreting() else tensor.data_ptr()
+
+
+def _launch(
+    kernel: Any, signature: tuple[Any, ...], constants: Frozen, programs: int, device: torch.device
+) -> Callable[..., None]:
+    if interpreting():
+        return functools.partial(kernel[(programs,)], **dict(constants), OVERLAPS=False)
+    binary = compiled(
+        kernel, signature, constants, str(arch_of(device)), dependent_launch(device), device.index
+    )
+
+    def launch(*arguments: Any) -> None:
+        with matmul.on(device):
+            binary[programs, 1, 1](*arguments, *[None] * (len(constants) + 1))
+
+    return launch
+
+
+@functools.cache
+def compiled(
+    kernel: Any,
+    signature: tuple[Any, ...],
+    constants: Frozen,
+    arch: str,
+    overlaps: bool,
+    index: int | None = None,
+) -> Any:
+    log.info("compiling %s with Triton for %s", kernel.__name__, arch)
+    fixed = dict(constants) | {"OVERLAPS": overlaps}
+    types = dict(zip(kernel.arg_names, (*signature, *["constexpr"] * len(fixed)), strict=True))
+    return triton.compile(
+        ASTSource(kernel, types, fixed), compiler.target_of(arch), compiler.options(256, arch, overlaps)
+    )

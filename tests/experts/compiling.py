@@ -1,0 +1,32 @@
+"""Compiles an expert layer's Triton kernels for an absent GPU."""
+
+import torch
+
+import qgen
+from qgen.runtime.matmul.grouped import Routes, describe
+from qgen.runtime.triton import grouped, matmul
+from qgen.runtime.triton.device.grouped import list_blocks, sort_pairs
+from tests.runtime.serving_jobs import meta
+
+
+def product(a, b, arch, first=True):
+    """The first of a layer's two, or the second."""
+    rows, indices = 256 if first else 512, meta(512, dtype=torch.int32)
+    x = qgen.empty(a, (rows, 1024), device="meta", arch=arch) if a else meta(rows, 1024)
+    routes = Routes(indices[:8], indices) if first else Routes(indices[:8], None, indices, indices.float())
+    return describe(x, qgen.empty(b, (8, 512, 1024), device="meta", arch=arch), routes, meta(512, 512), arch)
+
+
+def report(arch):
+    """Each kernel's bytes of shared memory."""
+    kernels = [
+        grouped.compiled(sort_pairs, *grouped.sorting(8, 4), arch, arch == "sm90"),
+        grouped.compiled(list_blocks, *grouped.listing(4, False, 256), arch, arch == "sm90"),
+    ]
+    for found, rows in (
+        (product("fp8_group128", "fp8_block128", arch), 0),
+        (product("int8_token", "int8_token", arch, first=False), 96),
+        (product(None, "mxfp4", arch), 16),
+    ):
+        kernels += matmul.compile_for(found, matmul.lay_out(found, arch).defaults(arch)[rows])
+    print(*(kernel.metadata.shared for kernel in kernels))

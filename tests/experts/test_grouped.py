@@ -1,0 +1,116 @@
+"""The grouped matmul against a float64 loop over the groups."""
+
+import pytest
+import torch
+
+import qgen
+from qgen.runtime.cuda import matmul as cuda
+from qgen.runtime.cuda import nvrtc
+from qgen.runtime.devices import arch_of
+from tests.fused.test_producers import normal
+from tests.matmul.test_products import BF16_WEIGHTS, FP8_SUMS, error, operand, values
+from tests.support import DEVICE, HAS_GPU, assert_same_bytes
+
+PAIRS = [
+    ("fp8_group128", "fp8_block128", FP8_SUMS),
+    ("int8_token_asym", "int8_token", 2e-7),
+    (torch.bfloat16, "gguf_q4_0", BF16_WEIGHTS),
+]
+on_hopper = pytest.mark.skipif(HAS_GPU and arch_of(DEVICE) != "sm90", reason="needs an sm90 GPU, or none")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
+def tensor(counts, dtype=torch.int32):
+    return torch.tensor(counts, dtype=dtype, device=DEVICE)
+
+
+def one_after_another(a, b, counts):
+    x, w, start = values(a), values(b), 0
+    expected = x.new_zeros(len(x), w.shape[1])
+    for group, count in enumerate(counts):
+        rows = slice(start, start := start + max(count, 0))
+        expected[rows] = x[rows] @ w[group].T
+    return expected
+
+
+@pytest.mark.parametrize(("a", "b", "tolerance"), PAIRS, ids=str)
+def test_contiguous(a, b, tolerance, backend):
+    first, second, counts = operand(a, 30, 160), operand(b, 4, 70, 160, seed=1), [3, 0, 19, 5]
+    out = torch.full((30, 70), torch.nan, device=DEVICE)
+    qgen.grouped_matmul(first, second, tensor(counts), out=out, backend=backend)
+    assert error(out, one_after_another(first, second, counts)) <= tolerance
+    assert not out[27:].any()
+
+
+@pytest.mark.parametrize("counts", [[70, 130], [-5, 2**40], [300, 0]])
+def test_taller_tiles_and_counts_out_of_range(counts, backend):
+    a, b = operand("int8_token", 200 - 50 * (counts[0] < 0), 64), operand("int8(matrix)", 2, 20, 64, seed=1)
+    found = qgen.grouped_matmul(a, b, tensor(counts, torch.int64), torch.float32, backend=backend)
+    assert error(found, one_after_another(a, b, counts)) <= 2e-7
+
+
+@pytest.mark.parametrize(("a", "b", "tolerance"), [*PAIRS, ("fp8_block128", "fp8_token", FP8_SUMS)], ids=str)
+def test_masked_rows_are_left_alone(a, b, tolerance, backend):
+    first, second, counts = operand(a, 3, 18, 160), operand(b, 3, 20, 160, seed=1), tensor([17, 0, 99])
+    out = torch.full((3, 18, 20), 7.0, device=DEVICE)
+    qgen.grouped_matmul(first, second, counts, out=out, backend=backend)
+    valid = torch.arange(18, device=DEVICE) < counts[:, None]
+    assert error(out[valid], (values(first) @ values(second).mT)[valid]) <= tolerance
+    assert (out[~valid] == 7).all()
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("name", "layout"), [("int4_group128_asym", "row_major"), ("nvfp4", "swizzled_128x4")]
+)
+@pytest.mark.parametrize("counts", [[3, 0, 19], [0, 70, 40]])
+def test_four_bit_weights_in_cuda(name, layout, counts):
+    a, b = operand(torch.float16, sum(counts) + 2, 288), operand(name, 3, 72, 288, seed=1, layout=layout)
+    found = qgen.grouped_matmul(a, b, tensor(counts), backend="cuda", arch="sm90")
+    assert error(found, one_after_another(a, b, counts)) < 6e-4 and not found[-2:].any()
+
+
+@pytest.mark.skipif(bool(nvrtc.obstacle()), reason="needs NVRTC")
+def test_the_cuda_kernel_compiles():
+    pytest.importorskip("triton")
+    from tests.experts.compiling import product
+
+    [text] = cuda.sources(product(None, "nvfp4", "sm90"), list(cuda.lookup.SHAPES)[-1:])
+    assert nvrtc.cubin(text, "sm90", "a matmul", specific=True).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("a", "b"), [((0, 8), (2, 4, 8)), ((3, 0), (2, 4, 0)), ((2, 3, 0), (2, 4, 0))])
+def test_empty(a, b, backend):
+    found = qgen.grouped_matmul(
+        normal(*a), qgen.quantize(normal(*b), "mxfp4"), tensor([3, 3]), backend=backend
+    )
+    assert found.shape == (*a[:-1], 4) and not found.any()
+
+
+def test_fullgraph():
+    a, b, counts = normal(5, 64), operand("nf4", 2, 24, 64), tensor([2, 3])
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda a, counts: qgen.grouped_matmul(a, b, counts), fullgraph=True, backend="aot_eager"
+    )
+    assert_same_bytes(compiled(a, counts), qgen.grouped_matmul(a, b, counts))
+
+
+@pytest.mark.parametrize(
+    ("a", "counts", "words"),
+    [
+        (lambda: normal(3, 5, 16), [1, 2], r"\[groups, rows, K\]"),
+        (lambda: operand("int8_token", 5, 32), [1, 2], r"int8_token \[5, 32\].*mxfp4.*last dimensions"),
+        (lambda: normal(5, 16), [1], "each of 2 groups"),
+        (lambda: operand("fp8_block128", 5, 16), [1, 2], "blocks of rows"),
+    ],
+)
+def test_bad_arguments(a, counts, words):
+    with pytest.raises(ValueError, match=words):
+        qgen.grouped_matmul(a(), operand("mxfp4", 2, 4, 16), tensor(counts))
