@@ -30,6 +30,7 @@ NAMES: tuple[str, ...] = (
     "gguf_q4_0",
     "gguf_q5_0",
     "gguf_q4_1",
+    "gguf_q5_1",
     "gguf_mxfp4",
     "gguf_iq4_nl",
     "gguf_q4_k",

@@ -1,33 +1,48 @@
 """qgen: quantization kernels from short specs, with the same bits on every backend."""
 
-from qgen import experts, kv
+from qgen import checkpoints, experts, kv
 from qgen.catalog import Spec, load_spec, parse_spec, producer, producers, scheme, schemes
 from qgen.dsl.errors import SpecError
 from qgen.experts import moe
+from qgen.fake import fake_quantize
 from qgen.fnuz import to_fnuz
 from qgen.fused import gated_quantize, layer_norm_quantize, rms_norm_quantize
+from qgen.models.calibration import Calibration, calibrate
+from qgen.models.linear import QuantizedLinear
+from qgen.models.pretrained import load_model
+from qgen.models.swap import quantize_model
 from qgen.runtime.fused import fused_quantize
 from qgen.runtime.matmul.grouped import grouped_matmul
 from qgen.runtime.matmul.op import matmul
 from qgen.runtime.ops import dequantize, quantize, requantize
 from qgen.runtime.producer import Producer
+from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor, empty
+from qgen.sharding import cat, split, tensor_scales
 
 __all__ = [
+    "Calibration",
     "Producer",
+    "QuantizedLinear",
     "QuantizedTensor",
+    "ReorderedTensor",
     "Scheme",
     "Spec",
     "SpecError",
+    "calibrate",
+    "cat",
+    "checkpoints",
     "dequantize",
     "empty",
     "experts",
+    "fake_quantize",
     "fused_quantize",
     "gated_quantize",
     "grouped_matmul",
     "kv",
     "layer_norm_quantize",
+    "load_model",
     "load_spec",
     "matmul",
     "moe",
@@ -35,9 +50,12 @@ __all__ = [
     "producer",
     "producers",
     "quantize",
+    "quantize_model",
     "requantize",
     "rms_norm_quantize",
     "scheme",
     "schemes",
+    "split",
+    "tensor_scales",
     "to_fnuz",
 ]

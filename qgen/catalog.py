@@ -1,5 +1,6 @@
 """Finding schemes and producers: built-in ones by name, and with the compiler, users' by their spec."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from qgen.generated import NAMES, PRODUCERS
 from qgen.runtime.producer import Producer, find_producers_with
-from qgen.runtime.scheme import Scheme, find_names_with
+from qgen.runtime.scheme import Scheme, find_schemes_with
 
 if TYPE_CHECKING:
     from qgen.dsl.library import Library
@@ -100,5 +101,15 @@ def _build(library: "Library", reference: str) -> Scheme:
     return built
 
 
-find_names_with(scheme)
+def _from_text(name: str, text: str) -> Scheme:
+    """The text decides. Where a built-in one has it, the result equals that one."""
+    with contextlib.suppress(ValueError):
+        if ("(" in name or name in NAMES) and (built_in := scheme(name)).text == text:
+            return built_in
+    from qgen.derive import from_text
+
+    return from_text(text)
+
+
+find_schemes_with(scheme, _from_text)
 find_producers_with(producer)

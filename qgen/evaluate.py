@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from qgen.checkpoints.files import Weight
 from qgen.runtime.ops import dequantize, quantize
-from qgen.runtime.scheme import Scheme, Variant
+from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor
-from qgen.weights import Weight
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 
@@ -71,14 +71,6 @@ class Evaluation:
     scores: list[Score]
     skipped: dict[str, str] = field(default_factory=dict)
     """The reason, by the tensor's name."""
-
-
-def obstacle(variant: Variant) -> str | None:
-    """Why a scheme cannot be evaluated, if it cannot."""
-    if variant.quantizer is None:
-        return "it is decode-only: its spec does not say how to quantize"
-    required = [declared.name for declared in variant.inputs if declared.default is None]
-    return f"its input {required[0]} has no default" if required else None
 
 
 def evaluate(

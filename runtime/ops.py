@@ -10,6 +10,7 @@ from qgen.runtime import calls, graph_ops, plans
 from qgen.runtime.calls import Call, Source
 from qgen.runtime.given import Given, present
 from qgen.runtime.job import Quantized
+from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.schedule import Unfusable
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.storage import allocator, check_tensor
@@ -63,6 +64,16 @@ def requantize(
     **given: Given,
 ) -> QuantizedTensor:
     """`quantize(dequantize(q, dtype), scheme, ...)`, without the tensor in between."""
+    if isinstance(q, ReorderedTensor):
+        options: dict[str, Any] = {
+            "scale_layout": scale_layout,
+            "out": out,
+            "valid_rows": valid_rows,
+            **given,
+        }
+        return quantize(
+            dequantize(q, dtype, backend=backend, arch=arch), scheme, backend=backend, arch=arch, **options
+        )
     given = present(given, valid_rows)
     if is_compiling():
         return graph_ops.quantize(q, scheme, dtype, scale_layout, backend, arch, out, given)
@@ -90,6 +101,9 @@ def dequantize(
         check_tensor(out, "out")
     if dtype is None:
         dtype = torch.float32 if out is None else out.dtype
+    if isinstance(q, ReorderedTensor):
+        out = dequantize(q.stored, dtype, backend=backend, arch=arch, out=out)
+        return out.index_copy_(-1, q.order, out.clone())
     if is_compiling():
         return graph_ops.dequantize(q, dtype, backend, arch, out)
     key = (plans.describe_quantized(q, "q"), dtype, backend, arch, out is not None and plans.describe(out))

@@ -127,6 +127,14 @@ class Variant:
         trimmed.key = f"{self.key} without raw"
         return VARIANTS.setdefault(trimmed.key, trimmed)
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot quantize a tensor with nothing given, if it cannot."""
+        if self.quantizer is None:
+            return "it is decode-only: its spec does not say how to quantize"
+        required = [declared.name for declared in self.inputs if declared.default is None]
+        return f"its input {required[0]} has no default" if required else None
+
     def row_bytes(self, columns: int) -> int:
         if self.record:
             return (columns + self.record.span - 1) // self.record.span * self.record.size
@@ -175,16 +183,25 @@ class Scheme:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, (self.name, self.text)
+
 
 # Traced graphs can hold only strings, so schemes and variants can be found again by key.
 SCHEMES: dict[str, Scheme] = {}
 VARIANTS: dict[str, Variant] = {}
-_finders: list[Callable[[str], Scheme]] = []
+_finders: list[Callable[..., Scheme]] = []
 
 
-def find_names_with(finder: Callable[[str], Scheme]) -> None:
-    """The runtime knows no scheme by name; the front door tells it where to look."""
-    _finders[:] = [finder]
+def find_schemes_with(by_name: Callable[[str], Scheme], by_text: Callable[[str, str], Scheme]) -> None:
+    """The runtime knows no scheme by name and compiles no spec; the front door tells it where to look."""
+    _finders[:] = [by_name, by_text]
+
+
+def restore(name: str, text: str) -> Scheme:
+    """The scheme that had this name and text, perhaps in another process."""
+    known = (each for each in list(SCHEMES.values()) if (each.name, each.text) == (name, text))
+    return next(known, None) or _finders[1](name, text)
 
 
 def resolve(scheme: Scheme | str) -> Scheme:

@@ -126,6 +126,14 @@ class QuantizedTensor:
             raise AttributeError(f"this quantized tensor has no field or attribute {name!r}")
         return found
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle cannot hold torch's 8-bit floats, nor `torch.save` two views of different dtypes."""
+        parts = [
+            (part.view(torch.uint8).clone() if part.itemsize == 1 else part, part.dtype)
+            for part in self._parts
+        ]
+        return _restored, (self.scheme, self.variant.archs, parts, self.shape, self.scale_layout)
+
     def __repr__(self) -> str:
         where = f"scale_layout={self.scale_layout!r}, device='{self.device}'"
         return f"QuantizedTensor({self.scheme.name!r}, {list(self.shape)}, {where})"
@@ -138,6 +146,13 @@ def assemble(
     q = object.__new__(QuantizedTensor)
     q._key, q._names, q._parts, q.shape, q.scale_layout = key, names, parts, shape, scale_layout
     return q
+
+
+def _restored(
+    scheme: Scheme, archs: tuple[str, ...], parts: list[Any], shape: torch.Size, scale_layout: str
+) -> QuantizedTensor:
+    variant, parts = scheme.on(next(iter(archs), None)), [bits.view(dtype) for bits, dtype in parts]
+    return assemble(variant.key, variant.names, parts, shape, scale_layout)
 
 
 def empty(

@@ -8,13 +8,15 @@ import sys
 from collections.abc import Sequence
 
 from qgen.cli.output import printable
+from qgen.extras import MissingExtra
 
 COMMANDS = {
     "list": "list the built-in schemes",
     "show": "explain a scheme, or print its kernel",
     "build": "write the generated packages of specs, or of the built-ins",
     "verify": "try schemes on edge cases and on every backend",
-    "eval": "measure schemes on a model's weights",
+    "eval": "measure schemes on a model's weights, and on its predictions",
+    "convert": "quantize a checkpoint",
     "bench": "time kernels against the memory limit",
     "tune": "find and save a matmul's best launch shapes on this GPU",
     "doctor": "say which devices and backends work here, and why",
@@ -67,7 +69,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
         return PIPE_CLOSED, ""
     if isinstance(error, OSError) and error.filename:
         return 1, f"{error.filename}: {error.strerror}"
-    if isinstance(error, ValueError | OSError):
+    if isinstance(error, ValueError | OSError | MissingExtra):
         return 1, str(error)
     return 1, f"{type(error).__name__}: {error}\nSet QGEN_DEBUG=1 for the traceback."
 

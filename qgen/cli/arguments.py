@@ -22,6 +22,13 @@ def schemes_from(words: Iterable[str]) -> list[Scheme]:
     return list(dict.fromkeys(named.scheme() for named in named_by(words)))
 
 
+def one_scheme(word: str) -> Scheme:
+    [named, *others] = named_by([word])
+    if others:
+        raise ValueError(f"{word} has several schemes: name one, as in {word}:{named.scheme()}")
+    return named.scheme()
+
+
 def named_by(words: Iterable[str]) -> list[Named]:
     return list(dict.fromkeys(named for word in words for named in _named_by(word)))
 

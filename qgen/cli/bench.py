@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from qgen.bench import cases, experts, matmuls
+from qgen.bench import cases, decoding, experts, matmuls
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--suite",
         action="append",
-        choices=[*cases.SUITES, "matmul", "moe", "overheads"],
+        choices=[*cases.SUITES, "matmul", "moe", "decode", "overheads"],
         help="a fixed set of cases; with no schemes the default is peers",
     )
     parser.add_argument("--rows", type=positive, nargs="+", default=cases.LARGE, help="for the named schemes")
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     first_calls = [case for case in cases.peers() if case.shape[0] == 4096] if "overheads" in suites else []
 
     work: list[tuple[Callable[..., Result], Any]] = [(measure, case) for case in wanted]
-    for name, suite in (("matmul", matmuls), ("moe", experts)):
+    for name, suite in (("matmul", matmuls), ("moe", experts), ("decode", decoding)):
         work += [(suite.measure, case) for case in suite.cases() if name in suites]
 
     costs, results = [], []

@@ -1,18 +1,28 @@
-"""Quantize a model's weights with each scheme, and report size, error and speed."""
+"""Quantize a model's weights with each scheme, and report size, error and speed; with a text, quality too."""
 
 import argparse
+import functools
 import json
 import math
 from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from qgen import evaluate
-from qgen.cli import arguments
+import torch
+
+from qgen import checkpoints, evaluate
+from qgen.checkpoints.files import weights_of
+from qgen.cli import arguments, plot
 from qgen.cli.output import counted, progress, say, table, warn
 from qgen.evaluate import Evaluation, Measurement, Score
+from qgen.models import pretrained
+from qgen.models.quality import Judge, Quality
 from qgen.runtime import backends
 from qgen.runtime.devices import arch_of
-from qgen.weights import weights_of
+from qgen.runtime.scheme import Scheme
+
+Qualities = dict[Scheme | None, Quality]
 
 THROUGHPUT = "bytes that quantize reads and writes, over the time of warm eager calls, launches included"
 
@@ -21,6 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("schemes", nargs="+", metavar="SCHEME", help=arguments.SCHEME_HELP)
     add("--on", required=True, metavar="MODEL", help="a Hugging Face name, a folder or a .safetensors file")
+    add("--text", metavar="FILE", help="also measure perplexity and KL divergence on this text")
+    add("--activations", metavar="SCHEME", help="with --text, quantize the linear layers' inputs too")
+    add("--context", type=arguments.positive, default=512, metavar="TOKENS", help="of the text, at a time")
+    add(
+        "--plot",
+        nargs="?",
+        const="qgen_eval.png",
+        type=Path,
+        metavar="FILE",
+        help="draw quality against bits per value",
+    )
     add("--json", action="store_true", help="print JSON, with figures for each tensor")
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
     add("--backend", choices=backends.MODULES, help="default: the fastest that the device has")
@@ -30,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     device = arguments.device_from(args.device)
     backend = args.backend or backends.default(device)
     backends.choose(backend, device)  # every refusal comes before the download
-    obstacles = {s: evaluate.obstacle(s.on(arch_of(device))) for s in arguments.schemes_from(args.schemes)}
+    obstacles = {s: s.on(arch_of(device)).obstacle for s in arguments.schemes_from(args.schemes)}
     left_out = {scheme.name: obstacle for scheme, obstacle in obstacles.items() if obstacle}
     for name, obstacle in left_out.items():
         warn(f"qgen: cannot evaluate {name}: {obstacle}")
@@ -38,27 +59,86 @@ def run(args: argparse.Namespace) -> int:
     if not schemes:
         return 1
 
+    activations = args.activations and arguments.one_scheme(args.activations)
+    if activations and (
+        reason := activations.on(arch_of(device)).obstacle if args.text else "it needs --text"
+    ):
+        raise ValueError(f"cannot evaluate --activations {activations}: {reason}")
+    if args.plot:
+        plot.check(args.plot)
+    judge = args.text and _judge(args, device)
+
     weights = weights_of(args.on)
     with progress(sum(weight.size for weight in weights)) as advance:
         result = evaluate.evaluate(schemes, weights, device, backend, advance)
     if not result.scores[0].tensors:
         raise ValueError("\n".join([f"{args.on} has no weights to quantize.", *_skipped(result)]))
 
-    setting = {"model": args.on, "device": arguments.device_name(device), "backend": backend}
+    setting: dict[str, Any] = {"model": args.on, "device": arguments.device_name(device), "backend": backend}
+    qualities: Qualities = {}
+    if judge:
+        with progress((len(schemes) + 1) * len(judge.windows)) as advance:
+            for each in (None, *schemes):
+                qualities[each] = judge.judge(
+                    each, activations, functools.partial(advance, str(each or "unquantized"), 1)
+                )
+        setting |= {
+            "text": args.text,
+            "tokens": judge.tokens,
+            "activations": activations and activations.name,
+        }
+        setting["unquantized_perplexity"] = _finite(qualities[None].perplexity)
     if args.json:
-        print(json.dumps(setting | _as_json(result, left_out), indent=2, allow_nan=False))
+        print(json.dumps(setting | _as_json(result, left_out, qualities), indent=2, allow_nan=False))
     else:
-        _print(result, **setting)
+        _print(result, qualities, setting)
+    if args.plot:
+        _plot(result, qualities, setting, args.plot)
     return 0
 
 
-def _print(result: Evaluation, model: str, device: str, backend: str) -> None:
+def _judge(args: argparse.Namespace, device: torch.device) -> Judge:
+    text, source = pretrained.read_text(args.text), checkpoints.load(args.on)
+    if source.method:
+        raise ValueError(
+            f"--text compares with the unquantized model, but {args.on} is quantized ({source.method})"
+        )
+    windows = [each.to(device) for each in pretrained.windows(source, text, args.context)]
+    dtype = torch.float32 if device.type == "cpu" else None  # most CPUs are slow in 16 bits
+    return Judge(pretrained.load_model(source, dtype=dtype, device=device), windows, args.backend)
+
+
+def _plot(result: Evaluation, qualities: Qualities, setting: dict[str, Any], path: Path) -> None:
+    points = [
+        (
+            s.scheme.name,
+            s.total.bits_per_value,
+            qualities[s.scheme].kl_divergence if qualities else s.total.sqnr_db,
+        )
+        for s in result.scores
+    ]
+    title = setting["model"] + (
+        f", with activations in {setting['activations']}" if setting.get("activations") else ""
+    )
+    plot.draw(
+        points, title, "KL divergence, nats a token" if qualities else "SQNR, dB", bool(qualities), path
+    )
+    warn(f"Plotted in {path}.")
+
+
+def _print(result: Evaluation, qualities: Qualities, setting: dict[str, Any]) -> None:
     first = result.scores[0]
     size = f"{counted(len(first.tensors), 'tensor')}, {counted(first.total.values, 'value')}"
-    say(f"{model}: {size}, on {device} with the {backend} backend\n")
+    say("{model}: {size}, on {device} with the {backend} backend\n".format(size=size, **setting))
     headings = ["scheme", "bits/value", "SQNR dB", "worst dB", "worst tensor", "GB/s"]
-    table(headings, map(_row, result.scores), numeric={*headings} - {"scheme", "worst tensor"})
+    headings += ["perplexity", "KL"] if qualities else []
+    rows = (_row(score, qualities.get(score.scheme)) for score in result.scores)
+    table(headings, rows, numeric={*headings} - {"scheme", "worst tensor"})
     say(f"\nGB/s: {THROUGHPUT}.")
+    if qualities:
+        inputs = f", and their inputs to {setting['activations']}" if setting["activations"] else ""
+        say(f"Perplexity and KL: over {setting['tokens']:,} tokens, with linear layers rounded{inputs}.")
+        say(f"Unquantized, the perplexity is {qualities[None].perplexity:.3f}.")
     for line in _skipped(result):
         say(line)
     for score in result.scores:
@@ -66,10 +146,21 @@ def _print(result: Evaluation, model: str, device: str, backend: str) -> None:
             say(f"{score.scheme} gives NaN or Inf in {counted(broken, 'tensor')}; `qgen verify` may say why.")
 
 
-def _row(score: Score) -> list[str]:
+def _row(score: Score, quality: Quality | None) -> list[str]:
     total, worst, speed = score.total, score.worst, score.total.gigabytes_per_second
     figures = f"{total.bits_per_value:.3f}", f"{total.sqnr_db:.2f}", f"{worst.sqnr_db:.2f}"
-    return [score.scheme.name, *figures, worst.name, f"{speed:.0f}" if speed >= 100 else f"{speed:.3g}"]
+    judged = [f"{quality.perplexity:.3f}", f"{quality.kl_divergence:.4f}"] if quality else []
+    return [
+        score.scheme.name,
+        *figures,
+        worst.name,
+        f"{speed:.0f}" if speed >= 100 else f"{speed:.3g}",
+        *judged,
+    ]
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
 
 
 def _skipped(result: Evaluation) -> list[str]:
@@ -82,13 +173,17 @@ def _skipped(result: Evaluation) -> list[str]:
     ]
 
 
-def _as_json(result: Evaluation, left_out: dict[str, str]) -> dict[str, Any]:
+def _as_json(result: Evaluation, left_out: dict[str, str], qualities: Qualities) -> dict[str, Any]:
     return {
         "throughput_counts": THROUGHPUT,
         "schemes": [
             {
                 "name": score.scheme.name,
                 **_figures(score.total),
+                **{
+                    key: _finite(n)
+                    for key, n in (asdict(qualities[score.scheme]) if qualities else {}).items()
+                },
                 "worst_tensor": {"name": score.worst.name, **_figures(score.worst)},
                 "tensors": [{"name": each.name, **_figures(each)} for each in score.tensors],
             }
@@ -105,7 +200,7 @@ def _figures(measured: Measurement) -> dict[str, Any]:
         "values": measured.values,
         "stored_bytes": measured.stored_bytes,
         "bits_per_value": measured.bits_per_value,
-        "sqnr_db": measured.sqnr_db if math.isfinite(measured.sqnr_db) else None,
+        "sqnr_db": _finite(measured.sqnr_db),
         "exact": measured.noise == 0,
         "finite": math.isfinite(measured.noise),
         "gigabytes_per_second": measured.gigabytes_per_second,

@@ -46,7 +46,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Colle
 
 
 @contextmanager
-def progress(total: float | None) -> Iterator[Callable[[str, float], None]]:
+def progress(total: float | None, quiet: bool = False) -> Iterator[Callable[[str, float], None]]:
     """A bar on stderr, if that is a terminal. Yields a function of a label and the work just done."""
     columns = TaskProgressColumn(), BarColumn(), TimeElapsedColumn()
     label = TextColumn("{task.description}", markup=False)
@@ -56,7 +56,7 @@ def progress(total: float | None) -> Iterator[Callable[[str, float], None]]:
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
+        disable=quiet or not sys.stderr.isatty(),
     ) as bar:
         task = bar.add_task("", total=total)
         yield lambda text, done: bar.update(task, description=printable(text), advance=done)

@@ -5,11 +5,10 @@ import argparse
 import torch
 
 from qgen.bench import matmuls
-from qgen.cli.arguments import device_from, device_name, positive, schemes_from
+from qgen.cli.arguments import device_from, device_name, one_scheme, positive
 from qgen.cli.output import progress, say, table
 from qgen.runtime import plans
 from qgen.runtime.matmul import tuning
-from qgen.runtime.scheme import Scheme
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,15 +29,8 @@ def _pair(word: str) -> tuple[int, ...]:
     return sizes
 
 
-def _scheme(word: str) -> Scheme:
-    [scheme, *others] = schemes_from([word])
-    if others:
-        raise ValueError(f"{word} has several schemes: name one, as in {word}:{scheme.name}")
-    return scheme
-
-
 def run(args: argparse.Namespace) -> int:
-    a, b, device = DTYPES.get(args.a) or _scheme(args.a), _scheme(args.b), device_from(args.device)
+    a, b, device = DTYPES.get(args.a) or one_scheme(args.a), one_scheme(args.b), device_from(args.device)
     if device.type != "cuda":
         raise ValueError("tune times kernels on a GPU, and there is none to use")
     path, rows = tuning.path_of(device), []

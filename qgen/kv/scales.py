@@ -46,7 +46,7 @@ def resolve_scales(
     Raises:
         ValueError: for a scale with more than one element; then for a NaN, an infinity or a zero.
     """
-    k, v = _present(arch, k_scale=k_scale, v_scale=v_scale)
+    k, v = checked_scales(arch, k_scale=k_scale, v_scale=v_scale)
     scales = Scales(k or v or 1.0, v or k or 1.0)
     if scales == (1.0, 1.0) and re.search(r"e4m3|^fp8$", str(cache_dtype)):
         _warn_of_unit_scales()
@@ -55,7 +55,7 @@ def resolve_scales(
 
 def resolve_query_scale(q_scale: Scale, scales: Scales, arch: str | None = None) -> float:
     """The query's scale by the same rules, or the key's where it is absent."""
-    [q] = _present(arch, q_scale=q_scale)
+    [q] = checked_scales(arch, q_scale=q_scale)
     return q or scales.k_scale
 
 
@@ -83,15 +83,14 @@ def remap_scale_name(name: str, parameters: Collection[str]) -> str | None:
     return name
 
 
-def _present(arch: str | None, **scales: Scale) -> list[float | None]:
+def checked_scales(arch: str | None, **scales: Scale) -> list[float | None]:
+    """Each one's value by the strict rules, or None where it is absent."""
     if check_arch(arch) is None and torch.cuda.is_available():
         arch = arch_of(torch.device("cuda"))
     for name, scale in scales.items():
         if isinstance(scale, torch.Tensor):
             if scale.numel() != 1:
-                raise ValueError(
-                    f"{name} has {scale.numel()} elements, but KV-cache scales must be per tensor"
-                )
+                raise ValueError(f"{name} has {scale.numel()} elements, but static scales must be per tensor")
         elif scale is not None and (isinstance(scale, bool) or not isinstance(scale, numbers.Real)):
             raise TypeError(f"{name} must be a number, a tensor or None, not {type(scale).__name__}")
     values = {name: -1.0 if scale is None else _number(scale) for name, scale in scales.items()}

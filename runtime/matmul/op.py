@@ -11,6 +11,8 @@ from qgen.runtime.cuda import matmul as cuda
 from qgen.runtime.matmul import product as products
 from qgen.runtime.matmul import reference, tuning
 from qgen.runtime.matmul.product import Matrix, Product
+from qgen.runtime.ops import dequantize
+from qgen.runtime.reordered import ReorderedTensor
 
 Multiply = Callable[[Matrix, Matrix, Tensor | None, Tensor | None, Tensor], None]
 """Takes a, b, the bias, the sums of codes, and the tensor to fill."""
@@ -40,6 +42,9 @@ def matmul(
         arch: multiply as this architecture would, without the formats that it lacks.
     """
     out = products.result(a, products.result_shape(a, b), out_dtype, out)
+    if isinstance(b, ReorderedTensor):
+        values = a if isinstance(a, Tensor) else dequantize(a, backend=backend, arch=arch)
+        a, b = values.index_select(-1, b.order), b.stored
     if is_compiling():
         read = {"a": a, "b": b, "bias": bias, "code_sums": code_sums}
         graph_ops.call(

@@ -70,6 +70,10 @@ def fold(statistic: Statistic, v: Tensor) -> Tensor:
     """Reduce the last dimension: neighbouring pairs, then pairs of those."""
     if statistic == "amax":
         return v.abs().amax(-1)
+    if statistic in ("max", "min") and v.device.type == "cpu":
+        found = v.amax(-1) if statistic == "max" else v.amin(-1)
+        if found.all():  # only a zero has a sign that depends on the order
+            return found
     while v.shape[-1] > 1:
         if v.shape[-1] % 2:
             v = torch.nn.functional.pad(v, (0, 1), value=IDENTITY[statistic])

@@ -13,11 +13,13 @@ from qgen.runtime.reference import arithmetic
 
 def encode(v: Tensor, cast: Cast) -> Tensor:
     format = cast.format
+    if (direct := _by_torch(v, cast)) is not None:
+        return low_bits(direct.view(SIGNED[direct.dtype.itemsize]).int(), format.bits)
     if isinstance(format, FloatFormat):
         return _encode_float(v, format, cast.low, cast.high)
-    v = v.masked_fill(v.isnan(), 0.0).clamp(cast.low, cast.high)
+    v = v.clamp(cast.low, cast.high).nan_to_num_(min(max(0.0, cast.low), cast.high))
     if isinstance(format, IntFormat):
-        return low_bits(v.round().int(), format.bits)
+        return low_bits(v.round_().int(), format.bits)
     thresholds, ranked = _ranking(format, v.device)
     return ranked[torch.bucketize(v.contiguous(), thresholds)]
 
@@ -29,7 +31,28 @@ def decode(bits: Tensor, format: Format) -> Tensor:
 
 
 def round_to(v: Tensor, cast: Cast) -> Tensor:
+    if (direct := _by_torch(v, cast)) is not None and direct.dtype.itemsize > 1:
+        return direct.float()
     return decode(encode(v, cast), cast.format)
+
+
+def _is_finite(v: Tensor) -> bool:
+    """Worth asking only where it waits for no device."""
+    return v.device.type == "cpu" and v.numel() > 0 and all(map(math.isfinite, v.aminmax()))
+
+
+def _by_torch(v: Tensor, cast: Cast) -> Tensor | None:
+    """In torch's own dtype, where its cast needs no help with zeros, NaN or infinities."""
+    format = cast.format
+    if not (
+        isinstance(format, FloatFormat)
+        and format.zero
+        and format in NATIVE
+        and cast.low < 0
+        and _is_finite(v)
+    ):
+        return None
+    return v.clamp(max(cast.low, format.min), min(cast.high, format.max)).to(NATIVE[format])
 
 
 def low_bits(v: Tensor, bits: int) -> Tensor:
@@ -37,6 +60,8 @@ def low_bits(v: Tensor, bits: int) -> Tensor:
 
 
 def _encode_float(v: Tensor, format: FloatFormat, low: float, high: float) -> Tensor:
+    if format.zero and format.min_exponent > -127 and format.specials != "fnuz" and low < 0 and _is_finite(v):
+        return _finite_code(v.clamp(max(low, format.min), min(high, format.max)), format)
     nan = v.isnan()
     held = v.masked_fill(nan, 0.0).clamp(max(low, format.min), min(high, format.max))
     if low == 0:
@@ -48,6 +73,15 @@ def _encode_float(v: Tensor, format: FloatFormat, low: float, high: float) -> Te
     else:
         code = _nearest_code(held, format)
     return code if format.nan_code is None else code.masked_fill(nan, format.nan_code)
+
+
+def _finite_code(v: Tensor, format: FloatFormat) -> Tensor:
+    """`_nearest_code` in fewer passes, for a signed format whose normal values are normal in fp32."""
+    size, lowest = v.abs(), format.min_exponent + 127
+    binade = (arithmetic.bits_of(size) >> 23).clamp_(min=lowest)
+    steps = size.div_(arithmetic.from_bits(binade << 23)).mul_(2.0**format.mantissa).round_().int()
+    sign = (arithmetic.bits_of(v) >> 31).bitwise_and_(1 << (format.bits - 1))
+    return steps.add_(binade.sub_(lowest), alpha=1 << format.mantissa).bitwise_or_(sign)
 
 
 def _nearest_code(v: Tensor, format: FloatFormat) -> Tensor:

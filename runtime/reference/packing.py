@@ -79,6 +79,9 @@ def pack(variant: Variant, sources: dict[str, Tensor], columns: int) -> Tensor:
         return sources[CODES].to(torch.uint8)
     record = _record(variant)
     count = -(-columns // record.span)
+    if variant.record is None and record.size == 1:
+        codes = _grouped(sources[CODES].to(torch.uint8), count, record.span).unbind(-1)
+        return functools.reduce(torch.bitwise_or, (each << i * variant.bits for i, each in enumerate(codes)))
     packed = sources[CODES].new_zeros((*sources[CODES].shape[:2], count, record.size + 4), dtype=torch.uint8)
     for piece in record.pieces:
         first, shift, touched = _places(piece, packed.device)
@@ -95,6 +98,9 @@ def read_from_records(codes: Tensor, variant: Variant, field: Field | None, size
     if variant.record is None and variant.bits == 8:
         return rows.int()
     record = _record(variant)
+    if variant.record is None and record.size == 1:
+        each = [low_bits(rows >> shift, variant.bits) for shift in range(0, 8, variant.bits)]
+        return torch.stack(each, -1).flatten(-2)[..., : size[2]].int()
     records = _grouped(rows, -(-size[2] // record.span), record.size)
     parts = []
     for piece in record.pieces_of(field.name if field else CODES):

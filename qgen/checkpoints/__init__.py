@@ -1,0 +1,9 @@
+"""Reading, writing and converting checkpoints."""
+
+from qgen.checkpoints.checkpoint import Activations, Checkpoint
+from qgen.checkpoints.conversion import Converted, convert
+from qgen.checkpoints.files import CheckpointError
+from qgen.checkpoints.read import load
+from qgen.checkpoints.write import save
+
+__all__ = ["Activations", "Checkpoint", "CheckpointError", "Converted", "convert", "load", "save"]

@@ -1,0 +1,179 @@
+"""A checkpoint as a lazy mapping, and what each format's reader tells it."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgen.checkpoints.files import CheckpointError, Source, Weight
+from qgen.dsl.formats import FloatFormat
+from qgen.kv.scales import Scales, checked_scales
+from qgen.runtime.matmul.product import Matrix
+from qgen.runtime.scheme import Scheme
+from qgen.runtime.tensor import QuantizedTensor
+
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz, "C64": torch.complex64,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
+}  # fmt: skip
+STATIC_SCALE = re.compile(r"(^|\.)((?:[qkv]|kv|prob)_scale|input_(?:global_)?scale)$")
+
+
+class Activations(NamedTuple):
+    """How a layer's input is quantized: a scheme, and what to give it."""
+
+    scheme: Scheme
+    given: dict[str, Tensor]
+
+
+class Parts:
+    """What a reader may ask of the stored tensors. In a dry run it gets them on the meta device."""
+
+    def __init__(self, stored: Mapping[str, Weight], dry: bool) -> None:
+        self.stored, self.dry, self.used = stored, dry, set[str]()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.stored
+
+    def get(
+        self, name: str, shape: tuple[int, ...] | None = None, dtype: Any = None, now: bool = False
+    ) -> Tensor:
+        """`dtype` may be several. `now` reads it even in a dry run."""
+        if name not in self.stored:
+            raise ValueError(f"{name} is missing")
+        weight, found = self.stored[name], DTYPES.get(self.stored[name].dtype)
+        dtypes = dtype if isinstance(dtype, tuple) else (dtype or found,)
+        if found is None or found not in dtypes:
+            wanted = " or ".join(map(str, dtypes)) if dtype else "one that torch has"
+            raise ValueError(f"{name} has dtype {found or weight.dtype}, not {wanted}")
+        if shape is not None and [n for n in weight.shape if n != 1] != [n for n in shape if n != 1]:
+            raise ValueError(f"{name} has shape {list(weight.shape)}, where the config implies {list(shape)}")
+        self.used.add(name)
+        # A copy, since a file's mapping may be misaligned, or change.
+        tensor = (
+            torch.empty(weight.shape, dtype=found, device="meta")
+            if self.dry and not now
+            else weight.read().clone()
+        )
+        return tensor if shape is None else tensor.view(shape)
+
+    def matrix(self, name: str, dtype: Any) -> Tensor:
+        tensor = self.get(name, None, dtype)
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, which is not a matrix's")
+        return tensor
+
+
+@dataclass(frozen=True)
+class Entry:
+    build: Callable[[Parts], Matrix]
+    activations: Callable[[Parts], Activations | None] = lambda parts: None
+    to_run: Callable[[Any], Matrix] = field(default=lambda weight: weight)
+    """The same weight in the form that multiplies fastest."""
+
+
+class Checkpoint(Mapping[str, Matrix]):
+    """Parameters by name, as tensors or quantized tensors on the CPU. Each is read when it is asked for.
+
+    Attributes:
+        config: the model's config.json, or nothing.
+        method: the format, such as "compressed-tensors"; None where nothing is quantized.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        config: dict[str, Any],
+        method: str | None,
+        stored: dict[str, Weight],
+        entries: dict[str, Entry],
+    ) -> None:
+        self.source, self.config, self.method, self._stored = source, config, method, stored
+        dry = Parts(stored, dry=True)
+        self._layouts = {name: _naming(name, entry.build, dry) for name, entry in entries.items()}
+        self._entries = dict(entries)
+        for name in sorted(stored.keys() - dry.used):
+            if name in entries:
+                raise CheckpointError(f"{name} is stored both plain and quantized")
+            self._entries[name] = Entry(lambda parts, name=name: parts.get(name))  # type: ignore[misc]
+            self._layouts[name] = _naming(name, self._entries[name].build, dry)
+        self._names = sorted(self._entries)
+        for name in filter(STATIC_SCALE.search, self._names):
+            _naming(name, lambda scale, name=name: checked_scales("sm90", **{name: scale}), self[name])  # type: ignore[misc]
+
+    def __getitem__(self, name: str) -> Matrix:
+        found: Matrix = _naming(name, self._entries[name].build, Parts(self._stored, dry=False))
+        if isinstance(found, QuantizedTensor) and (bad := non_finite_field(found)):
+            raise CheckpointError(f"{name}: its {bad} is not finite: it holds NaN or Inf")
+        return found
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<checkpoint {self.source.name}: {len(self)} tensors, {self.method or 'not quantized'}>"
+
+    def meta(self, name: str) -> Matrix:
+        """A parameter's shape, dtype or scheme, on the meta device and without reading it."""
+        found: Matrix = self._layouts[name]
+        return found
+
+    def to_run(self, name: str) -> Matrix:
+        """A weight in the form that multiplies fastest. Its values may lack a last rounding to 16 bits."""
+        return self._entries[name].to_run(self[name])
+
+    def activations(self, name: str) -> Activations | None:
+        """How the input of this weight's layer is quantized, if it is."""
+        found: Activations | None = _naming(
+            name, self._entries[name].activations, Parts(self._stored, dry=False)
+        )
+        return found
+
+    def kv_scales(self, arch: str | None = None) -> dict[str, Scales]:
+        """By attention module, as `qgen.kv.resolve_scales` would give them."""
+        found: dict[str, dict[str, Any]] = {}
+        for name in self:
+            if match := re.fullmatch(r"(.*?)(?:\.[kv]_proj)?\.(k|v|kv)_scale", name):
+                found.setdefault(match[1], {"k": None, "v": None})[match[2][0]] = self[name]
+        checked = {module: checked_scales(arch, **scales) for module, scales in found.items()}
+        return {module: Scales(k or v or 1.0, v or k or 1.0) for module, (k, v) in checked.items()}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's: as its config says, or else that of most of its plain values."""
+        sizes = dict.fromkeys((torch.bfloat16, torch.float16, torch.float32), 0)
+        named = getattr(torch, str(self.config.get("dtype") or self.config.get("torch_dtype")), None)
+        for each in self._layouts.values():
+            if isinstance(each, Tensor) and each.dtype in sizes and each.ndim > 1:
+                sizes[each.dtype] += each.numel()
+        return (
+            named if isinstance(named, torch.dtype) and named in sizes else max(sizes, key=sizes.__getitem__)
+        )
+
+
+def non_finite_field(q: QuantizedTensor) -> str | None:
+    floats = (field.name for field in q.variant.fields if isinstance(field.format, FloatFormat))
+    return next((name for name in floats if not getattr(q, name).float().isfinite().all()), None)
+
+
+def _naming(name: str, call: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return call(argument)
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(
+            str(error) if str(error).startswith(f"{name} ") else f"{name}: {error}"
+        ) from None

@@ -1,0 +1,150 @@
+"""Converting a checkpoint, a tensor at a time."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from qgen.checkpoints import files, native, plan
+from qgen.checkpoints.checkpoint import Checkpoint
+from qgen.checkpoints.plan import Format, Plan
+from qgen.checkpoints.read import OWN_CONFIGS, load
+from qgen.checkpoints.staging import Ranks, check_free, staged
+from qgen.checkpoints.write import write_file
+from qgen.runtime.scheme import Scheme, resolve
+
+if TYPE_CHECKING:
+    from qgen.models.calibration import Calibration
+
+SHARD_BYTES = 2 * 10**9
+COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md", ".py", "LICENSE", "NOTICE")
+
+
+@dataclass(frozen=True)
+class Converted:
+    format: str
+    quantized: list[str]
+    files: list[str]
+    size: int
+    """In bytes, of the tensors."""
+    notes: list[str]
+
+
+def convert(
+    source: str | os.PathLike[str] | Checkpoint,
+    dest: str | os.PathLike[str],
+    scheme: Scheme | str,
+    *,
+    activations: Scheme | str | None = None,
+    calibration: "Calibration | Callable[[], Calibration] | None" = None,
+    skip: Iterable[str] = (),
+    format: Format = "auto",
+    shard_bytes: int = SHARD_BYTES,
+    overwrite: bool = False,
+    device: torch.device | str = "cpu",
+    group: "dist.ProcessGroup | None" = None,
+    advance: Callable[[str, float], None] = lambda name, share: None,
+) -> Converted:
+    """Write a checkpoint with its linear layers' weights in `scheme`. It appears whole, or not at all.
+
+    Args:
+        dest: a folder, or a .safetensors file, which has qgen's own format.
+        activations: the scheme of those layers' inputs.
+        calibration: static scales from `qgen.calibrate`, or a function that the first rank calls for them.
+        skip: patterns such as "*.down_proj", for weights to leave beside embeddings, heads and routers.
+        format: "auto" is compressed-tensors where the schemes have such a form.
+        group: a process group whose ranks all call this, and share out the shards.
+        advance: told each tensor's name when it is done, and its share of this rank's work.
+    """
+    if format not in ("auto", "compressed-tensors", "qgen"):
+        raise ValueError(f"format must be auto, compressed-tensors or qgen, not {format!r}")
+    dest, ranks, schemes = (
+        Path(dest).expanduser(),
+        Ranks(group),
+        (resolve(scheme), activations and resolve(activations)),
+    )
+    if (alone := dest.suffix == ".safetensors") and format == "compressed-tensors":
+        raise ValueError("compressed-tensors needs a folder, for its config")
+    ranks.first(lambda: check_free(dest, overwrite))
+    checkpoint = source if isinstance(source, Checkpoint) else load(source)
+    place = dest.resolve()
+    if any(
+        file.absolute().is_relative_to(place) or file.resolve().is_relative_to(place)
+        for file in checkpoint.source.files.values()
+    ):
+        raise ValueError(f"{dest} holds the source, which is never overwritten")
+    skip = [skip] if isinstance(skip, str) else skip
+    planned = plan.make(
+        checkpoint, schemes[0], schemes[1] or None, calibration is not None, skip, "qgen" if alone else format
+    )
+    if calibration is not None:
+        _calibrate(planned, ranks.first(calibration) if callable(calibration) else calibration)
+    shards = plan.shards(planned, math.inf if alone else shard_bytes)
+    names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    names = [dest.name if alone else files.SINGLE] if len(shards) == 1 else names
+    own = list(zip(names, shards, strict=True))[ranks.rank :: ranks.count]
+    work = sum(planned.size(name) + 1 for _, shard in own for name in shard)
+
+    def write(file: str, shard: list[str]) -> dict[str, tuple[str, int]]:
+        tensors = {}
+        for name in shard:
+            tensors[name] = planned.converted(name, torch.device(device))
+            advance(name, (planned.size(name) + 1) / work)
+        flat, metadata = planned.flatten(tensors)
+        write_file(flat, metadata, draft if alone else draft / file)
+        return {name: (file, tensor.nbytes) for name, tensor in flat.items()}
+
+    with staged(dest, overwrite, ranks) as draft:
+        ranks.first(lambda: None if alone else draft.mkdir())
+        written = ranks.each(lambda: [write(*each) for each in own])
+        places = dict(sorted(item for of_rank in written for of_file in of_rank for item in of_file.items()))
+        if not alone:
+            ranks.first(lambda: _describe(planned, places, draft))
+    kind = native.KEY if planned.form is None else "compressed-tensors"
+    return Converted(
+        kind, list(planned.quantized), names, sum(size for _, size in places.values()), planned.notes
+    )
+
+
+def _calibrate(planned: Plan, calibration: "Calibration") -> None:
+    dtype = planned.source.dtype
+    for module, scales in calibration.kv.items():
+        for name, value in scales._asdict().items():
+            planned.extra[f"{module}.{name}"] = torch.tensor(
+                [max(value, torch.finfo(dtype).tiny)], dtype=dtype
+            )
+    if planned.static:
+        planned.inputs = calibration.inputs
+        if missed := [
+            name for name in planned.quantized if not planned.inputs.get(name.removesuffix(".weight"))
+        ]:
+            raise ValueError(
+                f"the calibration has no input scale for {missed[0]}: use a text that reaches it, or skip it"
+            )
+
+
+def _describe(planned: Plan, places: dict[str, tuple[str, int]], folder: Path) -> None:
+    """The config, the index and the source's other files, such as its tokenizer's."""
+    source, config = planned.source.source, dict(planned.source.config)
+    for name in source.listing() if config else ():
+        theirs = name == "config.json" or name in OWN_CONFIGS or name.endswith(".index.json")
+        if name.endswith(COMPANIONS) and not theirs and (found := source.find(name)):
+            shutil.copyfile(found, folder / name)
+    config.pop("compression_config", None)
+    if isinstance(inner := config.get("text_config"), dict):
+        config["text_config"] = {key: value for key, value in inner.items() if key != "quantization_config"}
+    described: dict[str, Any] = {"config.json": config | {"quantization_config": planned.config()}}
+    if len({file for file, _ in places.values()}) > 1:
+        described[files.INDEX] = {
+            "metadata": {"total_size": sum(size for _, size in places.values())},
+            "weight_map": {name: file for name, (file, _) in places.items()},
+        }
+    for name, content in described.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

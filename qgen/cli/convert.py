@@ -1,0 +1,132 @@
+"""Quantize a checkpoint's linear layers. Under torchrun the ranks share out the shards."""
+
+import argparse
+import contextlib
+import datetime
+import functools
+import os
+import re
+import signal
+import threading
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from qgen import checkpoints
+from qgen.checkpoints.conversion import SHARD_BYTES
+from qgen.cli import arguments
+from qgen.cli.output import counted, progress, say
+from qgen.models import calibration, pretrained
+from qgen.runtime.scheme import Scheme
+from qgen.sharding import shared_fields
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder, a safetensors or GGUF file, or a Hugging Face name")
+    add("dest", metavar="DEST", help="a folder, or a .safetensors file")
+    add("--scheme", required=True, help="of the weights: a built-in name, a spec file or FILE:NAME")
+    add("--activations", metavar="SCHEME", help="of the layers' inputs; default: they stay as they are")
+    add(
+        "--calibrate", metavar="TEXT_FILE", help="find static scales for per-tensor activations, and for --kv"
+    )
+    add("--kv", action="store_true", help="save scales for an FP8 KV cache")
+    add("--context", type=arguments.positive, default=512, metavar="TOKENS", help="of the text, at a time")
+    add(
+        "--skip",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="layers to leave, such as 'layers.0'",
+    )
+    add("--format", choices=("auto", "compressed-tensors", "qgen"), default="auto")
+    add("--shard-size", type=_size, default=SHARD_BYTES, metavar="SIZE", help="such as 500MB; default: 2GB")
+    add("--overwrite", action="store_true", help="replace a checkpoint at DEST, with all in its folder")
+    add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
+
+
+def _size(word: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMG])(I?))?B?", word.strip().upper())
+    size = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2] or " "))
+    if not size:
+        raise argparse.ArgumentTypeError(f"expected a size such as 500MB, not {word!r}")
+    return size
+
+
+def run(args: argparse.Namespace) -> int:
+    scheme, activations = (
+        arguments.one_scheme(args.scheme),
+        args.activations and arguments.one_scheme(args.activations),
+    )
+    static = (
+        activations if args.calibrate and activations and shared_fields(activations.variants[0]) else None
+    )
+    if bool(args.calibrate) != bool(static or args.kv):
+        raise ValueError("--kv needs --calibrate, which needs --kv or --activations with a per-tensor scale")
+    text = args.calibrate and pretrained.read_text(args.calibrate)
+    if args.device is None and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    device = arguments.device_from(args.device)
+    with (
+        _ranks() as group,
+        _interruptible(),
+        progress(1, quiet=group is not None and dist.get_rank() > 0) as advance,
+    ):
+        done = checkpoints.convert(
+            args.source,
+            args.dest,
+            scheme,
+            activations=activations,
+            calibration=args.calibrate and functools.partial(_calibrate, args, text, static, device),
+            skip=args.skip,
+            format=args.format,
+            shard_bytes=args.shard_size,
+            overwrite=args.overwrite,
+            device=device,
+            group=group,
+            advance=advance,
+        )
+        first = group is None or dist.get_rank() == 0
+    if first:
+        weights = counted(len(done.quantized), "weight")
+        files = f"{done.size / 1e6:,.1f} MB in {counted(len(done.files), 'file')}"
+        say(f"Wrote {args.dest}: {weights} in {scheme}, {files}, as {done.format}.")
+        for note in done.notes:
+            say(note)
+    return 0
+
+
+def _calibrate(
+    args: argparse.Namespace, text: str, scheme: Scheme | None, device: torch.device
+) -> calibration.Calibration:
+    source = checkpoints.load(args.source)
+    windows = [each.to(device) for each in pretrained.windows(source, text, args.context)]
+    model = pretrained.load_model(
+        source, dtype=torch.float32 if device.type == "cpu" else None, device=device
+    )
+    return calibration.calibrate(model, windows, scheme, kv=args.kv)
+
+
+@contextlib.contextmanager
+def _ranks() -> Iterator["dist.ProcessGroup | None"]:
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "MASTER_ADDR" not in os.environ:
+        yield None
+        return
+    dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))  # a rank with no shard waits for all
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A request to terminate cleans up, as Ctrl-C does."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(
+                signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+            )
+        yield

@@ -1,0 +1,47 @@
+"""The chart of `qgen eval`."""
+
+import io
+import math
+from pathlib import Path
+
+from qgen.extras import extra
+from qgen.runtime.cache import write_atomically
+
+Point = tuple[str, float, float]
+"""A scheme's name, its bits per value, and its figure."""
+KINDS = (".png", ".svg", ".pdf")
+
+
+def check(path: Path) -> None:
+    extra("matplotlib", "plot")
+    if path.suffix.lower() not in KINDS or not path.parent.is_dir():
+        raise ValueError(f"cannot plot to {path}: name a {' or '.join(KINDS)} file in a folder that exists")
+
+
+def draw(points: list[Point], title: str, measure: str, logarithmic: bool, path: Path) -> None:
+    """Points without a finite place are left out. Labels move apart, with a line to their points."""
+    shown = [point for point in points if math.isfinite(point[2]) and (point[2] > 0 or not logarithmic)]
+    figure = extra("matplotlib.figure", "plot").Figure(figsize=(8, 5.5))
+    axes = figure.subplots()
+    axes.set(xlabel="bits per value", ylabel=measure, yscale="log" if logarithmic else "linear")
+    axes.set_title(title, parse_math=False)
+    axes.scatter([x for _, x, _ in shown], [y for _, _, y in shown], zorder=3)
+    axes.margins(0.08), axes.grid(alpha=0.3)
+    low, high = axes.get_xlim()
+    axes.set_xlim(low, high + (high - low) * 0.25), axes.get_ylim()
+    placed: list[tuple[float, float]] = []
+    for name, x, y in sorted(shown, key=lambda point: point[2]):
+        across, up = axes.transData.transform((x, y)) * 72 / figure.dpi
+        height = max([up, *(other + 10 for beside, other in placed if abs(beside - across) < 110)])
+        placed.append((across, height))
+        line = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.6, "relpos": (0, 0.5)}
+        style = {
+            "textcoords": "offset points",
+            "va": "center",
+            "fontsize": 8,
+            "arrowprops": line,
+            "parse_math": False,
+        }
+        axes.annotate(name, (x, y), (22, height - up), **style)
+    figure.savefig(image := io.BytesIO(), format=path.suffix.lower()[1:], dpi=130, bbox_inches="tight")
+    write_atomically(path, image.getvalue())

@@ -1,0 +1,1 @@
+"""Running, calibrating and judging whole models."""
