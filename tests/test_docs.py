@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "api.md", "fused.md", "kv.md", "matmul.md", "experts.md"])
-def test_python_examples_run(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "tutorial.md"])
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(blocks(page, "python")), names)
-    assert qgen.dequantize(names["q"]).isfinite().all()
+    assert (qgen.dequantize(names["q"]) if "q" in names else names["scale"]).isfinite().all()
 
 
 def test_the_tuning_table_opens(tmp_path):
