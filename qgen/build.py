@@ -1,7 +1,5 @@
 """Writing generated packages: the built-ins', a user's into a folder, and a user's into the cache."""
 
-import atexit
-import functools
 import importlib.util
 import os
 import shutil
@@ -111,7 +109,7 @@ def build_and_import(lowered: Unit) -> ModuleType:
             try:
                 folder = _fill(cache.folder() / "schemes" / name, files)
             except OSError:
-                folder = _fill(_scratch() / name, files)
+                folder = _fill(cache.scratch() / name, files)
             spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
             assert spec is not None and spec.loader is not None
             module = importlib.util.module_from_spec(spec)
@@ -124,12 +122,5 @@ def _fill(folder: Path, files: Mapping[str, str]) -> Path:
     for name, text in files.items():
         if _read(folder / name) != text.encode():
             cache.write_atomically(folder / name, text.encode())
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # Python would trust damaged bytecode
     return folder.resolve()
-
-
-@functools.cache
-def _scratch() -> Path:
-    """Triton reads its functions from files, so they need a home even where the cache is read-only."""
-    folder = tempfile.mkdtemp(prefix="qgen-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)

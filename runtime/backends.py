@@ -8,10 +8,15 @@ from typing import Protocol, cast
 
 import torch
 
+from qgen.runtime import cache, rehearsal
 from qgen.runtime.devices import arch_of, capability
 from qgen.runtime.job import Job, Run
 
 log = logging.getLogger("qgen")
+if cache.is_set("QGEN_LOG"):
+    log.addHandler(_handler := logging.StreamHandler())
+    _handler.setFormatter(logging.Formatter("qgen: %(message)s"))
+    log.setLevel(logging.INFO)
 
 MODULES = {
     "cuda": "qgen.runtime.cuda.backend",
@@ -60,14 +65,23 @@ def default(device: torch.device, without: str | None = None) -> str:
             break
         passed_over.append(f"{name}: {obstacle}")
     if passed_over:
-        warnings.warn(
-            f"qgen uses its slower {name} backend on {device} ({'; '.join(passed_over)})", stacklevel=2
-        )
-    log.info("backend for %s: %s", device, name)
+        warn_once(f"qgen uses its slower {name} backend on {device} ({'; '.join(passed_over)})")
     return name
 
 
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
+
+
+def report(what: str, name: str | None, device: torch.device) -> None:
+    """Once for each kind of call."""
+    log.info("%s on %s: the %s backend", what, device, name or default(device))
+
+
 def choose(name: str | None, device: torch.device) -> Backend:
+    if rehearsal.is_on():
+        return rehearsal.Backend()
     backend = load(default(device) if name is None else name)
     if obstacle := backend.obstacle(device):
         raise ValueError(f"backend {name!r} cannot run on {device}: {obstacle}")

@@ -129,6 +129,14 @@ class Job:
         routing = self.routing.operands if self.routing else ()
         return (*self.source.operands, *self.sink.operands, *self.given.values(), *routing)
 
+    def __str__(self) -> str:
+        def name(end: Plain | Quantized | Produced) -> object:
+            if isinstance(end, Quantized):
+                return end.variant.scheme
+            return end.dtype if isinstance(end, Plain) else end.producer
+
+        return f"{name(self.source)} to {name(self.sink)} {list(self.size)}"
+
     @property
     def variants(self) -> list[Variant]:
         return [end.variant for end in (self.source, self.sink) if isinstance(end, Quantized)]

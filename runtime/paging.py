@@ -108,6 +108,7 @@ def _launch(jobs: list[Job], backend: str | None, device: torch.device) -> Run:
     if any(job.size[0] * job.size[1] >= 1 << 30 for job in jobs):
         raise ValueError("one call can move fewer than 2^30 heads")
     chosen = backends.choose(backend, device)
+    backends.report("a paged cache's move", backend, device)
     return chosen.prepare(*jobs) if jobs else lambda operands: None
 
 

@@ -40,6 +40,7 @@ def forget() -> None:
 
 def prepare(job: Job, backend: str | None) -> Run:
     chosen = backends.choose(backend, job.device)
+    backends.report(str(job), backend, job.device)
     return reference.prepare_empty(job) if 0 in job.size else chosen.prepare(job)
 
 

@@ -41,7 +41,7 @@ TORCHAO_MX = {
     "torchao_mxfp8_e4m3_floor": (torch.float8_e4m3fn, "FLOOR"),
     "torchao_mxfp8_e4m3_rceil": (torch.float8_e4m3fn, "RCEIL"),
 }
-GGUF = ["gguf_q8_0", "gguf_q4_0", "gguf_q5_0", "gguf_q4_1", "gguf_mxfp4"]
+GGUF = ["gguf_q8_0", "gguf_q4_0", "gguf_q5_0", "gguf_q4_1", "gguf_q5_1", "gguf_mxfp4"]
 # Where each record's fp16 fields start.
 GGUF_DECODE_ONLY = {"gguf_iq4_nl": [0], "gguf_q4_k": [0, 2], "gguf_q6_k": [208]}
 # The preset, the storage format, and the rows and columns that share a scale.

@@ -14,6 +14,8 @@ from qgen.verify.named import Named
 
 SCHEME_HELP = 'a built-in name, "name(size=64)", a spec file for all its schemes, or FILE:NAME for one'
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
 _SPEC = re.compile(r"(?P<file>.*\.(?:qg|ya?ml))(?::(?P<name>.*))?", re.IGNORECASE | re.DOTALL)
 
 

@@ -6,8 +6,6 @@ import re
 import sys
 from pathlib import Path
 
-import torch
-
 from qgen.cli import arguments, facts, standalone
 from qgen.cli.output import say, warn
 from qgen.dsl.program import Field
@@ -17,7 +15,6 @@ from qgen.runtime.layouts import LAYOUTS
 from qgen.runtime.scheme import Scheme, Variant
 from qgen.verify import compiling
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SUFFIXES = {"cuda": ".cu", "triton": ".py", "torch": ".py"}
 DEFAULT_ARCH = "sm90"
 MOST_VALUES = 2**48
@@ -29,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("with --target").add_argument
     add("--op", choices=("quantize", "dequantize"), help="default: quantize, if the scheme can")
     add("--producer", metavar="NAME", help="fuse this into the quantizer: a built-in name, or FILE:NAME")
-    add("--dtype", choices=DTYPES, help="of the plain tensor; default: bf16")
+    add("--dtype", choices=arguments.DTYPES, help="of the plain tensor; default: bf16")
     add("--shape", type=_shape, metavar="ROWS,COLUMNS", help="default: 4096,4096")
     add("--layout", choices=LAYOUTS, help="of the scales; default: row_major")
     add("--arch", type=arguments.arch, help=f"default: this machine's GPU, or {DEFAULT_ARCH}")
@@ -84,7 +81,7 @@ def _files(scheme: Scheme, args: argparse.Namespace) -> dict[str, str]:
     if args.target not in backends.preference(arch):
         raise ValueError(f"there are no {args.target} kernels for {arch}; use --target triton")
     op = args.op or ("quantize" if scheme.on(arch).quantizer else "dequantize")
-    shape, dtype = args.shape or compiling.SHAPE, DTYPES[args.dtype or "bf16"]
+    shape, dtype = args.shape or compiling.SHAPE, arguments.DTYPES[args.dtype or "bf16"]
     layout = args.layout or "row_major"
     if args.producer:
         producer = arguments.producer_from(args.producer)

@@ -5,12 +5,10 @@ import argparse
 import torch
 
 from qgen.bench import matmuls
-from qgen.cli.arguments import device_from, device_name, one_scheme, positive
+from qgen.cli.arguments import DTYPES, device_from, device_name, one_scheme, positive
 from qgen.cli.output import progress, say, table
 from qgen.runtime import plans
 from qgen.runtime.matmul import tuning
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

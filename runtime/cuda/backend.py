@@ -37,6 +37,11 @@ def sources(*jobs: Job) -> list[str]:
     ]
 
 
+def clearing() -> str:
+    """The kernel that zeroes the keys between passes, likewise."""
+    return source.header("hardware") + source.header("clear")
+
+
 def compile_for(*jobs: Job) -> list[bytes]:
     """The machine code for the jobs' `arch`, which need not be present."""
     return [nvrtc.cubin(text, str(jobs[0].arch), "a kernel") for text in sources(*jobs)]

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from qgen.runtime import cache
 from qgen.runtime.cuda import nvrtc
 from qgen.runtime.devices import arch_of, capability, dependent_launch
 
@@ -46,7 +47,7 @@ class _Config(ctypes.Structure):
 def obstacle(device: torch.device) -> str | None:
     if capability(arch_of(device)) < 80:
         return "it needs an NVIDIA GPU of sm80 or later"
-    return nvrtc.obstacle()
+    return None if cache.built_folders() else nvrtc.obstacle()
 
 
 def load(preamble: str, body: str, name: str, device: torch.device) -> c_void_p:

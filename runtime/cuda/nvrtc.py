@@ -1,13 +1,10 @@
 """Compiling CUDA source with NVRTC, which needs neither a toolkit nor a GPU."""
 
 import functools
-import logging
 from typing import Any
 
 from qgen.runtime import cache
 from qgen.runtime.devices import capability
-
-log = logging.getLogger("qgen")
 
 OPTIONS = ("--std=c++17", "--fmad=false")
 
@@ -32,16 +29,31 @@ def version() -> str:
     return "{}.{}".format(*_result(nvrtc.nvrtcVersion()))
 
 
+def options_for(arch: str, specific: bool = False) -> tuple[str, ...]:
+    """nvcc takes them too. `specific` allows the instructions that later architectures lack."""
+    return *OPTIONS, f"--gpu-architecture=sm_{capability(arch)}{'a' * specific}"
+
+
+def built_key(source: str, options: tuple[str, ...]) -> str:
+    """That of a kernel built ahead of time, whose compiler need not be present where it runs."""
+    return cache.digest(source, *options)
+
+
 def cubin(source: str, arch: str, name: str, specific: bool = False) -> bytes:
-    """`specific` allows the instructions that later architectures lack."""
-    options = (*OPTIONS, f"--gpu-architecture=sm_{capability(arch)}{'a' * specific}")
-    return cache.cached(cache.digest(source, version(), *options), lambda: _compile(source, options, name))
+    options, what = options_for(arch, specific), f"{name} in CUDA for {arch}"
+    if found := cache.built(built_key(source, options)):
+        return found
+    if reason := obstacle():
+        cache.check_may_compile(what)
+        raise CompileError(f"{what} is not in QGEN_KERNELS, and {reason}")
+    return cache.cached(
+        cache.digest(source, version(), *options), lambda: compile_source(source, options, name), what
+    )
 
 
-def _compile(source: str, options: tuple[str, ...], name: str) -> bytes:
+def compile_source(source: str, options: tuple[str, ...], name: str) -> bytes:
     from cuda.bindings import nvrtc
 
-    log.info("compiling %s with NVRTC %s", name, options[-1])
     [program] = _result(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

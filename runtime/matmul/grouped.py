@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qgen.dsl.levels import ALL
-from qgen.runtime import backends, calls, graph_ops, plans
+from qgen.runtime import backends, calls, graph_ops, plans, rehearsal
 from qgen.runtime.cuda import matmul as cuda
 from qgen.runtime.matmul import product as products
+from qgen.runtime.matmul import tuning
+from qgen.runtime.matmul.op import default_for
 from qgen.runtime.matmul.product import Grouping, Matrix, Product, name_of
 from qgen.runtime.matmul.reference import values
 from qgen.runtime.slicing import matrix_of
@@ -91,11 +93,12 @@ def describe(a: Matrix, b: Matrix, routes: Routes, out: Tensor, arch: str | None
 
 def _plan(product: Product, backend: str | None) -> Callable[..., None]:
     device = product.a.device
-    if backend is None:
-        backend = backends.default(device, without="cuda")
-        if backend == "triton" and not cuda.refusal(product) and not backends.load("cuda").obstacle(device):
-            backend = "cuda"
+    if rehearsal.is_on():
+        return rehearsal.note(product)
+    if backend is None:  # even CUDA's groups are laid out by Triton
+        backend = "torch" if backends.default(device, without="cuda") == "torch" else default_for(product)
     backends.choose(backend, device)
+    backends.report(f"groups of {tuning.key_of(product)}", backend, device)
     if backend == "torch" or 0 in (*product.a.size, *product.b.size):
         return _reference if 0 not in (*product.a.size, *product.b.size) else _empty
     from qgen.runtime.triton import grouped

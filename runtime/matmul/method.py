@@ -53,10 +53,6 @@ class Method:
         ]
         return min(groups, default=ALL)
 
-    @property
-    def name(self) -> str:
-        return " x ".join(f"{side.mode} {side.format.name}" for side in (self.a, self.b))
-
 
 def choose(product: Product, runs_on: str | None) -> Method:
     """`runs_on` is the architecture to compile for, or None for Triton's interpreter."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from qgen.runtime import backends, calls, graph_ops, plans
+from qgen.runtime import backends, calls, graph_ops, plans, rehearsal
 from qgen.runtime.cuda import matmul as cuda
 from qgen.runtime.matmul import product as products
 from qgen.runtime.matmul import reference, tuning
@@ -68,30 +68,44 @@ def _steppable(x: Matrix) -> Matrix:
 
 def default_for(product: Product) -> str:
     """The backend that runs a product when none is named."""
-    if _has_cuda(product):
-        if tuned := tuning.tuned(product):
-            return tuning.nearest(tuned, product.rows).backend
-        if product.rows >= cuda.least_rows(product):
-            return "cuda"
-    return backends.default(product.a.device, without="cuda")
-
-
-def _has_cuda(product: Product) -> bool:
     device = product.a.device
-    return device.type == "cuda" and not cuda.refusal(product) and not backends.load("cuda").obstacle(device)
+    if device.type == "cuda" and not backends.load("cuda").obstacle(device):
+        if not (reason := cuda.refusal(product)):
+            return "cuda" if _prefers_cuda(product) else backends.default(device, without="cuda")
+        if cuda.suits(product):
+            backends.warn_once(f"qgen uses its slower Triton matmul, as for the CUDA one {reason}")
+    return backends.default(device, without="cuda")
+
+
+def _prefers_cuda(product: Product) -> bool:
+    if backends.load("triton").obstacle(product.a.device):
+        return True
+    if product.grouping is None and (tuned := tuning.tuned(product)):
+        return tuning.nearest(tuned, product.rows).backend == "cuda"
+    return product.rows >= cuda.least_rows(product)
+
+
+def _needs_both(product: Product) -> bool:
+    """Whether another number of rows may take the other backend."""
+    device = product.a.device
+    if device.type != "cuda" or any(backends.load(name).obstacle(device) for name in ("cuda", "triton")):
+        return False
+    return not cuda.refusal(product) and (
+        cuda.least_rows(product) > 1 or bool(tuning.tuned(product, "triton"))
+    )
 
 
 def _plan(product: Product, backend: str | None) -> Multiply:
+    if rehearsal.is_on():
+        return rehearsal.note(product)
     if 0 in (*product.a.size, product.n):
         backends.choose(backend, product.a.device)
         return reference.multiply
-    if backend is not None:
-        return _prepared(product, backend)
-    if _has_cuda(product) and (cuda.least_rows(product) > 1 or tuning.tuned(product, "triton")):
-        # Another number of rows may need either.
-        for name in ("cuda", backends.default(product.a.device, without="cuda")):
-            _prepared(product, name)
-    return _prepared(product, default_for(product))
+    for name in ("cuda", "triton") if backend is None and _needs_both(product) else ():
+        _prepared(product, name)
+    backend = default_for(product) if backend is None else backend
+    backends.report(f"{tuning.key_of(product)}, M={product.rows}", backend, product.a.device)
+    return _prepared(product, backend)
 
 
 def _prepared(product: Product, backend: str) -> Multiply:

@@ -1,11 +1,20 @@
 """Sorting a batch's (token, choice) pairs by expert, on the device."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qgen.runtime import backends
+from qgen.runtime import backends, rehearsal
+
+
+@dataclass(frozen=True)
+class Sort:
+    """What its kernel depends on: the sizes of an id and of the map's entries, which is 0 without a map."""
+
+    id_size: int
+    map_size: int
 
 
 class Sorted(NamedTuple):
@@ -22,14 +31,17 @@ def sort_pairs(
 ) -> Sorted:
     """`ids` and `weights` are [tokens, choices]."""
     choices, ids, weights = ids.shape[1], ids.contiguous().view(-1), weights.float().contiguous().view(-1)
-    if (backend or backends.default(ids.device, without="cuda")) != "torch":
+    kind = Sort(ids.element_size(), 0 if expert_map is None else expert_map.element_size())
+    if rehearsal.is_on():
+        rehearsal.note(kind)
+    elif (backend or backends.default(ids.device, without="cuda")) != "torch":
         backends.choose("triton", ids.device)
         from qgen.runtime.triton import grouped
 
         counts, pairs, tokens = (ids.new_empty(n, dtype=torch.int32) for n in (experts, len(ids), len(ids)))
         found = Sorted(counts, pairs, tokens, torch.empty_like(weights))
         grouped.sort(
-            ids, weights, expert_map if expert_map is None else expert_map.contiguous(), found, choices
+            kind, ids, weights, expert_map if expert_map is None else expert_map.contiguous(), found, choices
         )
         return found
     if expert_map is not None:

@@ -5,20 +5,16 @@ no size or stride can then cause another compile, and absent GPUs are compiled f
 """
 
 import functools
-import logging
 import math
 from typing import Any
 
-import triton
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from qgen.runtime.devices import capability
 from qgen.runtime.kernel import Cells, Computed, Emit, Kernel, Storage, Values
+from qgen.runtime.triton.binaries import binary, target_of
 from qgen.runtime.triton.device.kernel import move_tile, move_tile_of_either
 from qgen.runtime.triton.plan import plan
-
-log = logging.getLogger("qgen")
 
 
 def constants(kernels: tuple[Kernel, ...], runs_on: str | None, dependent_launch: bool) -> dict[str, Any]:
@@ -55,7 +51,6 @@ def compiled(
     device_index: int | None = None,
 ) -> Any:
     """Triton loads the result on the device that is current at its first launch, so each has its own."""
-    log.info("compiling %s with Triton for %s", kernels[0].name, arch)
     fixed = constants(kernels, arch, dependent_launch)
     signature: dict[str, Any] = dict(zip(("job", "other"), map(signature_of, kernels), strict=False))
     signature |= ({"tiles": "i32"} if len(kernels) > 1 else {}) | dict.fromkeys(fixed, "constexpr")
@@ -66,7 +61,7 @@ def compiled(
         if n > 1
     }
     source = ASTSource(skeleton(kernels), signature, fixed, multiples)
-    return triton.compile(source, target_of(arch), options(threads, arch, dependent_launch))
+    return binary(source, arch, options(threads, arch, dependent_launch), kernels[0].name)
 
 
 def signature_of(kernel: Kernel) -> tuple[Any, ...]:
@@ -78,12 +73,6 @@ def signature_of(kernel: Kernel) -> tuple[Any, ...]:
         sizes = divisor, divisor, divisor, "i32"
     operands = tuple(f"*i{8 * size}" if size else "i32" for size in kernel.operands)
     return operands, (("i64", index, index, "i64"),) * len(operands), index, index, divisor, divisor, sizes
-
-
-def target_of(arch: str) -> GPUTarget:
-    if capability(arch):
-        return GPUTarget("cuda", capability(arch), 32)
-    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
 def multiples_of(kernel: Kernel) -> dict[tuple[int, ...], int]:

@@ -1,24 +1,21 @@
 """Compiling and launching the grouped matmul, and the kernels that lay out its rows."""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.compiler import ASTSource
 
-from qgen.runtime.devices import arch_of, dependent_launch
+from qgen.runtime.devices import arch_of, capability, dependent_launch
 from qgen.runtime.matmul import tiles as tilings
 from qgen.runtime.matmul.product import Matrix, Product
+from qgen.runtime.matmul.sorting import Sort
 from qgen.runtime.tiling import ceil_log2
-from qgen.runtime.triton import compiler, matmul
+from qgen.runtime.triton import binaries, compiler, matmul
 from qgen.runtime.triton.backend import interpreting
 from qgen.runtime.triton.device import grouped as kernels
-
-log = logging.getLogger("qgen")
 
 SORT_BLOCK = 1024
 Frozen = tuple[tuple[str, Any], ...]
@@ -46,10 +43,8 @@ def prepare(product: Product) -> Callable[..., None]:
 
 def block_lister(product: Product, height: int) -> Callable[[Any], Tensor]:
     """From the groups' counts to the table of their blocks."""
-    assert product.grouping is not None
     blocks, sizes = product.most_blocks(height), (product.b.size[0], product.grouped_rows, height)
-    form = listing(product.grouping.count_size, product.grouping.masked, sizes[0])
-    launch = _launch(kernels.list_blocks, *form, blocks, product.a.device)
+    launch = _launch(kernels.list_blocks, *_listing(product), blocks, product.a.device)
 
     def run(counts: Tensor) -> Tensor:
         table = counts.new_empty((blocks, 3), dtype=torch.int32)
@@ -59,31 +54,23 @@ def block_lister(product: Product, height: int) -> Callable[[Any], Tensor]:
     return run
 
 
-def listing(count_size: int, masked: bool, groups: int) -> tuple[tuple[Any, ...], Frozen]:
+def _listing(product: Product) -> tuple[tuple[Any, ...], Frozen]:
     """The signature and the constants of that kernel."""
-    constants = ("MASKED", masked), ("GROUPS", 1 << ceil_log2(groups + 1))
-    return (f"*i{8 * count_size}", "*i32", ("i32",) * 3), constants
+    assert product.grouping is not None
+    constants = ("MASKED", product.grouping.masked), ("GROUPS", 1 << ceil_log2(product.b.size[0] + 1))
+    return (f"*i{8 * product.grouping.count_size}", "*i32", ("i32",) * 3), constants
 
 
-def sorting(id_size: int, map_size: int) -> tuple[tuple[Any, ...], Frozen]:
-    """Likewise. `map_size` is 0 where there is no map."""
-    signature = (
-        f"*i{8 * id_size}",
-        "*fp32",
-        f"*i{8 * (map_size or id_size)}",
-        (*["*i32"] * 3, "*fp32"),
-        ("i32",) * 4,
-    )
-    return signature, (("MAPPED", map_size > 0), ("BLOCK", SORT_BLOCK))
+def _sorting(sort: Sort) -> tuple[tuple[Any, ...], Frozen]:
+    ids, mapping = (f"*i{8 * (size or sort.id_size)}" for size in (sort.id_size, sort.map_size))
+    signature = ids, "*fp32", mapping, (*["*i32"] * 3, "*fp32"), ("i32",) * 4
+    return signature, (("MAPPED", sort.map_size > 0), ("BLOCK", SORT_BLOCK))
 
 
 def sort(
-    ids: Tensor, weights: Tensor, expert_map: Tensor | None, found: Sequence[Tensor], choices: int
+    kind: Sort, ids: Tensor, weights: Tensor, expert_map: Tensor | None, found: Sequence[Tensor], choices: int
 ) -> None:
-    form, experts = (
-        sorting(ids.element_size(), 0 if expert_map is None else expert_map.element_size()),
-        len(found[0]),
-    )
+    form, experts = _sorting(kind), len(found[0])
     mapped = ids if expert_map is None else expert_map
     launch = _launch(kernels.sort_pairs, *form, experts + 1, ids.device)
     launch(
@@ -122,9 +109,17 @@ def compiled(
     overlaps: bool,
     index: int | None = None,
 ) -> Any:
-    log.info("compiling %s with Triton for %s", kernel.__name__, arch)
     fixed = dict(constants) | {"OVERLAPS": overlaps}
     types = dict(zip(kernel.arg_names, (*signature, *["constexpr"] * len(fixed)), strict=True))
-    return triton.compile(
-        ASTSource(kernel, types, fixed), compiler.target_of(arch), compiler.options(256, arch, overlaps)
+    return binaries.binary(
+        ASTSource(kernel, types, fixed), arch, compiler.options(256, arch, overlaps), kernel.__name__
     )
+
+
+def compile_sort(sort: Sort, arch: str) -> Any:
+    """For a GPU that need not be present, as is the next."""
+    return compiled(kernels.sort_pairs, *_sorting(sort), arch, capability(arch) >= 90)
+
+
+def compile_listing(product: Product, arch: str) -> Any:
+    return compiled(kernels.list_blocks, *_listing(product), arch, capability(arch) >= 90)

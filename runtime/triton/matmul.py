@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.compiler import ASTSource
 
@@ -22,13 +20,11 @@ from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.product import Matrix, Product
 from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.schedule import schedule
-from qgen.runtime.triton import compiler, shapes
+from qgen.runtime.triton import binaries, compiler, shapes
 from qgen.runtime.triton.backend import interpreting
 from qgen.runtime.triton.device.grouped import multiply_groups
 from qgen.runtime.triton.device.matmul import multiply
 from qgen.runtime.triton.matmul_plan import Matmul, is_direct, matmul_plan
-
-log = logging.getLogger("qgen")
 
 Strides = tuple[tuple[int, ...], ...]
 
@@ -138,7 +134,6 @@ def prepare(product: Product) -> Callable[..., None]:
         return launcher(layout, tilings.for_rows(table, tilings.INVARIANT_ROWS))
     if runs_on:
         load_all(layout, (tuned or table).values())
-    log.info("matmul of %s as %s", tuning.key_of(product), layout.method.name)
     return launcher(
         layout, tuning.nearest(tuned, layout.rows) if tuned else tilings.for_rows(table, layout.rows)
     )
@@ -230,7 +225,6 @@ def _left_then_right(matmul: Matmul) -> tuple[Kernel, Kernel]:
 
 @functools.cache
 def _compiled(matmul: Matmul, arch: str, overlaps: bool, device_index: int | None = None) -> Any:
-    log.info("compiling qgen_matmul with Triton for %s", arch)
     fixed, tiles, size = _constants(matmul, arch, overlaps), matmul.tiles, matmul.out_dtype.itemsize
     signature: dict[str, Any] = {}
     multiples: dict[tuple[int, ...], int] = {(2, 4): 16}
@@ -257,4 +251,4 @@ def _compiled(matmul: Matmul, arch: str, overlaps: bool, device_index: int | Non
     signature |= dict.fromkeys(fixed, "constexpr")
     hints = {path: [["tt.divisibility", n]] for path, n in multiples.items() if n > 1}
     options = compiler.options(0, arch, overlaps) | {"num_warps": tiles.warps, "num_stages": tiles.stages}
-    return triton.compile(ASTSource(skeleton, signature, fixed, hints), compiler.target_of(arch), options)
+    return binaries.binary(ASTSource(skeleton, signature, fixed, hints), arch, options, "qgen_matmul")

@@ -3,10 +3,7 @@
 import importlib
 from pathlib import Path
 
-import pytest
-
 import qgen
-from qgen.verify import compiling
 from tests.support import assert_same_bytes, assert_same_parts, randn
 
 SPEC = Path("examples/my.yaml")
@@ -53,16 +50,6 @@ def test_a_file_that_the_user_wrote_is_never_replaced(command):
     before = contents()
     edit("group(64)", "group(32)")
     assert "was not made by qgen build" in command("build", str(SPEC), status=1).err
-    assert contents() == before
-
-
-@pytest.mark.skipif(any(map(compiling.obstacle, ["cuda", "triton"])), reason="needs NVRTC and Triton")
-def test_arch_compiles_and_a_failure_leaves_earlier_output_whole(command, monkeypatch):
-    assert "triton for gfx942" in command("build", str(SPEC), "--arch", "gfx942").out
-    before = contents()
-    edit("group(64)", "group(32)")
-    monkeypatch.setattr(compiling, "failures", lambda tasks, jobs: ["a reason"] * len(tasks))
-    assert "nothing was written" in command("build", str(SPEC), "--arch", "gfx942", status=1).err
     assert contents() == before
 
 

@@ -39,7 +39,7 @@ def test_each_command_has_help_and_a_section_of_the_manual(command, name):
         ("verify fp8", "needs the parameter level"),
         ("verify fp8_token --device cuda:99", "there is no device"),
         ("eval fp8_token --on missing.safetensors", "there is no file or folder"),
-        ("eval fp8_token --on examples", "has no .safetensors file"),
+        ("eval fp8_token --on examples", "has no .safetensors or .gguf file"),
         ("eval fp8_token --on bad.yaml", "not a whole safetensors file"),
         ("eval gguf_q4_k --on examples", "decode-only"),
     ],

@@ -4,8 +4,8 @@ import torch
 
 import qgen
 from qgen.runtime.matmul.grouped import Routes, describe
+from qgen.runtime.matmul.sorting import Sort
 from qgen.runtime.triton import grouped, matmul
-from qgen.runtime.triton.device.grouped import list_blocks, sort_pairs
 from tests.runtime.serving_jobs import meta
 
 
@@ -20,8 +20,8 @@ def product(a, b, arch, first=True):
 def report(arch):
     """Each kernel's bytes of shared memory."""
     kernels = [
-        grouped.compiled(sort_pairs, *grouped.sorting(8, 4), arch, arch == "sm90"),
-        grouped.compiled(list_blocks, *grouped.listing(4, False, 256), arch, arch == "sm90"),
+        grouped.compile_sort(Sort(8, 4), arch),
+        grouped.compile_listing(product(None, "nf4", arch), arch),
     ]
     for found, rows in (
         (product("fp8_group128", "fp8_block128", arch), 0),

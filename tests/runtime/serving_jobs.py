@@ -1,13 +1,10 @@
 """The jobs of fused ops and caches, caught on their way to a backend, and compiled for an absent GPU."""
 
-from types import SimpleNamespace
-from unittest import mock
-
 import torch
 
 import qgen
 from qgen import kv
-from qgen.runtime import backends, plans
+from qgen.runtime import backends, plans, rehearsal
 from qgen.runtime.devices import TARGETS
 
 
@@ -17,10 +14,8 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def jobs_of(call):
     """Those of each launch, or of each set of passes."""
-    caught = []
-    backend = SimpleNamespace(prepare=lambda *jobs: caught.append(jobs) or (lambda operands: None))
     plans.forget()
-    with mock.patch.object(backends, "choose", lambda *_: backend):
+    with rehearsal.rehearsing() as caught:
         call()
     plans.forget()
     return caught

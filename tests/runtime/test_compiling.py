@@ -1,39 +1,14 @@
 """What is compiled, when, and for which targets."""
 
-import importlib.util
-import os
-import subprocess
-import sys
-import textwrap
-
 import pytest
 import torch
 
 import qgen
-from qgen.runtime import backends, cache, calls
-from qgen.runtime.cuda import nvrtc
+from qgen.runtime import backends, calls
 from qgen.runtime.devices import TARGETS
 from qgen.runtime.schedule import schedule
+from tests.processes import needs_compilers, output, python
 from tests.runtime.serving_jobs import jobs_of, meta
-
-needs_compilers = pytest.mark.skipif(
-    bool(nvrtc.obstacle()) or not importlib.util.find_spec("triton"), reason="needs NVRTC and Triton"
-)
-
-
-def python(code, **environment):
-    """Starts a fresh process, in which Triton compiles rather than interprets."""
-    kept = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.Popen(
-        command, env=kept | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def output(process):
-    out, errors = process.communicate()
-    assert process.returncode == 0, errors[-3000:]
-    return out
 
 
 @needs_compilers
@@ -164,28 +139,16 @@ def test_a_built_in_runs_without_the_compiler():
     assert output(python(code)) == "[]\n"
 
 
-@needs_compilers
-def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(tmp_path):
+def test_it_imports_and_runs_without_triton_or_cuda():
     code = """
-        import hashlib, torch, qgen
-        from qgen.runtime import backends, calls
+        import sys
+        sys.modules.update(dict.fromkeys(["triton", "cuda", "cuda.bindings"]))
+        import torch, qgen, qgen.compat.sglang, qgen.compat.vllm
+        from qgen.cli import main
 
-        x = torch.linspace(-1, 1, 96).view(2, 48)
-        job = calls.quantizing(x, "fp8_group(size=48)", x.dtype, arch="sm90").job
-        codes = qgen.quantize(x, "fp8_group(size=48)").codes.view(torch.uint8).numpy().tobytes()
-        print(hashlib.sha256(backends.load("cuda").compile_for(job)[0] + codes).hexdigest())
+        x = torch.ones(2, 128)
+        print(qgen.matmul(x, qgen.quantize(x, qgen.parse_spec("scheme s extends mxfp4 {}")["s"])).tolist())
+        main(["doctor"])
     """
-    folder = tmp_path / "cache"
-    digests = {output(process) for process in [python(code, QGEN_CACHE_DIR=str(folder)) for _ in range(8)]}
-    entries = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    assert len(entries) == 5
-    for path in entries:
-        path.write_bytes(path.read_bytes()[:100])
-    # Beneath a file nothing can be written, even by root.
-    digests |= {output(python(code, QGEN_CACHE_DIR=str(place))) for place in (folder, entries[0] / "cache")}
-    assert len(digests) == 1
-
-
-def test_the_cache_keeps_what_was_made(tmp_path, monkeypatch):
-    monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path))
-    assert [cache.cached("key", lambda made=made: made) for made in (b"first", b"second")] == [b"first"] * 2
+    printed = output(python(code, CUDA_VISIBLE_DEVICES=""))
+    assert printed.startswith("[[128.0, 128.0], [128.0, 128.0]]") and "Triton is not installed" in printed

@@ -57,6 +57,15 @@ def refusal(product: Product) -> str | None:
     return "it needs a contiguous bias" if bias and bias.values.strides[2] != 1 else None
 
 
+def suits(product: Product) -> bool:
+    """Whether these kernels are the fastest for its schemes and size, however its tensors lie."""
+    wanted = arch_of(product.a.device) == product.a.arch == ARCH and not product.batch_invariant
+    alone = not product.grouping.masked if product.grouping else product.b.size[0] == 1
+    return (
+        wanted and alone and product.rows >= least_rows(product) and not _skeleton(product).refusal(product)
+    )
+
+
 def _width(job: Job) -> int:
     """Of a row of codes or values, in bytes."""
     return job.source.variant.row_bytes(job.size[2]) if isinstance(job.source, Quantized) else 2 * job.size[2]

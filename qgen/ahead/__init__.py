@@ -1,0 +1,1 @@
+"""Compiling kernels ahead of time, for GPUs that need not be present."""

@@ -1,0 +1,174 @@
+"""The kernel cache under races, damage and bad disks, and the switches that tell what it does."""
+
+import errno
+import signal
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from qgen.runtime import backends, cache
+from qgen.runtime.cuda import nvrtc
+from tests.processes import needs_compilers, output, python
+
+SOURCE = 'extern "C" __global__ void k(float* x) { *x = 1; }'
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@needs_compilers
+def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(folder):
+    code = """
+        import hashlib, torch, qgen
+        from qgen.runtime import backends, calls
+
+        x = torch.linspace(-1, 1, 96).view(2, 48)
+        job = calls.quantizing(x, "fp8_group(size=48)", x.dtype, arch="sm90").job
+        codes = qgen.quantize(x, "fp8_group(size=48)").codes.view(torch.uint8).numpy().tobytes()
+        print(hashlib.sha256(backends.load("cuda").compile_for(job)[0] + codes).hexdigest())
+    """
+    digests = {output(process) for process in [python(code, QGEN_CACHE_DIR=str(folder)) for _ in range(8)]}
+    entries = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert len(entries) == 5
+    for path in entries:
+        path.write_bytes(path.read_bytes()[:100])
+    # Beneath a file nothing can be written, even by root.
+    digests |= {output(python(code, QGEN_CACHE_DIR=str(place))) for place in (folder, entries[0] / "cache")}
+    assert len(digests) == 1
+
+
+def test_the_cache_keeps_what_was_made():
+    assert [cache.cached("key", lambda made=made: made) for made in (b"first", b"second")] == [b"first"] * 2
+
+
+@needs_compilers
+def test_source_options_compiler_and_architecture_each_have_their_own_entry(folder, monkeypatch):
+    def count(source=SOURCE, arch="sm90", specific=False):
+        nvrtc.cubin(source, arch, "k", specific)
+        return len(list((folder / "kernels").iterdir()))
+
+    assert [count(), count(), count(SOURCE + " "), count(arch="sm80"), count(specific=True)] == [
+        1,
+        1,
+        2,
+        3,
+        4,
+    ]
+    monkeypatch.setattr(nvrtc, "version", lambda: "99.0")
+    assert count() == 5
+
+
+def test_threads_never_see_part_of_an_entry(folder):
+    def fetch(n):
+        if n % 5 == 0:
+            (folder / "kernels" / "key").unlink(missing_ok=True)
+        return cache.cached("key", lambda: bytes([n % 256]) * 200_000)
+
+    with ThreadPoolExecutor(16) as pool:
+        assert all(data == data[:1] * 200_000 for data in pool.map(fetch, range(400)))
+
+
+def test_a_kill_in_mid_write_leaves_no_entry():
+    code = """
+        import os, pathlib, signal
+        from qgen.runtime import cache
+
+        def write_half(path, data):
+            with open(path, "wb", buffering=0) as file:
+                file.write(data[: len(data) // 2])
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        pathlib.Path.write_bytes = write_half
+        cache.cached("key", lambda: b"first" * 100)
+    """
+    (process := python(code)).communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert cache.cached("key", lambda: b"second") == b"second"
+
+
+def test_a_full_disk_is_done_without_and_left_clean(folder, monkeypatch):
+    def full(path, data):
+        path.write_text("a start")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert cache.cached("key", lambda: b"made") == b"made"
+    assert list((folder / "kernels").iterdir()) == []
+
+
+def test_one_switch_forbids_compiling_but_not_the_cache(monkeypatch):
+    cache.cached("old", lambda: b"made")
+    monkeypatch.setenv("QGEN_NO_COMPILE", "1")
+    assert cache.cached("old", pytest.fail) == b"made"
+    with pytest.raises(cache.NotCompiled, match="that kernel is neither"):
+        cache.cached("new", pytest.fail, "that kernel")
+
+
+def test_a_copy_of_a_cache_serves_as_built_kernels(folder, monkeypatch):
+    cache.cached("key", lambda: b"made")
+    monkeypatch.setenv("QGEN_KERNELS", f"/absent:{folder.rename(folder.with_name('copy'))}")
+    assert cache.cached("key", pytest.fail) == b"made"
+
+
+@needs_compilers
+def test_tritons_kernels_survive_damage_to_both_caches_and_their_loss(folder, tmp_path):
+    code = """
+        import hashlib, torch, triton
+        from qgen.runtime import calls
+        from qgen.runtime.triton import backend, compiler
+
+        made, binary = [], compiler.binary
+        compiler.binary = lambda *given: made.append((given, binary(*given))) or made[-1][1]
+        x = torch.ones(2, 128)
+        backend.compile_for(calls.quantizing(x, "int8_token", x.dtype, arch="sm90").job)
+        [((source, arch, options, _), ours)] = made
+        if COMPARE:
+            own = triton.compile(source, compiler.target_of(arch), options)
+            for part in ("kernel", "name", "metadata", "packed_metadata", "src"):
+                assert getattr(ours, part) == getattr(own, part), part
+        print(hashlib.sha256(ours.kernel).hexdigest())
+    """
+
+    def run(ours, tritons, compare=False):
+        places = {"QGEN_CACHE_DIR": str(ours), "TRITON_CACHE_DIR": str(tritons)}
+        return output(python(code.replace("COMPARE", str(compare)), **places))
+
+    first = run(folder, tmp_path / "triton", compare=True)
+    for path in (files := [path for path in tmp_path.rglob("*") if path.is_file()]):
+        path.write_bytes(path.read_bytes()[:50])
+    assert run(folder, tmp_path / "triton") == run(files[0] / "a", files[0] / "b") == first
+
+
+@needs_compilers
+def test_one_switch_logs_each_compile_and_each_choice():
+    code = f"""
+        import torch, qgen
+        from qgen.runtime.cuda import nvrtc
+
+        for _ in range(2):
+            qgen.quantize(torch.ones(2, 128), "fp8_token")
+            nvrtc.cubin({SOURCE!r}, "sm90", "k")
+    """
+    assert python(code, QGEN_LOG="1").communicate()[1].splitlines() == [
+        "qgen: torch.float32 to fp8_token [1, 2, 128] on cpu: the torch backend",
+        "qgen: compiling k in CUDA for sm90",
+    ]
+
+
+def test_a_fallback_warns_once_with_the_reason(monkeypatch):
+    monkeypatch.setattr(backends, "arch_of", lambda device: "sm90")
+    monkeypatch.setattr(backends.load("cuda"), "obstacle", lambda device: "a reason")
+    monkeypatch.setattr(backends.load("triton"), "obstacle", lambda device: None)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        chosen = [backends.default.__wrapped__(torch.device("cuda", 7)) for _ in range(3)]
+    assert chosen == ["triton"] * 3
+    assert [str(each.message) for each in seen] == [
+        "qgen uses its slower triton backend on cuda:7 (cuda: a reason)"
+    ]
