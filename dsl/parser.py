@@ -14,8 +14,8 @@ from lark import Lark, Token, Transformer_NonRecursive, Tree, v_args
 from lark.exceptions import UnexpectedCharacters, UnexpectedToken, VisitError
 from lark.lark import PostLex
 
-from qgen.dsl import limits, syntax, vocabulary
-from qgen.dsl.errors import Location, Source, SpecError, beyond_limit, listing
+from qgen.dsl import sizing, syntax, vocabulary
+from qgen.dsl.errors import Location, Source, SpecError, listing
 from qgen.dsl.expressions import Call, Expr, Items, Keyword, Name, Number, Operation
 from qgen.dsl.formats import f32
 
@@ -25,9 +25,6 @@ Heading = tuple[Name, tuple[syntax.Parameter, ...]]
 
 _STARTS = ("file", "expr", "typed", "trial", "items", "archs", "heading")
 _OPERATORS = {"DOTS", "OR", "AND", "COMPARE", "SIGN", "TIMES", "POWER"}
-_TERMS = {"NAME", "NUMBER", "NOT", "LBRACE", *_OPERATORS}
-# A statement is itself a few rules deep. Resolving holds expressions to the exact limits.
-_DEEPEST = limits.NESTING + 10
 _DESCRIBED = {"_NL": "the end of the line", "$END": "the end", "NAME": "a name", "STRING": "a description"}
 
 
@@ -40,28 +37,16 @@ def parse_part(part: str, text: str, source: Source, offsets: Sequence[int]) -> 
     return _parse(text.replace("\n", " "), part, _Builder(source, offsets))
 
 
-class _Runaway(Exception):
-    """Stops the parser at a token, long before the end of a text that must be refused."""
-
-    def __init__(self, what: str, limit: int, token: Token) -> None:
-        self.what, self.limit, self.token = what, limit, token
-
-
 class _LineJoiner(PostLex):
     # NAME is always on offer so that `order` is never read as `or` and `der`.
     always_accept = ("_NL", "NAME")
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        depth, length, previous = 0, 0, ""
+        depth, previous = 0, ""
         for token in stream:
             depth += (token.type == "OPEN") - (token.type == "CLOSE")
             if token.type == "_NL" and (depth or previous == "COMMA"):
                 continue
-            length = 0 if token.type in ("_NL", "SEMICOLON") else length + (token.type in _TERMS)
-            if depth > _DEEPEST:
-                raise _Runaway("this nests too deeply", limits.NESTING, token)
-            if length > 2 * limits.TERMS:
-                raise _Runaway("too many terms", limits.TERMS, token)
             previous = token.type
             yield token
 
@@ -73,15 +58,13 @@ def _lark() -> Lark:
 
 
 def _parse(text: str, start: str, builder: "_Builder") -> Any:
+    sizing.Tally().read(text, builder.span, whole_file=start == "file")
     try:
         tree = _lark().parse(text, start)
     except UnexpectedCharacters as error:
         raise _stray(text[error.pos_in_stream or 0], builder.span(error.pos_in_stream or 0, 1)) from None
     except UnexpectedToken as error:
         raise _unexpected(error, text, builder) from None
-    except _Runaway as error:
-        at = builder.at(error.token)
-        raise beyond_limit(error.what, error.limit, at, "name its parts with let") from None
     _check_nesting(tree, builder)
     try:
         return builder.transform(tree)
@@ -137,9 +120,8 @@ def _check_nesting(tree: Tree[Token], builder: "_Builder") -> None:
     while stack:
         part, depth = stack.pop()
         tokens = [child for child in part.children if isinstance(child, Token)]
-        if depth > _DEEPEST and tokens:
-            at = builder.at(tokens[0])
-            raise beyond_limit("this nests too deeply", limits.NESTING, at, "name its parts with let")
+        if depth > sizing.DEEPEST and tokens:
+            raise sizing.too_deep(builder.at(tokens[0]))
         inner = depth + (part.data != "parenthesized")
         stack += [(child, inner) for child in part.children if isinstance(child, Tree)]
 

@@ -1,16 +1,16 @@
-"""YAML to syntax. Nodes are composed, never constructed, so each scalar stays the text that was typed."""
+"""YAML nodes to syntax."""
 
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from qgen.dsl import limits, syntax, vocabulary
-from qgen.dsl.errors import Location, Source, SpecError, beyond_limit, repeated, unknown
+from qgen.dsl import syntax, vocabulary
+from qgen.dsl.errors import Location, Source, SpecError, repeated, unknown
 from qgen.dsl.expressions import Call, Expr, Items, Name
 from qgen.dsl.parser import Heading, parse_part
+from qgen.dsl.yaml_nodes import compose
 
 _Kind = Literal["let", "store", "input", "choose"]
 _Entries = dict[str, tuple[ScalarNode, Node]]
@@ -31,70 +31,7 @@ _OTHER_KEYS = ("description", "extends", "parameters", "let", "store", "input", 
 
 def parse_yaml(source: Source) -> tuple[syntax.Declaration, ...]:
     reader = _Reader(source)
-    return tuple(found for document in _compose(source) for found in reader.declarations(document))
-
-
-class _Composer(yaml.BaseLoader):
-    """Measures each node as if its aliases were written out."""
-
-    def __init__(self, source: Source) -> None:
-        # YAML forbids tabs where people type them. One space for each keeps every column true.
-        super().__init__(re.sub("[\t\xa0]", " ", source.text))
-        self._source, self._depth, self._aliased = source, 0, 0
-        self._measures: dict[Node, tuple[int, int]] = {}
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        at = Location(self._source, event.start_mark.index, event.end_mark.index)
-        self._depth += 1
-        self._check_depth(self._depth, at)
-        node: Any = super().compose_node(parent, index)
-        self._depth -= 1
-        if not isinstance(event, yaml.AliasEvent):
-            self._measures[node] = self._measure(node)
-        elif node not in self._measures:
-            raise SpecError("this alias is inside its own anchor", at, "use extends to build on a scheme")
-        size, height = self._measures[node]
-        self._check_depth(height, at)
-        self._aliased += size if isinstance(event, yaml.AliasEvent) else 0
-        if len(self._source.text) + self._aliased > limits.CHARACTERS:
-            raise beyond_limit("aliases expand to too many characters", limits.CHARACTERS, at, "use extends")
-        return node
-
-    def _measure(self, node: Node) -> tuple[int, int]:
-        if isinstance(node, ScalarNode):
-            return len(node.value) + 1, 1
-        children = node.value if isinstance(node, SequenceNode) else [n for pair in node.value for n in pair]
-        measures = [self._measures[child] for child in children]
-        return 1 + sum(size for size, _ in measures), 1 + max((height for _, height in measures), default=0)
-
-    def _check_depth(self, depth: int, at: Location) -> None:
-        if depth > limits.ANCESTRY:
-            raise beyond_limit("this nests too deeply", limits.ANCESTRY, at, "flatten it")
-
-
-def _compose(source: Source) -> list[Node]:
-    try:
-        composer = _Composer(source)
-        documents: list[Any] = []
-        while composer.check_node():
-            documents.append(composer.get_node())
-        return documents
-    except yaml.MarkedYAMLError as error:
-        start = error.problem_mark.index if error.problem_mark else 0
-        hint = "check the indentation, and quote a value that holds ': ' or starts with a symbol"
-        if re.search(r"^ *\t", source.text, re.MULTILINE) and re.search("^ ", source.text, re.MULTILINE):
-            hint = "this file indents with both tabs and spaces; keep to one"
-        at = Location(source, start, start + 1)
-        raise SpecError(f"not valid YAML: {error.problem}", at, hint) from None
-    except yaml.reader.ReaderError as error:
-        at = Location(source, error.position, error.position + 1)
-        raise SpecError(f"unexpected character {source.text[error.position]!r}", at, "remove it") from None
-    except SpecError:
-        raise
-    except (ValueError, OverflowError):  # PyYAML lets these out for an escape such as \UFFFFFFFF.
-        at = Location(source, composer.index, composer.index + 1)
-        raise SpecError("not valid YAML: a number here is out of range", at, "remove it") from None
+    return tuple(found for document in compose(source) for found in reader.declarations(document))
 
 
 def _is_null(node: Node) -> bool:

@@ -26,7 +26,7 @@ class QuantizedLinear(nn.Module):
         dtype: that of `weight`.
     """
 
-    weight_order: Tensor | None
+    column_order: Tensor | None
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         if not isinstance(weight, QuantizedTensor) or len(weight.shape) != 2:
             raise TypeError(f"weight must be a 2-D QuantizedTensor, not {weight!r}")
-        self.register_buffer("weight_order", weight.order if isinstance(weight, ReorderedTensor) else None)
+        self.register_buffer("column_order", weight.order if isinstance(weight, ReorderedTensor) else None)
         weight = weight.stored if isinstance(weight, ReorderedTensor) else weight
         self.out_features, self.in_features = weight.shape
         self.activations = None if activations is None else resolve(activations)
@@ -64,8 +64,8 @@ class QuantizedLinear(nn.Module):
     def quantized_weight(self) -> QuantizedTensor:
         return (
             self._stored()
-            if self.weight_order is None
-            else ReorderedTensor(self._stored(), self.weight_order)
+            if self.column_order is None
+            else ReorderedTensor(self._stored(), self.column_order)
         )
 
     @property
@@ -79,7 +79,7 @@ class QuantizedLinear(nn.Module):
         return self._product(x)
 
     def _product(self, x: Tensor) -> Tensor:
-        rows = x if self.weight_order is None else x.index_select(-1, self.weight_order)
+        rows = x if self.column_order is None else x.index_select(-1, self.column_order)
         if self.activations is None:
             return matmul(rows, self._stored(), self.bias, x.dtype)
         static = {name: getattr(self, f"input_{name}") for name in self._static}

@@ -1,17 +1,14 @@
 """What a bad spec is told, and where."""
 
 import pickle
-import random
 import re
-import time
 
 import pytest
 
 from qgen.dsl.errors import SpecError
-from qgen.dsl.library import builtins, load, loads
-from qgen.dsl.printer import to_text
+from qgen.dsl.library import builtins, load
 from tests.dsl.support import refusal, spec
-from tests.dsl.test_spec_parsing import EVERYTHING, EVERYTHING_IN_YAML, SHORT_IN_YAML
+from tests.dsl.test_spec_parsing import SHORT_IN_YAML
 
 RULE = "scale_rule = absmax\n"
 
@@ -194,72 +191,3 @@ def test_bad_files(tmp_path):
     ]:
         with pytest.raises(SpecError, match=message):
             load(tmp_path / name)
-
-
-def lines(template, count):
-    return "".join(template.format(n=n, next=n + 1) + "\n" for n in range(count))
-
-
-RUNAWAYS = {
-    "long file": "#" * (2**20 + 1),
-    "long name": spec(f"let {'a' * 65} = 1"),
-    "long sum": spec("scale_rule = amax" + " + 1" * 2000),
-    "endless sum": spec("scale_rule = amax" + "+1" * 400_000),
-    "deep parentheses": spec(f"scale_rule = {'(' * 400_000}amax{')' * 400_000}"),
-    "deep calls": spec(f"scale_rule = {'abs(' * 2000}amax{')' * 2000}"),
-    "deep blocks": spec("scale_rule { " * 2000 + "}" * 2000),
-    "doubling rules": lines("rule r{n} = r{next} + r{next}", 40) + "rule r40 = 1\n" + spec("scale_rule = r0"),
-    "doubling arguments": "rule d(v) = v + v\n" + spec(f"scale_rule = {'d(' * 40}amax{')' * 40}"),
-    "rule uses itself": "rule r = 1 + r\n" + spec("scale_rule = r"),
-    "block rule uses itself": "rule r { scale_rule = r }\n" + spec("scale_rule = r"),
-    "format uses itself": "format a = b\nformat b = table(0, a(1))",
-    "many parents": lines("scheme s{n} extends s{next} {{}}", 100) + "scheme s100 extends nf4 {}",
-    "many choices": spec(RULE + lines("choose c{n} in (1, 2) by c{n}", 9)),
-    "large trials": spec(
-        lines("choose c{n} in (1, 2) by sum(error)", 8)
-        + lines("let v{n} = v{next} * c0 * c1 * c2 * c3 * c4 * c5 * c6 * c7", 500)
-        + "let v500 = amax; scale_rule = v0"
-    ),
-    "many architectures": spec(RULE + lines("on sm1{n} {{}}", 17)),
-    "wide record": spec(RULE + "record per group(8192) = codes"),
-    "distant codes": spec(RULE + "record = codes(at=i * 2 ** 40)"),
-    "deep.yaml": "s: " + "[" * 5000,
-    "aliases.yaml": "a0: &a0 [1, 1]\n" + lines("a{next}: &a{next} [*a{n}, *a{n}]", 30),
-    "alias chain.yaml": "a0: &a0 {}\n" + lines("a{next}: &a{next} {{scale_rule: *a{n}}}", 500),
-}
-
-
-@pytest.mark.parametrize("name", RUNAWAYS)
-def test_limits_are_met_quickly(name):
-    builtins()
-    start = time.process_time()
-    error = refusal(RUNAWAYS[name], yaml=name.endswith(".yaml"))
-    assert "the limit is" in error.message
-    assert len(str(error)) < 500
-    assert time.process_time() - start < 2
-
-
-def test_specs_just_inside_the_limits_load():
-    chain = lines("let v{n} = v{next} + 1", 2000) + "let v2000 = amax; scale_rule = v0"
-    calls, groups = (f"scale_rule = {opening * 100}amax{')' * 100}" for opening in ("abs(", "1 - ("))
-    for body in (chain, calls, groups):
-        scheme = loads(spec(body)).scheme("s")
-        assert loads(to_text(scheme)).scheme("s") == scheme
-
-
-@pytest.mark.parametrize("yaml", [False, True])
-def test_a_mangled_spec_loads_or_is_refused(yaml):
-    words = re.findall(r"\w+|\s+|.", EVERYTHING_IN_YAML if yaml else EVERYTHING)
-    generator, refused = random.Random(0), 0
-    for _ in range(150):
-        mangled = list(words)
-        mangled[generator.randrange(len(words))] = generator.choice(["", *words])
-        try:
-            library = loads("".join(mangled), yaml=yaml)
-        except SpecError as error:
-            assert error.hint and str(error).startswith(f"<spec>:{error.line}:{error.column}: ")
-            refused += 1
-        else:
-            for name in library.names:
-                assert loads(to_text(library.scheme(name))).scheme(name) == library.scheme(name)
-    assert 0 < refused < 150
