@@ -66,6 +66,20 @@ def test_four_bit_experts_in_cuda(on_input):
     assert error(found, expected(x, w13, w2, factors.nan_to_num(), ids, on_input=on_input).sum(1)) < 1e-3
 
 
+def test_experts_beyond_32_bits_of_offset():
+    """The memory between the experts is never touched, so it costs only addresses."""
+
+    def far_apart(w):
+        codes = torch.empty_strided(
+            w.codes.shape, (2**30 + 2**20, *w.codes.stride()[1:]), dtype=torch.int8, device=DEVICE
+        )
+        return qgen.QuantizedTensor(w.scheme, w.shape, codes=codes.copy_(w.codes), scale=w.scale)
+
+    x, w13, w2, *routes = layer_of("int8_token")
+    found = qgen.moe(x, far_apart(w13), far_apart(w2), *routes, input_scheme="int8_token", backend="triton")
+    assert error(found, expected(x, w13, w2, *routes, "int8_token").sum(1)) < CLOSE
+
+
 def test_gelu_with_the_weight_on_the_input_and_no_sum(backend):  # noqa: F811
     arguments = layer_of("int8_token")
     found = qgen.moe(*arguments, activation="gelu", weight_on_input=True, no_combine=True, backend=backend)

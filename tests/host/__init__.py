@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 import subprocess
 import tempfile
@@ -23,6 +24,8 @@ COMPILE = (
 )
 # Static data must stay within its own kernel's library, and the machine reports what the sanitizers find.
 KERNEL_OPTIONS = ("-O0", "-fvisibility=hidden", "-fsanitize=alignment,bounds", "-fno-gnu-unique", "-nostdlib")
+if "libasan" in os.environ.get("LD_PRELOAD", ""):  # the threads' stacks are not ones that it can follow
+    KERNEL_OPTIONS += ("-fsanitize=address", "--param=asan-stack=0", "--param=asan-globals=0")
 
 
 def _library(text, options, mode=ctypes.RTLD_LOCAL):
