@@ -11,6 +11,7 @@ from qgen.models.calibration import Calibration, calibrate
 from qgen.models.linear import QuantizedLinear
 from qgen.models.pretrained import load_model
 from qgen.models.swap import quantize_model
+from qgen.runtime.cache import NotCompiled
 from qgen.runtime.fused import fused_quantize
 from qgen.runtime.matmul.grouped import grouped_matmul
 from qgen.runtime.matmul.op import matmul
@@ -23,6 +24,7 @@ from qgen.sharding import cat, split, tensor_scales
 
 __all__ = [
     "Calibration",
+    "NotCompiled",
     "Producer",
     "QuantizedLinear",
     "QuantizedTensor",

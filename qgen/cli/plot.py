@@ -26,7 +26,7 @@ def draw(points: list[Point], title: str, measure: str, logarithmic: bool, path:
     axes.set(xlabel="bits per value", ylabel=measure, yscale="log" if logarithmic else "linear")
     axes.set_title(title, parse_math=False)
     axes.scatter([x for _, x, _ in shown], [y for _, _, y in shown], zorder=3)
-    axes.margins(0.08), axes.grid(alpha=0.3)
+    axes.margins(0.08, 0.16), axes.grid(alpha=0.3)
     low, high = axes.get_xlim()
     axes.set_xlim(low, high + (high - low) * 0.25), axes.get_ylim()
     placed: list[tuple[float, float]] = []
