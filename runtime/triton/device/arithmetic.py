@@ -74,8 +74,8 @@ def limited(v: tl.tensor, HIGH: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Clamped to -HIGH..HIGH, keeping NaN."""
     if PLAN.ptx:
         return tl.clamp(v, -HIGH, HIGH, propagate_nan=tl.PropagateNan.ALL)
-    else:
-        return tl.where(tl.abs(v) > HIGH, with_sign_of(number(HIGH), v), v)
+    else:  # a select between signed numbers can abort Triton 3.8's LLVM for AMD
+        return with_sign_of(tl.where(tl.abs(v) > HIGH, number(HIGH), tl.abs(v)), v)
 
 
 @triton.jit

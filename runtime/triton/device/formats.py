@@ -27,6 +27,8 @@ def saturated(v: tl.tensor, CAST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor
         held = minimum(maximum(v, number_of_bits(CAST.low_bits), PLAN), number_of_bits(CAST.high_bits), PLAN)
     if CAST.keeps_infinity and PLAN.ptx and CAST.mirrored and CAST.high >= 32768:
         held = tl.fma(v, number_of_bits(1), held)  # only an infinity is large enough to show
+    elif CAST.keeps_infinity and CAST.mirrored:
+        held = with_sign_of(tl.where(tl.abs(v) == infinity(), infinity(), tl.abs(held)), v)
     elif CAST.keeps_infinity:
         held = tl.where((tl.abs(v) if CAST.format.signed else v) == infinity(), v, held)
     return held
