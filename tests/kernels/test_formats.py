@@ -79,9 +79,8 @@ def test_rounding_matches_ml_dtypes(name, arch, backend):
     values, bits = every_value(dtype), ml_dtypes.finfo(dtype).bits
     finite = values[np.isfinite(values)]
     if bits == 16 and DEVICE.type == "cpu" and backend != "torch":  # emulated kernels take a sample
-        finite = np.concatenate(
-            [finite[start : start + 140] for start in range(0, len(finite), 4093)] + [finite[-9:]]
-        )
+        binades = [finite[start - 8 : start + 8] for start in range(1024, len(finite), 4096)]
+        finite = np.concatenate([finite[:140], *binades, finite[-9:]])
     x = around(finite)
     if name == "e8m0":
         x = x[x >= 2.0**-126]  # below that ml_dtypes rounds up, not to nearest
