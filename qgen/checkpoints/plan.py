@@ -43,6 +43,8 @@ class Plan:
     """KV scales, by the names that they are saved under."""
     inputs: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     """Static fields, by module."""
+    _joined: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """The fields that fused layers share, by the first of them."""
 
     @property
     def names(self) -> list[str]:
@@ -82,10 +84,12 @@ class Plan:
             or not slabs.parts_alone(self.scheme.variants[0])
         ):
             return {}
-        present = (self.source[each].to(device) for each in siblings if each in self.quantized)
-        return sharding.tensor_scales(
-            (slab for x in present for slab in slabs.slabs(x)), self.scheme, arch=slabs.ARCH
-        )
+        if siblings[0] not in self._joined:
+            present = (self.source[each].to(device) for each in siblings if each in self.quantized)
+            self._joined[siblings[0]] = sharding.tensor_scales(
+                (slab for x in present for slab in slabs.slabs(x)), self.scheme, arch=slabs.ARCH
+            )
+        return self._joined[siblings[0]]
 
     def flatten(self, tensors: dict[str, Matrix]) -> tuple[dict[str, Tensor], dict[str, str]]:
         inputs = {

@@ -31,7 +31,7 @@ def decode(bits: Tensor, format: Format) -> Tensor:
 
 
 def round_to(v: Tensor, cast: Cast) -> Tensor:
-    if (direct := _by_torch(v, cast)) is not None and direct.dtype.itemsize > 1:
+    if cast.format.bits > 8 and (direct := _by_torch(v, cast)) is not None:
         return direct.float()
     return decode(encode(v, cast), cast.format)
 
