@@ -17,7 +17,7 @@ from qgen.runtime.given import Given, present
 from qgen.runtime.ops import quantize
 from qgen.runtime.scheme import Scheme, Variant, resolve
 from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor, assemble
+from qgen.runtime.tensor import QuantizedTensor, assemble, laid_out
 
 
 def split(q: QuantizedTensor, sizes: int | Sequence[int], dim: int = 0) -> list[QuantizedTensor]:
@@ -31,8 +31,8 @@ def split(q: QuantizedTensor, sizes: int | Sequence[int], dim: int = 0) -> list[
         sizes = [min(sizes, extent - start) for start in range(0, max(1, extent), sizes)]
     if sum(sizes) != extent or min(sizes, default=-1) < 0:
         raise ValueError(f"sizes must add up to {extent}, not {list(sizes)}")
-    cuts, plain = _cuts(q.variant, sizes, dim), _row_major(q)
-    return [_laid_out(slicing.narrow(plain, dim, *ends), q.scale_layout) for ends in itertools.pairwise(cuts)]
+    cuts, plain = _cuts(q.variant, sizes, dim), laid_out(q)
+    return [laid_out(slicing.narrow(plain, dim, *ends), q.scale_layout) for ends in itertools.pairwise(cuts)]
 
 
 def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
@@ -51,7 +51,7 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
         shape[dim] = q.shape[dim] if len(q.shape) == len(shape) else -1
         if (q._key, list(q.shape), q.device) != (first._key, shape, first.device):
             raise ValueError(f"cannot join {first} and {q} along dimension {dim}")
-    shape[dim], parts = _cuts(first.variant, sizes, dim)[-1], [_row_major(q) for q in tensors]
+    shape[dim], parts = _cuts(first.variant, sizes, dim)[-1], [laid_out(q) for q in tensors]
     variant = _keeping_every_field(parts, dim)
     joined = [_concatenated([q.codes for q in parts], dim)]
     for old, new in zip(first.variant.separate_fields, variant.separate_fields, strict=True):
@@ -64,7 +64,7 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
             ]
         joined.append(own[0].clone() if axis is None else _concatenated(own, axis))
     whole = assemble(variant.key, variant.names, joined, torch.Size(shape), "row_major")
-    return _laid_out(whole, first.scale_layout)
+    return laid_out(whole, first.scale_layout)
 
 
 def _negative(dim: int, q: QuantizedTensor) -> int:
@@ -80,14 +80,6 @@ def _cuts(variant: Variant, sizes: Sequence[int], dim: int) -> list[int]:
             f"{inside[0]} lies within a block: {variant.scheme} parts only at multiples of {unit} there"
         )
     return cuts
-
-
-def _row_major(q: QuantizedTensor) -> QuantizedTensor:
-    return _laid_out(q, "row_major")
-
-
-def _laid_out(q: QuantizedTensor, layout: str) -> QuantizedTensor:
-    return q if q.scale_layout == layout else q.with_layout(layout)
 
 
 def _bits(part: Tensor) -> Tensor:
@@ -119,7 +111,7 @@ def _keeping_every_field(parts: list[QuantizedTensor], dim: int) -> Variant:
         return Level(1, 1, widths[0]) if dim == -1 else MATRIX if dim < -2 and level == TENSOR else ROW
 
     scheme = with_levels(variant.scheme, tuple((level, finer(level)) for level in differing))
-    return scheme.on(next(iter(variant.archs), None))
+    return scheme.on(variant.arch)
 
 
 def tensor_scales(

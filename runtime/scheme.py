@@ -128,6 +128,11 @@ class Variant:
         return VARIANTS.setdefault(trimmed.key, trimmed)
 
     @property
+    def arch(self) -> str | None:
+        """What `Scheme.on` finds it by."""
+        return next(iter(self.archs), None)
+
+    @property
     def obstacle(self) -> str | None:
         """Why it cannot quantize a tensor with nothing given, if it cannot."""
         if self.quantizer is None:

@@ -132,7 +132,7 @@ class QuantizedTensor:
             (part.view(torch.uint8).clone() if part.itemsize == 1 else part, part.dtype)
             for part in self._parts
         ]
-        return _restored, (self.scheme, self.variant.archs, parts, self.shape, self.scale_layout)
+        return _restored, (self.scheme, self.variant.arch, parts, self.shape, self.scale_layout)
 
     def __repr__(self) -> str:
         where = f"scale_layout={self.scale_layout!r}, device='{self.device}'"
@@ -148,10 +148,15 @@ def assemble(
     return q
 
 
+def laid_out(q: QuantizedTensor, scale_layout: str = "row_major") -> QuantizedTensor:
+    """As `with_layout`, but itself if it has that layout."""
+    return q if q.scale_layout == scale_layout else q.with_layout(scale_layout)
+
+
 def _restored(
-    scheme: Scheme, archs: tuple[str, ...], parts: list[Any], shape: torch.Size, scale_layout: str
+    scheme: Scheme, arch: str | None, parts: list[Any], shape: torch.Size, scale_layout: str
 ) -> QuantizedTensor:
-    variant, parts = scheme.on(next(iter(archs), None)), [bits.view(dtype) for bits, dtype in parts]
+    variant, parts = scheme.on(arch), [bits.view(dtype) for bits, dtype in parts]
     return assemble(variant.key, variant.names, parts, shape, scale_layout)
 
 

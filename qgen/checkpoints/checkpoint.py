@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qgen.checkpoints.files import CheckpointError, Source, Weight
 from qgen.dsl.formats import FloatFormat
-from qgen.kv.scales import Scales, checked_scales
+from qgen.kv.scales import Scales, checked_scales, resolve_scales
 from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor
@@ -147,8 +147,10 @@ class Checkpoint(Mapping[str, Matrix]):
         for name in self:
             if match := re.fullmatch(r"(.*?)(?:\.[kv]_proj)?\.(k|v|kv)_scale", name):
                 found.setdefault(match[1], {"k": None, "v": None})[match[2][0]] = self[name]
-        checked = {module: checked_scales(arch, **scales) for module, scales in found.items()}
-        return {module: Scales(k or v or 1.0, v or k or 1.0) for module, (k, v) in checked.items()}
+        return {
+            module: resolve_scales(own["k"], own["v"], arch, cache_dtype="auto")  # no cache yet to warn of
+            for module, own in found.items()
+        }
 
     @property
     def dtype(self) -> torch.dtype:

@@ -16,7 +16,7 @@ from qgen.runtime import storage
 from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.scheme import Scheme, restore
-from qgen.runtime.tensor import QuantizedTensor, assemble, checked_shape
+from qgen.runtime.tensor import QuantizedTensor, assemble, checked_shape, laid_out
 
 KEY, VERSION = "qgen", 1
 PORTABLE = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8)
@@ -48,8 +48,8 @@ def flatten(
             "shape": list(q.shape),
             "scale_layout": q.scale_layout,
         }
-        own["arch"], own["reordered"] = next(iter(q.variant.archs), None), q is not value
-        parts = (q if q.scale_layout == "row_major" else q.with_layout("row_major")).parts
+        own["arch"], own["reordered"] = q.variant.arch, q is not value
+        parts = laid_out(q).parts
         flat += [(f"{name}.{part}", each.view(_stored_dtype(each.dtype))) for part, each in parts.items()]
         flat += [(f"{name}.column-order", value.order)] if q is not value else []
         if name in inputs:
@@ -108,7 +108,7 @@ def _read(name: str, own: Any, specs: list[Any], parts: Parts) -> QuantizedTenso
         assemble(variant.key, variant.names, found, shape, "row_major"),
         setting(own, "scale_layout", str),
     )
-    q = q if layout == "row_major" or parts.dry else q.with_layout(layout)
+    q = q if parts.dry else laid_out(q, layout)
     if not setting(own, "reordered", bool, False):
         return q
     order = parts.get(f"{name}.column-order", tuple(shape[-1:]), torch.int64)

@@ -12,8 +12,9 @@ from qgen.checkpoints import words
 from qgen.checkpoints.checkpoint import Activations, Entry, Parts
 from qgen.checkpoints.files import Weight
 from qgen.checkpoints.read_gptq import in_group_order
-from qgen.checkpoints.settings import FLOATS, PRECISIONS, block_level, family, group_level, matches, setting
+from qgen.checkpoints.settings import FLOATS, block_level, family, group_level, matches, setting
 from qgen.dsl.levels import ROW, TENSOR, Level
+from qgen.runtime.dtypes import VALUE_FORMATS
 from qgen.runtime.shapes import cells_shape
 from qgen.runtime.tensor import QuantizedTensor
 
@@ -109,7 +110,7 @@ def read(arguments: dict[str, Any], name: str, parts: Parts) -> QuantizedTensor:
             "mxfp8", shape, codes=codes, scale=parts.get(f"{name}_scale", cells, torch.uint8)
         )
     fields = {"scale": parts.get(f"{name}_scale", cells, FLOATS)}
-    format, precision = f"uint{bits}" if packed else "int8", PRECISIONS[fields["scale"].dtype]
+    format, precision = f"uint{bits}" if packed else "int8", VALUE_FORMATS[fields["scale"].dtype].name
     if kind == "float":
         found = family("ct_fp8", level, precision=precision)
     elif not symmetric:

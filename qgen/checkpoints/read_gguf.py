@@ -9,15 +9,10 @@ import numpy as np
 import torch
 
 from qgen.catalog import schemes
-from qgen.checkpoints.checkpoint import Entry, Parts
+from qgen.checkpoints.checkpoint import DTYPES, Entry, Parts
 from qgen.checkpoints.files import CheckpointError
 from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.tensor import QuantizedTensor
-
-PLAIN = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
-}  # fmt: skip
 
 
 class _Reader(gguf.GGUFReader):
@@ -58,7 +53,7 @@ def entries(file: Path) -> dict[str, Entry]:
 def _read(file: Path, kind: str, shape: list[int], offset: int, size: int, parts: Parts) -> Matrix:
     """A type without a spec fails only when it is asked for, which leaves the others in reach."""
     name = f"gguf_{kind.lower()}"
-    if kind not in PLAIN and name not in schemes():
+    if kind not in DTYPES and name not in schemes():
         if parts.dry:
             return torch.empty(shape, device="meta")
         known = ", ".join(each[5:].upper() for each in schemes() if each.startswith("gguf_"))
@@ -69,6 +64,6 @@ def _read(file: Path, kind: str, shape: list[int], offset: int, size: int, parts
             stream.seek(offset)
             if stream.readinto(raw.numpy()) != size:
                 raise ValueError(f"{file} is cut off within it")
-    if kind in PLAIN:
-        return raw.view(PLAIN[kind]).view(shape)  # type: ignore[no-any-return]
+    if kind in DTYPES:
+        return raw.view(DTYPES[kind]).view(shape)  # type: ignore[no-any-return]
     return QuantizedTensor(name, shape, codes=raw.view(*shape[:-1], -1))

@@ -9,8 +9,9 @@ import torch
 from qgen.checkpoints import words
 from qgen.checkpoints.checkpoint import Entry, Parts
 from qgen.checkpoints.files import Weight
-from qgen.checkpoints.settings import FLOATS, PRECISIONS, family, group_level, matches, setting
+from qgen.checkpoints.settings import FLOATS, family, group_level, matches, setting
 from qgen.dsl.levels import Level
+from qgen.runtime.dtypes import VALUE_FORMATS
 from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.tensor import QuantizedTensor
 
@@ -89,7 +90,7 @@ def _wrapped(
     codes: torch.Tensor, zeros: torch.Tensor, columns: int, bits: int, level: Level, module: str, parts: Parts
 ) -> QuantizedTensor:
     scale = parts.get(f"{module}.scales", tuple(zeros.shape), FLOATS)
-    found = family("affine_int", level, format=f"uint{bits}", precision=PRECISIONS[scale.dtype])
+    found = family("affine_int", level, format=f"uint{bits}", precision=VALUE_FORMATS[scale.dtype].name)
     return QuantizedTensor(
         found, (len(codes), columns), codes=codes, scale=scale.T.contiguous(), zero_point=zeros.T.contiguous()
     )

@@ -5,14 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from qgen.catalog import scheme
 from qgen.dsl.levels import Level
+from qgen.runtime.dtypes import VALUE_FORMATS
 from qgen.runtime.scheme import Scheme
 
-PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-FLOATS = tuple(PRECISIONS)
+FLOATS = tuple(VALUE_FORMATS)
 
 _PLAIN_NAMES = {
     "ct_fp8(level=tensor, precision=bf16)": "ct_fp8_tensor",

@@ -14,7 +14,7 @@ from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.ops import dequantize, quantize
 from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.scheme import Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor, empty
+from qgen.runtime.tensor import QuantizedTensor, empty, laid_out
 
 SLAB = 1 << 18
 ARCH = "sm90"
@@ -38,7 +38,7 @@ def _rows(x: Matrix, start: int, end: int, dtype: torch.dtype) -> Tensor:
 
 
 def _plain_layout(x: Matrix) -> Matrix:
-    return x if isinstance(x, Tensor) or x.scale_layout == "row_major" else x.with_layout("row_major")
+    return x if isinstance(x, Tensor) else laid_out(x)
 
 
 def slabs(x: Matrix, dtype: torch.dtype = torch.float32) -> Iterator[Tensor]:

@@ -101,11 +101,7 @@ def run(args: argparse.Namespace) -> int:
 def _calibrate(
     args: argparse.Namespace, text: str, scheme: Scheme | None, device: torch.device
 ) -> calibration.Calibration:
-    source = checkpoints.load(args.source)
-    windows = [each.to(device) for each in pretrained.windows(source, text, args.context)]
-    model = pretrained.load_model(
-        source, dtype=torch.float32 if device.type == "cpu" else None, device=device
-    )
+    model, windows = pretrained.model_and_windows(checkpoints.load(args.source), text, args.context, device)
     return calibration.calibrate(model, windows, scheme, kv=args.kv)
 
 

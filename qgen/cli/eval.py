@@ -103,9 +103,7 @@ def _judge(args: argparse.Namespace, device: torch.device) -> Judge:
         raise ValueError(
             f"--text compares with the unquantized model, but {args.on} is quantized ({source.method})"
         )
-    windows = [each.to(device) for each in pretrained.windows(source, text, args.context)]
-    dtype = torch.float32 if device.type == "cpu" else None  # most CPUs are slow in 16 bits
-    return Judge(pretrained.load_model(source, dtype=dtype, device=device), windows, args.backend)
+    return Judge(*pretrained.model_and_windows(source, text, args.context, device), args.backend)
 
 
 def _plot(result: Evaluation, qualities: Qualities, setting: dict[str, Any], path: Path) -> None:

@@ -8,13 +8,12 @@ from torch import Tensor
 from qgen.compat._common import check_beside, check_rank, check_scale, check_values, integer_pair, sized
 from qgen.compat._matmul import blocks_of, wrap
 from qgen.experts.layer import moe
-from qgen.runtime.dtypes import check_value_dtype
+from qgen.runtime.dtypes import VALUE_FORMATS, check_value_dtype
 from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.tensor import QuantizedTensor
 
 PADDING = 128
 GATES = {"silu": "vllm_silu_mul_rounded_once", "gelu": "sglang_gelu_mul"}
-PRECISIONS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
 
 
 def fused_experts(
@@ -134,7 +133,9 @@ def _weight_only(
         if zero.dtype != torch.uint8:
             raise TypeError(f"{name}_zp must be uint8, not {zero.dtype}")
         zero = torch.stack([zero & 0xF, zero >> 4], 2).flatten(1, 2) if four else zero
-    arguments = f"level=group({block[1]}), format=uint{4 if four else 8}, precision={PRECISIONS[scale.dtype]}"
+    arguments = (
+        f"level=group({block[1]}), format=uint{4 if four else 8}, precision={VALUE_FORMATS[scale.dtype].name}"
+    )
     scheme = f"{'offset_int' if zero is None else 'affine_int'}({arguments})"
     shape = (*codes.shape[:2], codes.shape[2] * (2 if four else 1))
     try:

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qgen.checkpoints.slabs import ARCH
 from qgen.kv.scales import Scales
 from qgen.models.linear import QuantizedLinear
 from qgen.models.swap import is_linear
 from qgen.runtime.scheme import Scheme, resolve
 from qgen.sharding import shared_fields, tensor_scales
 
-KV_SCHEME, ARCH = "fp8_tensor", "sm90"
+KV_SCHEME = "fp8_tensor"
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class QuantizedLinear(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A key means something only in this process, but a scheme brings its spec."""
         variant = self._stored().variant
-        return {**super().__getstate__(), "_branch": (variant.scheme, next(iter(variant.archs), None))}
+        return {**super().__getstate__(), "_branch": (variant.scheme, variant.arch)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         scheme, arch = state.pop("_branch")

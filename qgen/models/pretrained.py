@@ -53,6 +53,15 @@ def load_model(
     return quantize_model(model, checkpoint).to(device).eval()
 
 
+def model_and_windows(
+    checkpoint: Checkpoint, text: str, length: int, device: torch.device
+) -> tuple[Any, list[Tensor]]:
+    """Both on `device`, ready to run."""
+    batches = [each.to(device) for each in windows(checkpoint, text, length)]
+    dtype = torch.float32 if device.type == "cpu" else None  # most CPUs are slow in 16 bits
+    return load_model(checkpoint, dtype=dtype, device=device), batches
+
+
 def read_text(file: str | os.PathLike[str]) -> str:
     data = Path(file).read_bytes()
     try:
