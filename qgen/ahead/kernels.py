@@ -75,7 +75,9 @@ def kernels_of(work: Any, arch: str) -> Iterator[Source]:
         assert isinstance(work, Product)
         if work.grouping:
             grouped.compile_listing(work, arch)
-        if not (refused := hopper.refusal(work)):
-            yield from (Source(text, nvrtc.options_for(arch, specific=True)) for text in hopper.sources(work))
-        if refused or hopper.least_rows(work) > 1:
+        if hopper.refusal(work):
             matmul.compile_for(work)
+            return
+        if work.grouping and work.grouping.gathers:
+            grouped.compile_gathering(arch)
+        yield from (Source(text, nvrtc.options_for(arch, specific=True)) for text in hopper.sources(work))

@@ -137,8 +137,7 @@ def search(case: Case, device: torch.device) -> Iterator[tuple[tiles.Tiles, floa
     default = tiles.for_rows(tiles.defaults(layout.kind, arch_of(device)), case.m)
     shapes = [tiles.fitted(t, layout.method) for t in (default, *tiles.candidates(layout.kind, case.m))]
     if not cuda.refusal(product):
-        shapes.insert(0 if case.m >= cuda.least_rows(product) else 1, cuda.default_tiles(product))
-        shapes += cuda.candidates(product)
+        shapes = [cuda.default_tiles(product), *shapes, *cuda.candidates(product)]
     for each in dict.fromkeys(shapes):
         try:
             launch = (

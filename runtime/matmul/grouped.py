@@ -110,9 +110,10 @@ def _plan(product: Product, backend: str | None) -> Callable[..., None]:
     tiles = cuda.default_tiles(product)
     run, list_blocks = cuda.launcher(product, tiles), grouped.block_lister(product, tiles.rows)
 
-    def gather_then_run(a: Tensor, b: Matrix, routes: Routes, out: Tensor) -> None:
-        rows = a if routes.sources is None else a.index_select(0, routes.sources)  # TMA cannot gather
-        run(rows, b, None, None, out, (list_blocks(routes.counts), routes.targets, routes.factors))
+    def gather_then_run(a: Matrix, b: Matrix, routes: Routes, out: Tensor) -> None:
+        rows = a if isinstance(a, Tensor) else a.codes
+        gathered = None if routes.sources is None else grouped.gather(rows, routes.sources)  # TMA cannot
+        run(a, b, None, None, out, (list_blocks(routes.counts), *routes[1:]), gathered)
 
     return gather_then_run
 

@@ -80,9 +80,8 @@ def default_for(product: Product) -> str:
 def _prefers_cuda(product: Product) -> bool:
     if backends.load("triton").obstacle(product.a.device):
         return True
-    if product.grouping is None and (tuned := tuning.tuned(product)):
-        return tuning.nearest(tuned, product.rows).backend == "cuda"
-    return product.rows >= cuda.least_rows(product)
+    tuned = {} if product.grouping else tuning.tuned(product)
+    return not tuned or tuning.nearest(tuned, product.rows).backend == "cuda"
 
 
 def _needs_both(product: Product) -> bool:
@@ -90,9 +89,7 @@ def _needs_both(product: Product) -> bool:
     device = product.a.device
     if device.type != "cuda" or any(backends.load(name).obstacle(device) for name in ("cuda", "triton")):
         return False
-    return not cuda.refusal(product) and (
-        cuda.least_rows(product) > 1 or bool(tuning.tuned(product, "triton"))
-    )
+    return not cuda.refusal(product) and bool(tuning.tuned(product, "triton"))
 
 
 def _plan(product: Product, backend: str | None) -> Multiply:

@@ -62,8 +62,9 @@ def _positive(n: int) -> int:
 def _checked(tiles: Tiles) -> Tiles:
     if tiles.backend not in ("cuda", "triton"):
         raise ValueError(f"{tiles.backend!r} is not a backend")
-    sizes = map(_positive, (tiles.rows, tiles.columns, tiles.depth, tiles.warps))
-    if any(n & (n - 1) or n > 1024 for n in sizes) or min(tiles.rows, tiles.columns, tiles.depth // 2) < 16:
+    sizes = [_positive(n) for n in (tiles.rows, tiles.columns, tiles.depth, tiles.warps)]
+    uneven = tiles.backend == "triton" and any(n & (n - 1) for n in sizes)
+    if uneven or max(sizes) > 1024 or min(tiles.rows, tiles.columns, tiles.depth // 2) < 16:
         raise ValueError(f"{tiles} is not a launch shape")
     _positive(tiles.stages), _positive(tiles.splits + 1), _positive(tiles.busy + 1)
     return tiles

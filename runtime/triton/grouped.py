@@ -17,8 +17,9 @@ from qgen.runtime.triton import binaries, compiler, matmul
 from qgen.runtime.triton.backend import interpreting
 from qgen.runtime.triton.device import grouped as kernels
 
-SORT_BLOCK = 1024
+SORT_BLOCK, GATHERED_WORDS = 1024, 2048
 Frozen = tuple[tuple[str, Any], ...]
+_GATHERING = ("*i32", "*i32", "*i32", ("i32", "i32", "i64")), (("BLOCK", GATHERED_WORDS),)
 
 
 def prepare(product: Product) -> Callable[..., None]:
@@ -47,7 +48,7 @@ def block_lister(product: Product, height: int) -> Callable[[Any], Tensor]:
     launch = _launch(kernels.list_blocks, *_listing(product), blocks, product.a.device)
 
     def run(counts: Tensor) -> Tensor:
-        table = counts.new_empty((blocks, 3), dtype=torch.int32)
+        table = counts.new_empty((blocks + 1, 3), dtype=torch.int32)
         launch(_pointer(counts), _pointer(table), sizes)
         return table
 
@@ -78,6 +79,21 @@ def sort(
         tuple(map(_pointer, found)),
         (len(ids), experts, len(mapped), choices),
     )
+
+
+def gather(rows: Tensor, sources: Tensor) -> Tensor:
+    """Those rows, whose bytes are a multiple of 16, as words."""
+    pitch, width = (n * rows.element_size() for n in (rows.stride(0), rows.shape[1]))
+    if rows.stride(1) != 1 or rows.data_ptr() % 16 or pitch % 16:
+        rows, pitch = rows.new_empty(rows.shape).copy_(rows), width
+    found = sources.new_empty((len(sources), width // 4))
+    programs = -(-found.numel() // GATHERED_WORDS)
+    _launch(kernels.gather_rows, *_GATHERING, programs, rows.device)(
+        _pointer(rows.view(torch.int32) if interpreting() else rows),
+        *map(_pointer, (sources, found)),
+        (len(sources), width // 16, pitch // 16),
+    )
+    return found
 
 
 def _pointer(tensor: Tensor) -> Any:
@@ -111,15 +127,20 @@ def compiled(
 ) -> Any:
     fixed = dict(constants) | {"OVERLAPS": overlaps}
     types = dict(zip(kernel.arg_names, (*signature, *["constexpr"] * len(fixed)), strict=True))
+    hints = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(types) if name.startswith("aligned")}
     return binaries.binary(
-        ASTSource(kernel, types, fixed), arch, compiler.options(256, arch, overlaps), kernel.__name__
+        ASTSource(kernel, types, fixed, hints), arch, compiler.options(256, arch, overlaps), kernel.__name__
     )
 
 
 def compile_sort(sort: Sort, arch: str) -> Any:
-    """For a GPU that need not be present, as is the next."""
+    """For a GPU that need not be present, as are the next."""
     return compiled(kernels.sort_pairs, *_sorting(sort), arch, capability(arch) >= 90)
 
 
 def compile_listing(product: Product, arch: str) -> Any:
     return compiled(kernels.list_blocks, *_listing(product), arch, capability(arch) >= 90)
+
+
+def compile_gathering(arch: str) -> Any:
+    return compiled(kernels.gather_rows, *_GATHERING, arch, capability(arch) >= 90)

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import qgen
+from qgen.runtime import plans
 from qgen.runtime.cuda import matmul as cuda
 from qgen.runtime.cuda import nvrtc
 from qgen.runtime.devices import arch_of
+from qgen.runtime.matmul.grouped import Routes, multiply_groups
 from tests.fused.test_producers import normal
 from tests.matmul.test_products import BF16_WEIGHTS, FP8_SUMS, error, operand, values
 from tests.support import DEVICE, HAS_GPU, assert_same_bytes
@@ -74,6 +76,23 @@ def test_four_bit_weights_in_cuda(name, layout, counts):
     a, b = operand(torch.float16, sum(counts) + 2, 288), operand(name, 3, 72, 288, seed=1, layout=layout)
     found = qgen.grouped_matmul(a, b, tensor(counts), backend="cuda", arch="sm90")
     assert error(found, one_after_another(a, b, counts)) < 6e-4 and not found[-2:].any()
+
+
+@on_hopper
+@pytest.mark.parametrize(("a", "b"), [("fp8_group128", "fp8_block128"), ("int8_token", "int8_token")])
+@pytest.mark.parametrize(
+    "tiles", [list(cuda.direct.SHAPES)[-1], list(cuda.narrow.SHAPES)[0]], ids=["direct", "narrow"]
+)
+def test_eight_bit_codes_in_cuda_are_gathered_weighed_and_scattered(a, b, tiles, monkeypatch):
+    monkeypatch.setattr(cuda, "default_tiles", lambda product: tiles)
+    plans.forget()
+    counts = [3, 0, tiles.rows + 5, tiles.rows // 2 + 1]
+    rows, x, w = sum(counts) + 2, operand(a, 9, 144), operand(b, 4, 72, 144, seed=1)
+    targets, factors = torch.randperm(rows, device=DEVICE).int(), torch.rand(rows, device=DEVICE)
+    out = torch.full((rows, 72), torch.nan, dtype=torch.float16, device=DEVICE)
+    multiply_groups(x, w, Routes(tensor(counts), targets % 9, targets, factors), out, "cuda", "sm90")
+    assert error(out[targets], one_after_another(values(x)[targets % 9], w, counts) * factors[:, None]) < 6e-4
+    assert not out[targets[-2:]].any()
 
 
 @pytest.mark.skipif(bool(nvrtc.obstacle()), reason="needs NVRTC")

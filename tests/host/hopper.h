@@ -44,6 +44,19 @@ T shuffle(T value, u32 lane) {
   return value;
 }
 
+inline u32 transposed(u32 pair) {
+  const u32 lane = threadIdx.x % 32, holder = lane % 4 * 8 + lane / 8, shift = lane / 4 % 2 * 16;
+  const u32 low = shuffle(pair, holder), high = shuffle(pair, holder + 4);
+  return (low >> shift & 0xffff) | (high >> shift) << 16;
+}
+
+inline void store_matrices(void* row, const u32 (&pairs)[4]) {
+  auto* warp = blocks[rank()].exchanged + threadIdx.x / 32 * 32;
+  __builtin_memcpy(warp[threadIdx.x % 32], pairs, 16), sync_warp();
+  for (u32 i = 0; i < 4; ++i) static_cast<u32*>(row)[i] = warp[threadIdx.x % 8 * 4 + i][threadIdx.x % 32 / 8];
+  sync_warp();
+}
+
 #define __syncthreads() hopper::blocks[hopper::rank()].all.of(blockDim.x)
 #define __syncwarp hopper::sync_warp
 #define __shfl_sync(mask, value, lane) hopper::shuffle(value, lane)
@@ -92,14 +105,14 @@ inline void copy_to(u32 block, const TensorMap& map, u32 column, u32 row, u32 to
   done.count(block, 0, -int(map.box_rows * map.box_columns));
 }
 
-inline void prefetch(const TensorMap&, u32, u32) {}
+inline void prefetch(const TensorMap&, u32 = 0, u32 = 0) {}
 template <class... T> void copy(const T&... what) { copy_to(rank(), what...); }
 template <class... T> void copy_to_both(const T&... what) { copy_to(0, what...), copy_to(1, what...); }
 
 inline u64 descriptor(u32 address) { return address / 16; }
 inline void begin_products() {}
 inline void commit_products() {}
-inline void await_products() { sync_warp(); }
+template <int Pending = 0> void await_products() { sync_warp(); }
 template <class T> void pin(T&) {}
 
 struct Left { u64 descriptor; u32 pairs[4]; };

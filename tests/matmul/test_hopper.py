@@ -7,7 +7,7 @@ import torch
 
 import qgen
 from qgen.runtime.cuda import matmul, nvrtc
-from qgen.runtime.cuda.matmul import direct, lookup
+from qgen.runtime.cuda.matmul import direct, lookup, narrow
 from qgen.runtime.devices import arch_of
 from qgen.runtime.matmul.product import describe
 from tests.fused.test_producers import normal
@@ -54,7 +54,7 @@ def test_they_compile(a, b):
         ("fp8_token", "int8_token", {}, "FP8 or INT8 codes"),
         ("fp8_token", "int4_group128", {}, "FP8 or INT8 codes"),
         ("mxfp8", "fp8_token", {}, "multiples of 128"),
-        ("fp8_token", "fp8_group128", {}, "blocks of 128 rows"),
+        ("fp8_token", "fp8_group128", {}, "blocks of 64 rows"),
         ("fp8_token", "fp8_token", {"shape": (300, 1000)}, "aligned to 16 bytes"),
         ("fp8_block128", "fp8_token", {"shape": (2, 300, 1024)}, "one matrix"),
         ("fp8_token", "fp8_token", {"n": 500}, "whole, aligned vectors"),
@@ -87,10 +87,11 @@ def check(a, b, layout, tiles, m, n, k):
 
 @pytest.mark.parametrize(("a", "b", "layout"), PAIRS, ids=str)
 def test_pairs(a, b, layout):
-    shapes = list(lookup.SHAPES if isinstance(a, torch.dtype) else direct.SHAPES)
-    check(a, b, layout, shapes[0], 5, 72, 416)
-    for tiles in shapes if HAS_GPU else ():
-        check(a, b, layout, tiles, 2500, 9000, 1696)
+    kernels = [lookup] if isinstance(a, torch.dtype) else [direct, narrow]
+    for kernel in kernels:
+        check(a, b, layout, next(iter(kernel.SHAPES)), 5, 72, 416)
+        for tiles in kernel.SHAPES if HAS_GPU else ():
+            check(a, b, layout, tiles, 2500, 9000, 1696)
 
 
 @pytest.mark.parametrize("tiles", direct.TUNABLE, ids=lambda t: f"{t.rows}x{t.columns}")
@@ -98,10 +99,25 @@ def test_direct_tiles_hang_over_every_edge_and_go_round_the_ring(tiles):
     check(*PAIRS[0], tiles, tiles.rows + 3, 4 * tiles.columns - 8, 128 * tiles.stages // 2 + 16)
 
 
-@pytest.mark.parametrize("tiles", lookup.TUNABLE, ids=lambda t: f"{t.rows}x{t.columns}x{t.depth}")
-def test_lookup_tiles_hang_over_every_edge_and_go_round_the_ring(tiles):
-    check(*PAIRS[7], tiles, 3, 24, tiles.depth * tiles.stages + 32)
-    check(*PAIRS[7], replace(tiles, splits=3), tiles.rows + 3, tiles.columns + 8, tiles.depth + 32)
+@pytest.mark.parametrize(
+    ("pair", "tiles"),
+    [(PAIRS[0], tiles) for tiles in narrow.TUNABLE] + [(PAIRS[7], tiles) for tiles in lookup.TUNABLE],
+    ids=lambda each: f"{each.rows}x{each.columns}x{each.stages}" if hasattr(each, "rows") else each[1],
+)
+def test_swapped_tiles_hang_over_every_edge_and_go_round_the_ring(pair, tiles):
+    check(*pair, tiles, 3, 24, tiles.depth * tiles.stages + 32)
+    check(*pair, replace(tiles, splits=3), tiles.rows + 3, tiles.columns + 8, tiles.depth + 32)
+
+
+@pytest.mark.parametrize(("pair", "kernel"), [(0, direct), (0, narrow), (2, narrow), (6, lookup)])
+def test_a_block_goes_from_tile_to_tile(pair, kernel):
+    tiles = next(iter(kernel.SHAPES))
+    check(*PAIRS[pair], tiles, 3, 9 * tiles.columns * (200 if HAS_GPU else 1), 2 * tiles.depth + 32)
+
+
+@pytest.mark.parametrize("rows", [100, 200])
+def test_the_last_tiles_are_halved(rows):
+    check(*PAIRS[2], max(direct.SHAPES, key=lambda tiles: tiles.rows), rows, 16, 128)
 
 
 @pytest.mark.parametrize("shape", [(3, 20, 512), (1, 512), (512,)])

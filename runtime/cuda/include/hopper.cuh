@@ -30,6 +30,18 @@ QG_FN u32 twice(u32 pair, bool high) {
   return pair;
 }
 
+// Of a warp's 8 x 8 half words, where a thread has a pair in row lane / 4 at lane % 4 * 2.
+QG_FN u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Four such matrices. Each lane gives the place of row lane % 8 of matrix lane / 8.
+QG_FN void store_matrices(void* row, const u32 (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
 // Publishing this thread's writes costs a fence.
 template <bool Publishes = false>
 QG_FN void sync_cluster() {
@@ -65,6 +77,8 @@ struct Barrier {
   }
 };
 
+QG_FN void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // Into the L2 cache, which is safe before `follow_stream`.
 QG_FN void prefetch(const TensorMap& map, u32 column, u32 row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
@@ -85,7 +99,7 @@ QG_FN u64 descriptor(u32 address) { return u64(1) << 62 | u64(64) << 32 | 1 << 1
 
 QG_FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 QG_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-QG_FN void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int Pending = 0> QG_FN void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
 // Keeps the compiler from moving the making or the use of these registers across a fence or a wait.
 template <int N> QG_FN void pin(float (&v)[N]) { QG_UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(v[i])::"memory"); }
@@ -103,11 +117,14 @@ struct Left {
 #define QG_SUMS_32(kind) QG_SUMS_16(kind), QG_EIGHT(kind, 8)
 #define QG_SUMS_64(kind) QG_SUMS_32(kind), QG_EIGHT(kind, 16), QG_EIGHT(kind, 24)
 #define QG_SUMS_128(kind) QG_SUMS_64(kind), QG_EIGHT(kind, 32), QG_EIGHT(kind, 40), QG_EIGHT(kind, 48), QG_EIGHT(kind, 56)
+#define QG_SUMS_192(kind) QG_SUMS_128(kind), QG_EIGHT(kind, 64), QG_EIGHT(kind, 72), QG_EIGHT(kind, 80), QG_EIGHT(kind, 88)
 #define QG_LIST_16 "%7, %8, %9, %10, %11, %12, %13, %14"
 #define QG_LIST_32 QG_LIST_16 ", %15, %16, %17, %18, %19, %20, %21, %22"
 #define QG_LIST_64 QG_LIST_32 ", %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38"
 #define QG_LIST_128 QG_LIST_64 ", %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54" \
                                ", %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70"
+#define QG_LIST_192 QG_LIST_128 ", %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86" \
+                                ", %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102"
 
 // Declares a product of 64 rows by N rows, of 32 bytes each. A thread's sum i is in row lane / 4 + i / 2 % 2 * 8 of
 // its warp's sixteen, and in column i / 4 * 8 + lane % 4 * 2 + i % 2. Inputs are bound first, to keep their numbers.

@@ -1,4 +1,4 @@
-// What the matmul skeletons share: scales, sizes, the order of tiles, and the ring of stages.
+// What the matmul skeletons share: the operands' scales, and where results go.
 
 namespace qg {
 
@@ -20,7 +20,7 @@ template <class Format> QG_FN auto decode(const Watched& field) { return one(fie
 // One operand's fields. `Plan` is its dequantizer, with tiles of one element.
 template <class Plan, bool ByStep>
 struct Scales {
-  static constexpr bool by_step = ByStep;  // else one spans K
+  static constexpr bool by_step = ByStep, spans = !ByStep;  // whether one scale spans K
   using Source = typename Plan::Source;
 
   // Past an edge, the other operand is zero or the sums go unused. The nearest scale then spares a branch.
@@ -38,6 +38,8 @@ struct Scales {
   const Argument* operands;
   const Sizes<Plan::operands>& sizes;
   u32 matrix = 0;
+
+  QG_FN Scales of(u32 matrix) const { return {operands, sizes, matrix}; }
 
   template <u32 LeftOut, int Wanted>
   struct OfOne : Context {
@@ -67,15 +69,20 @@ struct Scales {
   template <int F> QG_FN float field(u32 row, u32 column) const { return decoded<0, F>(row, column); }
 };
 
+struct NoScales { static constexpr bool by_step = false, spans = false; };
 struct NoBias {};
 
-// Of a grouped product: rows of a that meet one matrix of b, or none if `group` is negative.
-struct Block { int group; u32 first_row, end; };
+// Of a grouped product: rows of a that meet one matrix of b.
+struct Block { u32 group, first_row, end; };
+
+// What a row's sums are multiplied by at last, and its row of the result.
+struct Line { float scale; u32 target; };
 
 struct Result {
   u8* out;
   const u8* bias;
   const Block* blocks;
+  const u32* sources;  // each row's place among a's scales, if its codes were gathered
   const u32* targets;  // each row's place in `out`, if they are scattered
   const float* factors;  // each row's, if they have any
 
@@ -84,37 +91,15 @@ struct Result {
     if constexpr (same<Bias, NoBias>) return -0.0f;
     else return column < columns ? Bias::decode(reinterpret_cast<const Unit<Bias::bits / 8>*>(bias)[column].at[0]) : 0.0f;
   }
-};
 
-struct ProductSizes {
-  u64 out_stride;  // in bytes
-  u32 m, n, k, tiles_down, tiles_across, splits;
+  template <bool Grouped> QG_FN u32 source(u32 row) const { return Grouped && sources ? sources[row] : row; }
+  template <bool Grouped> QG_FN u32 target(u32 row) const { return Grouped && targets ? targets[row] : row; }
 
-  struct Place { u32 down, across; };
-
-  // Tiles go down bands, so that those in flight share operands in the L2 cache.
-  QG_FN Place tile(u32 i) const {
-    constexpr u32 band = 8;
-    const u32 top = i / (band * tiles_across) * band, within = i % (band * tiles_across);
-    const u32 height = ::min(tiles_down - top, band);
-    return {top + within % height, within / height};
-  }
-};
-
-// In shared memory: the stages, `Spare` bytes for other uses, and two barriers for each stage.
-template <int Stages, u32 StageBytes, u32 Spare>
-struct Ring {
-  u32 start, stage = 0, parity = 0;
-
-  QG_FN u32 offset() const { return stage * StageBytes; }
-  QG_FN u32 data() const { return start + offset(); }
-  QG_FN hopper::Barrier full() const { return {start + Stages * StageBytes + Spare + 16 * stage}; }
-  QG_FN hopper::Barrier empty() const { return {full().address + 8}; }
-  QG_FN void advance() { if (++stage == Stages) stage = 0, parity ^= 1; }
-
-  QG_FN void initialize(u32 fillers, u32 emptiers) const {
-    const Ring own{start, threadIdx.x};
-    if (threadIdx.x < Stages) own.full().initialize(fillers), own.empty().initialize(emptiers);
+  template <bool Grouped, class A>
+  QG_FN Line line(const A& a, u32 row) const {
+    float scale = Grouped && factors ? factors[row] : 1.0f;
+    if constexpr (A::spans) scale *= a.at(source<Grouped>(row), 0);
+    return {scale, target<Grouped>(row)};
   }
 };
 

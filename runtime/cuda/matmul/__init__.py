@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qgen.runtime.cuda import backend, driver, source
-from qgen.runtime.cuda.matmul import direct, lookup
+from qgen.runtime.cuda.matmul import direct, lookup, narrow
 from qgen.runtime.cuda.matmul.skeleton import Matmul, Skeleton, describe, part_of, text_of
 from qgen.runtime.devices import arch_of
 from qgen.runtime.job import Job, Plain, Quantized
@@ -24,8 +24,13 @@ from qgen.runtime.shapes import round_up
 ARCH = "sm90"
 
 
-def _skeleton(product: Product) -> Skeleton:
-    return cast(Skeleton, lookup if isinstance(product.a.source, Plain) else direct)
+def _skeletons(product: Product) -> list[Skeleton]:
+    """They refuse alike."""
+    return cast(list[Skeleton], [lookup] if isinstance(product.a.source, Plain) else [direct, narrow])
+
+
+def _skeleton(product: Product, tiles: Tiles) -> Skeleton:
+    return _skeletons(product)[-1 if tiles.swapped else 0]
 
 
 def refusal(product: Product) -> str | None:
@@ -35,7 +40,7 @@ def refusal(product: Product) -> str | None:
         return f"it needs {ARCH}"
     if product.batch_invariant:
         return "its tiles depend on the number of rows, so it is not batch-invariant"
-    if reason := _skeleton(product).refusal(product):
+    if reason := _skeletons(product)[0].refusal(product):
         return reason
     batched = product.grouping.masked if product.grouping else product.b.size[0] > 1
     if (
@@ -58,12 +63,10 @@ def refusal(product: Product) -> str | None:
 
 
 def suits(product: Product) -> bool:
-    """Whether these kernels are the fastest for its schemes and size, however its tensors lie."""
+    """Whether these kernels are the fastest for its schemes, however its tensors lie."""
     wanted = arch_of(product.a.device) == product.a.arch == ARCH and not product.batch_invariant
     alone = not product.grouping.masked if product.grouping else product.b.size[0] == 1
-    return (
-        wanted and alone and product.rows >= least_rows(product) and not _skeleton(product).refusal(product)
-    )
+    return wanted and alone and not _skeletons(product)[0].refusal(product)
 
 
 def _width(job: Job) -> int:
@@ -88,21 +91,23 @@ def _pitch(job: Job) -> int | None:
     return pitch if pitch % 16 == 0 and pitch >= _width(job) else None
 
 
-def least_rows(product: Product) -> int:
-    """With fewer, Triton's kernels are faster."""
-    return _skeleton(product).LEAST_ROWS
-
-
 def candidates(product: Product) -> list[Tiles]:
     """What `qgen tune` tries."""
-    return _skeleton(product).candidates(product)
+    return [tiles for skeleton in _skeletons(product) for tiles in skeleton.candidates(product)]
+
+
+def _shapes(product: Product) -> list[Tiles]:
+    return [tiles for skeleton in _skeletons(product) for tiles in skeleton.SHAPES]
+
+
+def _kernels(product: Product, table: Iterable[Tiles]) -> dict[Tiles, tuple[Skeleton, Matmul]]:
+    return {tiles: (_skeleton(product, tiles), describe(product, tiles)) for tiles in table}
 
 
 def sources(product: Product, table: Iterable[Tiles] | None = None) -> list[str]:
     """The kernel of each tile shape, by default of those that need no tuning, as files that stand alone."""
-    skeleton = _skeleton(product)
-    kernels = (describe(product, tiles) for tiles in table or skeleton.SHAPES)
-    return [source.header("hardware") + text_of(skeleton, each) for each in dict.fromkeys(kernels)]
+    kernels = _kernels(product, table or _shapes(product)).values()
+    return [source.header("hardware") + text_of(*each) for each in dict.fromkeys(kernels)]
 
 
 @functools.cache
@@ -112,9 +117,9 @@ def _function(skeleton: Skeleton, matmul: Matmul, device: torch.device) -> Any:
 
 
 @functools.cache
-def _load_all(skeleton: Skeleton, kernels: frozenset[Matmul], device: torch.device) -> None:
+def _load_all(kernels: frozenset[tuple[Skeleton, Matmul]], device: torch.device) -> None:
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda matmul: _function(skeleton, matmul, device), kernels))
+        list(pool.map(lambda each: _function(*each, device), kernels))
 
 
 @functools.cache
@@ -125,44 +130,41 @@ def _resident(skeleton: Skeleton, matmul: Matmul, cluster: int, device: torch.de
 
 def default_tiles(product: Product) -> Tiles:
     """The fastest by estimate. All shapes are compiled, so that a new number of rows causes no compile."""
-    skeleton, device = _skeleton(product), product.a.device
-    kernels = {tiles: describe(product, tiles) for tiles in skeleton.SHAPES}
-    _load_all(skeleton, frozenset(kernels.values()), device)
+    kernels, device = _kernels(product, _shapes(product)), product.a.device
+    _load_all(frozenset(kernels.values()), device)
 
     def cost(tiles: Tiles) -> float:
-        resident = _resident(skeleton, kernels[replace(tiles, splits=1)], skeleton.cluster(tiles), device)
+        skeleton, matmul = kernels[replace(tiles, splits=1)]
+        resident = _resident(skeleton, matmul, skeleton.cluster(tiles), device)
         return skeleton.cost(product, tiles, resident, driver.processors(device)) if resident else math.inf
 
     return min((tiles for tiles in candidates(product) if replace(tiles, splits=1) in kernels), key=cost)
 
 
 def prepare(product: Product) -> Callable[..., None]:
-    skeleton = _skeleton(product)
-    known = {replace(tiles, splits=count) for tiles in skeleton.TUNABLE for count in skeleton.SPLITS}
+    known = {replace(t, splits=n) for each in _skeletons(product) for t in each.TUNABLE for n in each.SPLITS}
     if tuned := {rows: tiles for rows, tiles in tuning.tuned(product, "cuda").items() if tiles in known}:
-        _load_all(skeleton, frozenset(describe(product, tiles) for tiles in tuned.values()), product.a.device)
+        _load_all(frozenset(_kernels(product, tuned.values()).values()), product.a.device)
         return launcher(product, tuning.nearest(tuned, product.rows))
     return launcher(product, default_tiles(product))
 
 
 def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
-    skeleton, matmul, device = _skeleton(product), describe(product, tiles), product.a.device
+    skeleton, matmul, device = _skeleton(product, tiles), describe(product, tiles), product.a.device
     jobs, cluster = (product.a, product.b), skeleton.cluster(tiles)
-    down, across = skeleton.grid(product, tiles)
-    clusters = (
-        min(down * across, _resident(skeleton, matmul, cluster, device))
-        if skeleton.PERSISTENT
-        else down * across
+    down, across, clusters, halved = skeleton.grid(
+        product, tiles, _resident(skeleton, matmul, cluster, device)
     )
     parts = [part_of(job) for job in jobs]
     if product.grouping:  # the kernel picks one of b's matrices, so they must not be merged
         parts[1] = parts[1]._replace(
             planned=replace(parts[1].planned, size=product.b.size, operands=product.b.operands)
         )
-    changing = struct.Struct(f"=128s128s{5 + sum(len(part.planned.operands) for part in parts)}Q")
+    changing = struct.Struct(f"=128s128s{6 + sum(len(part.planned.operands) for part in parts)}Q")
     fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
-    sizes = 2 * (product.out_row_stride or 0), product.rows, product.n, product.k, down, across, tiles.splits
-    fixed += struct.pack("=Q6I64x", *sizes)
+    heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
+    sizes = heights[0], product.n, product.k, down, across, tiles.splits, halved
+    fixed += struct.pack("=Q7I64x", 2 * (product.out_row_stride or 0), *sizes)
     shape = clusters * cluster, 32 * tiles.warps + 128
     launch = driver.launcher(
         _function(skeleton, matmul, device),
@@ -173,7 +175,6 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         skeleton.shared_bytes(matmul),
         cluster,
     )
-    heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
     a_map, b_map = (
         (rows, _width(job), pitch, box, device.index)
         for job, rows, pitch, box in zip(jobs, heights, _pitches(product), skeleton.boxes(tiles), strict=True)
@@ -185,12 +186,15 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         bias: Tensor | None,
         sums: None,
         out: Tensor,
-        routes: Iterable[Tensor | None] = (None,) * 3,
+        routes: Iterable[Tensor | None] = (None,) * 4,
+        gathered: Tensor | None = None,
     ) -> None:
+        """`routes` are the table of blocks, and the rows' sources, targets and factors."""
         left, right = (
             [part.data_ptr() for part in ([x] if isinstance(x, Tensor) else x._parts)] for x in (a, b)
         )
-        maps = driver.tensor_map(left[0], *a_map), driver.tensor_map(right[0], *b_map)
+        rows = left[0] if gathered is None else gathered.data_ptr()
+        maps = driver.tensor_map(rows, *a_map), driver.tensor_map(right[0], *b_map)
         result = [0 if each is None else each.data_ptr() for each in (out, bias, *routes)]
         launch(*maps, *result, *left, 0, *right, 0)
 

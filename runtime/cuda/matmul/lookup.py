@@ -1,4 +1,4 @@
-"""The skeleton for 16-bit activations and 4-bit weights, which a table decodes in registers."""
+"""The kernel for 16-bit activations and 4-bit weights, which a table decodes in registers."""
 
 import math
 from dataclasses import replace
@@ -9,6 +9,7 @@ from qgen.dsl.formats import IntFormat
 from qgen.dsl.levels import ALL
 from qgen.dsl.program import Field
 from qgen.runtime.cuda import source
+from qgen.runtime.cuda.matmul import swapped
 from qgen.runtime.cuda.matmul.skeleton import MOST_SHARED_BYTES, Box, Matmul
 from qgen.runtime.job import Quantized
 from qgen.runtime.kernel import Storage
@@ -16,15 +17,10 @@ from qgen.runtime.matmul.method import has_table_field
 from qgen.runtime.matmul.product import Product
 from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.scheme import Variant
-from qgen.runtime.shapes import round_up
 
-HEADER, PERSISTENT, SPLITS, LEAST_ROWS = "matmul_lookup", False, (1, 2, 3, 4, 6), 1
+HEADERS, SPLITS = (swapped.HEADER, "matmul_lookup"), swapped.SPLITS
 LEAST_GROUP, LONGEST_GROUP, TABLE_BYTES = 16, 256, 32 << 10
-
-
-def _tiles(rows: int, columns: int, depth: int, stages: int) -> Tiles:
-    return Tiles(rows, columns, depth, columns // 16, stages, True, backend="cuda")
-
+cluster, grid, _tiles = swapped.cluster, swapped.grid, swapped.tiles_of
 
 SHAPES = {
     _tiles(16, 64, 256, 4): (0.30, 0.33, 3.3),
@@ -34,8 +30,14 @@ SHAPES = {
     _tiles(128, 128, 128, 4): (0.86, 0, 5.6),
     _tiles(128, 256, 128, 3): (1.50, 0, 8.2),
 }
-"""With microseconds on an H100: of a step, more for each block on the multiprocessor, and of the ends."""
-TUNABLE = (*SHAPES, _tiles(16, 128, 128, 5), _tiles(64, 256, 128, 5))
+TUNABLE = (
+    *SHAPES,
+    _tiles(16, 128, 128, 6),
+    _tiles(16, 256, 128, 8),
+    _tiles(16, 256, 256, 4),
+    _tiles(16, 192, 256, 5),
+    _tiles(64, 256, 128, 5),
+)
 
 
 def refusal(product: Product) -> str | None:
@@ -78,27 +80,11 @@ def _values(variant: Variant, dtype: torch.dtype) -> torch.Tensor:
 
 
 def candidates(product: Product) -> list[Tiles]:
-    rows = min(128, max(16, product.group_rows))
-    splits = SPLITS if (product.grouped_rows or product.rows) <= 512 else (1, 2)
-    return [
-        replace(tiles, splits=n) for tiles in TUNABLE if rows // 2 <= tiles.rows < 2 * rows for n in splits
-    ]
-
-
-def cluster(tiles: Tiles) -> int:
-    return tiles.splits
-
-
-def grid(product: Product, tiles: Tiles) -> tuple[int, int]:
-    down = product.most_blocks(tiles.rows) if product.grouping else -(-product.rows // tiles.rows)
-    return down, -(-product.n // tiles.columns)
+    return swapped.candidates(product, TUNABLE)
 
 
 def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
-    count, (step, shared_step, ends) = math.prod(grid(product, tiles)), SHAPES[replace(tiles, splits=1)]
-    rounds, steps = -(-count // resident), -(-product.k // (tiles.depth * tiles.splits))
-    blocks = max(rounds, -(-count * tiles.splits // processors))
-    return rounds * (steps * step + ends) + blocks * steps * shared_step if tiles.splits <= 4 else math.inf
+    return swapped.cost(product, tiles, SHAPES[replace(tiles, splits=1)], resident, processors)
 
 
 def boxes(tiles: Tiles) -> tuple[Box, Box]:
@@ -111,10 +97,10 @@ def _variant(matmul: Matmul) -> Variant:
 
 
 def _ring(matmul: Matmul) -> tuple[int, int]:
-    """As many of the stages as fit, and the bytes of each with its barriers."""
+    """As many of the stages as fit, and the bytes of each with its scales and barriers."""
     tiles, variant = matmul.tiles, _variant(matmul)
     scales = tiles.columns * max(1, tiles.depth // _group(variant)) * (4 if _offset(variant) else 2)
-    size = round_up(tiles.depth * (2 * tiles.rows + tiles.columns // 2) + scales, 1024) + 16
+    size = tiles.depth * (2 * tiles.rows + tiles.columns // 2) + scales + 16
     return min(tiles.stages, (MOST_SHARED_BYTES - TABLE_BYTES) // size), size
 
 
@@ -134,7 +120,7 @@ def chosen(matmul: Matmul) -> tuple[str, str]:
     values = ", ".join(f"{bits % 2**64:#018x}" for bits in _values(variant, dtype).view(torch.int64).tolist())
     subtracted, factor = read(offset) if offset else "0.0f", " * ".join(map(read, spanning)) or "1.0f"
     format, name = source.FORMATS[dtype], source.FORMATS[dtype].lower()
-    shape = f"{tiles.columns // 64}, {tiles.depth}, {_ring(matmul)[0]}, {str(matmul.grouped).lower()}"
+    shape = f"{tiles.columns // 64}, {tiles.depth}, {_ring(matmul)[0]}"
     text = f"""using B = Scales<Plan1, true>;
 
 struct Codes {{
@@ -147,5 +133,5 @@ struct Codes {{
 }};
 
 QG_REGISTER_PRODUCT(Mma, {tiles.rows}, "{name}.{name}")
-using Chosen = LookupMatmul<B, Codes, Mma, {format}, {matmul.result_formats}, {shape}>;"""
-    return text, "{b, b_sizes}"
+{swapped.chosen(matmul, f"LookupSteps<B, Codes, Mma, {format}, {shape}>")}"""
+    return text, "{{}, {b, b_sizes}}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -39,15 +39,22 @@ class Matmul:
         return f"{source.FORMATS[self.out_dtype]}, {bias}"
 
 
+class Grid(NamedTuple):
+    """The clusters' tiles, and how many clusters go through them."""
+
+    down: int
+    across: int
+    clusters: int
+    halved: int = 0
+    """So many of the last tiles are cut in two, to fill the last round."""
+
+
 class Skeleton(Protocol):
-    HEADER: str
+    HEADERS: Collection[str]
     SHAPES: Collection[Tiles]
     """Those among which the default is chosen."""
     TUNABLE: Collection[Tiles]
     SPLITS: Collection[int]
-    LEAST_ROWS: int
-    PERSISTENT: bool
-    """Its clusters go from tile to tile."""
 
     def __hash__(self) -> int: ...
 
@@ -58,11 +65,11 @@ class Skeleton(Protocol):
     def cluster(self, tiles: Tiles) -> int:
         """Its blocks."""
 
-    def grid(self, product: Product, tiles: Tiles) -> tuple[int, int]:
-        """The clusters' tiles, down and across."""
+    def grid(self, product: Product, tiles: Tiles, resident: int) -> Grid:
+        """Where so many clusters run at once."""
 
     def cost(self, product: Product, tiles: Tiles, resident: int, processors: int) -> float:
-        """The estimated time, where so many clusters run at once."""
+        """The estimated microseconds, likewise."""
 
     def boxes(self, tiles: Tiles) -> tuple[Box, Box]:
         """What TMA copies of each operand at once, in rows and bytes."""
@@ -71,6 +78,10 @@ class Skeleton(Protocol):
 
     def chosen(self, matmul: Matmul) -> tuple[str, str]:
         """The text that declares the type `Chosen`, and its members between the maps and the result."""
+
+
+def row_blocks(product: Product, tiles: Tiles) -> int:
+    return product.most_blocks(tiles.rows) if product.grouping else -(-product.rows // tiles.rows)
 
 
 def part_of(job: Job) -> Part:
@@ -88,11 +99,11 @@ def describe(product: Product, tiles: Tiles) -> Matmul:
 def text_of(skeleton: Skeleton, matmul: Matmul) -> str:
     a, b = (len(kernel.operands) for kernel in (matmul.a, matmul.b))
     declarations, members = skeleton.chosen(matmul)
-    resident = 2 if skeleton.shared_bytes(matmul) < MOST_SHARED_BYTES // 2 and matmul.tiles.warps <= 8 else 1
+    threads, headers = 32 * matmul.tiles.warps + 128, ("hopper", "product", "pipeline", *skeleton.HEADERS)
+    resident = max(1, min(MOST_SHARED_BYTES // (skeleton.shared_bytes(matmul) + 1024), 768 // threads))
+    included = "\n".join(map(source.header, headers))
     return f"""{source.definitions((matmul.a, 1), (matmul.b, 1))}
-{source.header("hopper")}
-{source.header("product")}
-{source.header(skeleton.HEADER)}
+{included}
 namespace qg {{
 
 {declarations}
@@ -108,7 +119,7 @@ struct Launch {{
 
 }}  // namespace qg
 
-extern "C" __global__ void __launch_bounds__({32 * matmul.tiles.warps + 128}, {resident})
+extern "C" __global__ void __launch_bounds__({threads}, {resident})
 qgen_matmul(const __grid_constant__ qg::Launch launch) {{
   const auto& [a_map, b_map, result, a, b, a_sizes, b_sizes, sizes] = launch;
   qg::Chosen{{a_map, b_map, {members}, result, sizes}}.run();

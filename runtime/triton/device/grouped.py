@@ -73,6 +73,7 @@ def list_blocks(
     """Cuts the groups into blocks of rows: (group, first row, end) each. `sizes` is (groups, rows, height).
 
     The rows after the last group are group -1, and a block that is not needed has no rows.
+    One more entry has how many blocks belong to groups, and the end of their rows in its last place.
     """
     follow_stream(OVERLAPS)
     groups, rows, height = sizes
@@ -88,6 +89,30 @@ def list_blocks(
     tl.store(entry, tl.sum(tl.where(own, tl.where(group < groups, group, -1), 0), 0))
     tl.store(entry + 1, tl.sum(tl.where(own, first, 0), 0).to(tl.int32))
     tl.store(entry + 2, tl.sum(tl.where(own, tl.minimum(end, first + height), 0), 0).to(tl.int32))
+    if block == tl.num_programs(0) - 1:
+        tl.store(entry + 3, tl.sum(tl.where(group < groups, blocks, 0), 0))
+        tl.store(entry + 5, tl.max(tl.where(group < groups, end, 0), 0).to(tl.int32))
+
+
+@triton.jit
+def gather_rows(
+    aligned_rows: tl.tensor,
+    sources: tl.tensor,
+    aligned_out: tl.tensor,
+    sizes: tl.tuple,
+    BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """`sizes` is (the rows of the result, their width, the pitch of the others), in vectors of four words."""
+    follow_stream(OVERLAPS)
+    count, width, pitch = sizes
+    first, word = tl.program_id(0).to(tl.int64) * (BLOCK // 4), tl.arange(0, 4)[None, :]
+    vector = tl.arange(0, BLOCK // 4)[:, None]
+    along = (first % width).to(tl.int32) + vector
+    row = first // width + along // width
+    source = tl.load(sources + row, row < count).to(tl.int64)
+    found = tl.load(aligned_rows + 4 * (source * pitch + along % width) + word, row < count)
+    tl.store(aligned_out + 4 * (first + vector) + word, found, row < count)
 
 
 @triton.jit

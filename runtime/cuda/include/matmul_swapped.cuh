@@ -1,0 +1,148 @@
+// The matmul skeleton on sm90 whose weights are the tensor cores' left operand, so that a may have few rows.
+//
+// Each multiplying warpgroup has 64 rows of b, and `Steps` says how it takes them from a ring of stages, which the
+// last warpgroup fills. The blocks of a cluster share out K for one tile, and add their sums in order.
+
+namespace qg {
+
+// A thread's first row of b within its tile. It also has the eighth after that.
+QG_FN u32 own_column() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+template <class Steps, class Out, class Bias, bool Grouped>
+struct SwappedMatmul {
+  static constexpr u32 rows = Steps::rows, columns = Steps::columns, depth = Steps::depth;
+  static constexpr u32 multipliers = 2 * columns, warps = multipliers / 32, most_splits = 4;
+  static constexpr u32 a_boxes = depth * Steps::a_bits / 1024, a_bytes = a_boxes * rows * 128;
+  using Ring = typename Steps::Ring;
+  using Walk = qg::Walk<rows, columns, depth, 1, Grouped>;
+  static_assert(rows * columns * 4 <= Ring::scales_offset, "a split's sums take the stages' place");
+
+  const hopper::TensorMap &a_map, &b_map;
+  Steps steps;
+  const Result& result;
+  const ProductSizes& sizes;
+
+  QG_FN void load(Ring ring, const Walk& walk) const {
+    QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
+      const Work work = walk.at(number);
+      QG_ROLLED for (u32 step = 0, k = walk.start; step < walk.steps; ++step, k += depth, ring.advance()) {
+        ring.empty().wait(ring.parity ^ 1);
+        ring.full().arrive_expecting(a_bytes + columns * depth * Steps::b_bits / 8);
+        hopper::copy(b_map, k / (8 / Steps::b_bits), work.matrix * sizes.n + work.first_column, ring.data() + a_bytes, ring.full());
+        QG_UNROLL for (u32 i = 0; i < a_boxes; ++i) {
+          hopper::copy(a_map, k * (Steps::a_bits / 8) + 128 * i, work.first_row, ring.data() + i * rows * 128, ring.full());
+        }
+      }
+    }
+  }
+
+  // The first weights, while the kernel before still runs.
+  QG_FN void prefetch(const Walk& walk) const {
+    const u32 first_column = walk.at(0).first_column;
+    QG_ROLLED for (u32 step = 0; step < ::min(walk.steps, 1024 / depth); ++step) {
+      hopper::prefetch(b_map, (walk.start + step * depth) / (8 / Steps::b_bits), first_column);
+    }
+  }
+
+  // What is left for a tile's end. Each lane loads that of its own columns, and of a few rows for all to share.
+  struct Edges { Line lines[(rows + 31) / 32]; float scales[2], biases[2]; };
+
+  QG_FN Edges edges_of(const Work& work) const {
+    Edges edges;
+    QG_UNROLL for (u32 i = 0; 32 * i < rows; ++i) edges.lines[i] = result.line<Grouped>(steps.a, work.nearest_row(32 * i + threadIdx.x % 32));
+    QG_UNROLL for (u32 i = 0; i < 2; ++i) {
+      const u32 column = work.first_column + own_column() + 8 * i;
+      edges.scales[i] = steps.spanning(work.matrix, column), edges.biases[i] = result.template bias_at<Bias>(column, sizes.n);
+    }
+    return edges;
+  }
+
+  // Eight rows by a warp's sixteen columns, turned so that a thread stores four neighbours.
+  QG_FN void store(const float (&sums)[4], const Edges& edges, const Work& work, u32 top) const {
+    const u32 lane = threadIdx.x % 32, row = top + lane / 4, is_odd = lane % 2;
+    const Line& line = edges.lines[top / 32];
+    float own[2];
+    QG_UNROLL for (u32 i = 0; i < 2; ++i) own[i] = Steps::A::spans || Grouped ? __shfl_sync(~0u, line.scale, top % 32 + lane % 4 * 2 + i) : 1.0f;
+    const auto value = [&](int i) { return __fmaf_rn(sums[i] * edges.scales[i / 2], own[i % 2], edges.biases[i / 2]); };
+    const u32 near = hopper::transposed(Out::cast_pair(value(0), value(1))), far = hopper::transposed(Out::cast_pair(value(2), value(3)));
+    const u32 other = __shfl_sync(~0u, is_odd ? near : far, lane ^ 1);
+    const u32 target = Grouped ? __shfl_sync(~0u, line.target, row % 32) : work.first_row + row;
+    const u32 column = work.first_column + threadIdx.x / 32 * 16 + is_odd * 8 + (lane & 2) * 2;
+    if (row < work.height && column < sizes.n) {
+      *reinterpret_cast<Unit<8>*>(result.out + target * sizes.out_stride + 2 * u64(column)) = {{is_odd ? other : near, is_odd ? far : other}};
+    }
+  }
+
+  // Where K is split, the cluster's blocks take turns at eight rows. This one's are the bits of `turns`.
+  QG_FN void finish(const float (&sums)[rows / 2], const Edges& edges, const Work& work, u32 turns) const {
+    Unit<16>* parts = reinterpret_cast<Unit<16>*>(hopper::shared_memory()) + threadIdx.x;
+    if (sizes.splits > 1) {
+      hopper::sync_first<multipliers>();  // all have done with the stages
+      QG_UNROLL for (u32 i = 0; i < rows / 2; i += 4) {
+        parts[i / 4 * multipliers] = {{bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]), bits_of(sums[i + 3])}};
+      }
+      hopper::sync_cluster<true>();
+    }
+    QG_UNROLL for (u32 top = 0; top < rows; top += 8) {
+      if (!(turns >> top / 8 & 1) || top >= work.height) continue;
+      float totals[4] = {sums[top / 2], sums[top / 2 + 1], sums[top / 2 + 2], sums[top / 2 + 3]};
+      if (sizes.splits > 1) {
+        Unit<16> found[most_splits] = {};
+        QG_UNROLL for (u32 block = 0; block < most_splits; ++block) {
+          if (block < sizes.splits) found[block] = hopper::load_from(block, parts + top / 8 * multipliers);
+        }
+        QG_UNROLL for (u32 i = 0; i < 4 * most_splits; ++i) totals[i % 4] = (i < 4 ? -0.0f : totals[i % 4]) + from_bits(found[i / 4].at[i % 4]);
+      }
+      store(totals, edges, work, top);
+    }
+    if (sizes.splits > 1) hopper::sync_cluster();  // the other blocks still read this one's sums
+  }
+
+  QG_FN void consume(Ring ring, const Walk& walk) const {
+    const u32 turns = u32(0x1111'9249'5555'ffff >> 16 * (sizes.splits - 1)) << walk.split();
+    walk.template clear_the_rest<warps>();
+    QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
+      const Work work = walk.at(number);
+      Edges edges;
+      float sums[rows / 2] = {};
+      if constexpr (rows < 128) edges = edges_of(work);  // where registers can be spared
+      Steps::multiply(sums, ring, walk.steps);
+      if constexpr (rows >= 128) edges = edges_of(work);
+      finish(sums, edges, work, turns);
+    }
+  }
+
+  QG_FN void run() const {
+    constexpr bool is_crowded = columns == 256 && rows == 128;  // it starts with 96 registers a thread
+    const Ring ring;
+    const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (threadIdx.x == multipliers + scalers) {
+      hopper::prefetch(a_map), hopper::prefetch(b_map);
+      if constexpr (!Grouped) prefetch(Walk(sizes, result));
+    }
+    ring.initialize(warps);
+    Steps::prepare();
+    __syncthreads();
+    hw::follow_stream();
+    const Walk walk(sizes, result);
+    if (warp < warps) {
+      if constexpr (is_crowded) hopper::take_registers<104>();
+      consume(ring, walk);
+    } else {
+      if constexpr (is_crowded) hopper::give_up_registers<64>();
+      if (warp < warps + 3) steps.stage(ring, walk);
+      else if (threadIdx.x % 32 == 0) load(ring, walk);
+      __syncwarp();
+      if (sizes.splits > 1 && walk.count) hopper::sync_cluster(), hopper::sync_cluster();
+    }
+  }
+};
+
+// Lets the loaders fill a stage again.
+template <class Ring>
+QG_FN void release(const Ring& ring) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) ring.empty().arrive();
+}
+
+}  // namespace qg

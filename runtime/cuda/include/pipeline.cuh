@@ -1,0 +1,153 @@
+// How a matmul's blocks go from tile to tile, and the ring of stages that brings them operands and scales.
+
+namespace qg {
+
+struct ProductSizes {
+  u64 out_stride;  // in bytes
+  u32 m, n, k, tiles_down, tiles_across, splits;
+  u32 halved;  // so many of the last tiles are cut into an upper and a lower half, to fill the last round
+};
+
+// One tile. It may have no rows.
+struct Work {
+  u32 matrix, first_row, height, first_column;
+
+  QG_FN u32 nearest_row(u32 place) const { return first_row + ::min(place, height - 1); }
+};
+
+// A block's tiles, and its steps along K in each. A cluster's blocks lie two `Beside` each other, or share out K.
+template <u32 Rows, u32 Columns, u32 Depth, u32 Beside, bool Grouped>
+struct Walk {
+  static constexpr bool is_grouped = Grouped;
+  static constexpr u32 depth = Depth;
+
+  const ProductSizes& sizes;
+  const Result& result;
+  u32 down, count, start, steps;
+
+  QG_FN u32 splits() const { return Beside > 1 ? 1 : sizes.splits; }
+  QG_FN u32 split() const { return blockIdx.x % splits(); }
+  QG_FN u32 cluster() const { return blockIdx.x / (Beside * splits()); }
+  QG_FN u32 clusters() const { return gridDim.x / (Beside * splits()); }
+
+  // After its blocks, a grouped product's table has how many of them belong to groups, and where the groups end.
+  QG_FN const Block& totals() const { return result.blocks[sizes.tiles_down]; }
+
+  QG_FN Walk(const ProductSizes& sizes, const Result& result) : sizes(sizes), result(result) {
+    down = Grouped ? __shfl_sync(~0u, totals().group, 0) : sizes.tiles_down;
+    count = (down * sizes.tiles_across + sizes.halved + clusters() - 1 - cluster()) / clusters();
+    const u32 all_steps = (sizes.k + Depth - 1) / Depth, first = all_steps * split() / splits();
+    start = first * Depth, steps = all_steps * (split() + 1) / splits() - first;
+  }
+
+  // Tiles go down bands, so that those in flight share operands in the L2 cache.
+  QG_FN Work at(u32 number) const {
+    constexpr u32 band = 8;
+    const u32 whole = down * sizes.tiles_across - sizes.halved, turn = cluster() + number * clusters();
+    const bool is_half = Beside > 1 && !Grouped && turn >= whole;
+    const u32 tile = is_half ? whole + (turn - whole) / 2 : turn;
+    const u32 top = tile / (band * sizes.tiles_across) * band, within = tile - top * sizes.tiles_across;
+    const u32 tall = ::min(down - top, band), row = top + within % tall;
+    const u32 first_column = (within / tall * Beside + blockIdx.x % Beside) * Columns;
+    if constexpr (Grouped) {
+      const Block block = result.blocks[row];
+      return {block.group, block.first_row, block.end - block.first_row, first_column};
+    }
+    const u32 first_row = ::min(row * Rows + (is_half ? (turn - whole) % 2 * (Rows / 2) : 0), sizes.m);
+    return {0, first_row, ::min(is_half ? Rows / 2 : Rows, sizes.m - first_row), first_column};
+  }
+
+  // The rows that belong to no group give zeros. Each block's first `Warps` take turns.
+  template <u32 Warps>
+  QG_FN void clear_the_rest() const {
+    if constexpr (Grouped) {
+      QG_ROLLED for (u32 row = totals().end + blockIdx.x * Warps + threadIdx.x / 32; row < sizes.m; row += gridDim.x * Warps) {
+        auto* line = reinterpret_cast<Unit<16>*>(result.out + result.target<true>(row) * sizes.out_stride);
+        QG_ROLLED for (u32 i = threadIdx.x % 32; i < sizes.n / 8; i += 32) line[i] = {};
+      }
+    }
+  }
+};
+
+// In shared memory: the stages, `Spare` bytes for other uses, each stage's scales, and its two barriers.
+template <int Stages, u32 StageBytes, u32 Spare, u32 ScaleBytes>
+struct Ring {
+  static constexpr u32 spare_offset = Stages * StageBytes, scales_offset = spare_offset + Spare;
+  u32 start = hopper::shared_address(hopper::shared_memory()), stage = 0, parity = 0;
+
+  static QG_FN u8* spare() { return hopper::shared_memory() + spare_offset; }
+  QG_FN u32 offset() const { return stage * StageBytes; }
+  QG_FN u32 data() const { return start + offset(); }
+  QG_FN u8* scales() const { return hopper::shared_memory() + scales_offset + stage * ScaleBytes; }
+  QG_FN hopper::Barrier full() const { return {start + scales_offset + Stages * ScaleBytes + 16 * stage}; }
+  QG_FN hopper::Barrier empty() const { return {full().address + 8}; }
+  QG_FN void advance() { if (++stage == Stages) stage = 0, parity ^= 1; }
+
+  // One thread fills a stage through TMA, and three warps add its scales.
+  QG_FN void initialize(u32 emptiers) const {
+    const Ring own{start, threadIdx.x};
+    if (threadIdx.x < Stages) own.full().initialize(ScaleBytes ? 4 : 1), own.empty().initialize(emptiers);
+  }
+};
+
+constexpr u32 scalers = 96;
+
+// The first three warps of the last warpgroup run this. To wait for memory less often, they fetch the scales of
+// `Batch` steps at once, which need not be of one tile. A thread serves one step, as one of `scalers / Batch`.
+template <u32 Batch, class Ring, class Walk, class Fetch, class Put>
+QG_FN void stage_scales(Ring ring, const Walk& walk, Fetch fetch, Put put) {
+  const u32 total = walk.count * walk.steps, own = threadIdx.x % Batch, slot = threadIdx.x % 128 / Batch;
+  QG_ROLLED for (u32 first = 0; first < total; first += Batch) {
+    const u32 step = ::min(first + own, total - 1);
+    const auto fetched = fetch(walk.at(step / walk.steps), walk.start + step % walk.steps * Walk::depth, slot);
+    QG_ROLLED for (u32 i = 0; i < ::min(Batch, total - first); ++i, ring.advance()) {
+      ring.empty().wait(ring.parity ^ 1);
+      if (i == own) put(ring.scales(), fetched, slot);
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) ring.full().arrive();
+    }
+  }
+}
+
+// The scales of one step of 8-bit codes: one for each of a's rows, and one for each 64 of b's.
+template <class A, class B, u32 Rows, u32 Columns>
+struct StepScales {
+  static constexpr u32 bytes = A::by_step || B::by_step ? 4 * Rows + 16 : 0;
+  static constexpr u32 batch = Rows > 64 ? 4 : 8, apart = scalers / batch, count = (Rows + apart - 1) / apart;
+
+  alignas(16) float of_a[Rows], of_b[4];
+
+  QG_FN float at(u32 row, u32 column) const { return (A::by_step ? of_a[row] : 1.0f) * (B::by_step ? of_b[column / 64] : 1.0f); }
+
+  template <class Ring, class Walk>
+  static QG_FN void stage(const Ring& ring, const Walk& walk, const A& a, const B& b) {
+    struct Fetched { float of_a[count], of_b; };
+    const auto fetch = [&](const Work& work, u32 k, u32 slot) {
+      Fetched fetched = {};
+      QG_UNROLL for (u32 i = 0; i < count * A::by_step; ++i) {
+        fetched.of_a[i] = a.at(walk.result.template source<Walk::is_grouped>(work.nearest_row(slot + i * apart)), k);
+      }
+      if (B::by_step && slot < Columns / 64) fetched.of_b = b.of(work.matrix).at(work.first_column + 64 * slot, k);
+      return fetched;
+    };
+    const auto put = [](u8* place, const Fetched& fetched, u32 slot) {
+      StepScales& scales = *reinterpret_cast<StepScales*>(place);
+      QG_UNROLL for (u32 i = 0; i < count * A::by_step; ++i) {
+        if ((i + 1) * apart <= Rows || slot + i * apart < Rows) scales.of_a[slot + i * apart] = fetched.of_a[i];
+      }
+      if (B::by_step && slot < Columns / 64) scales.of_b[slot] = fetched.of_b;
+    };
+    if constexpr (bytes > 0) stage_scales<batch>(ring, walk, fetch, put);
+  }
+};
+
+// Starts the product of 64 rows of 128 codes by the `Product`'s rows, both in shared memory.
+template <class Product, class Sums>
+QG_FN void start_step(Sums& sums, u32 left, u32 right, bool accumulate) {
+  const u64 first = hopper::descriptor(left), second = hopper::descriptor(right);
+  hopper::pin(sums), hopper::begin_products();
+  QG_UNROLL for (int i = 0; i < 4; ++i) Product::run(sums, {first + 2 * i}, second + 2 * i, accumulate || i > 0);
+  hopper::commit_products();
+}
+
+}  // namespace qg

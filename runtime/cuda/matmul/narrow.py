@@ -1,0 +1,58 @@
+"""The kernel for a few rows of 8-bit codes, whose time goes to reading the weights."""
+
+from dataclasses import replace
+
+from qgen.runtime.cuda.matmul import codes, swapped
+from qgen.runtime.cuda.matmul.skeleton import Box, Matmul
+from qgen.runtime.matmul.product import Product
+from qgen.runtime.matmul.tiles import Tiles
+
+HEADERS, SPLITS = (swapped.HEADER, "matmul_narrow"), swapped.SPLITS
+refusal, cluster, grid, shared_bytes = codes.refusal, swapped.cluster, swapped.grid, codes.ring_bytes
+
+
+def _tiles(rows: int, columns: int, stages: int) -> Tiles:
+    return swapped.tiles_of(rows, columns, codes.DEPTH, stages)
+
+
+SHAPES = {
+    _tiles(16, 64, 6): (0.0, 0.35, 3.0),
+    _tiles(16, 128, 6): (0.0, 0.7, 3.0),
+    _tiles(64, 128, 4): (0.0, 0.72, 3.5),
+    _tiles(128, 128, 6): (0.0, 0.75, 4.5),
+}
+TUNABLE = (
+    *SHAPES,
+    *(
+        _tiles(*each)
+        for each in [
+            (16, 64, 10),
+            (16, 128, 4),
+            (32, 64, 6),
+            (32, 128, 5),
+            (64, 64, 6),
+            (64, 128, 8),
+            (128, 64, 4),
+            (128, 64, 8),
+        ]
+    ),
+)
+
+
+def candidates(product: Product) -> list[Tiles]:
+    return swapped.candidates(product, TUNABLE) if product.group_rows <= 512 else []
+
+
+def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
+    return swapped.cost(product, tiles, SHAPES[replace(tiles, splits=1)], resident, processors)
+
+
+def boxes(tiles: Tiles) -> tuple[Box, Box]:
+    return (tiles.rows, codes.DEPTH), (tiles.columns, codes.DEPTH)
+
+
+def chosen(matmul: Matmul) -> tuple[str, str]:
+    shape = f"{matmul.tiles.columns // 64}, {matmul.tiles.stages}, {str(matmul.method.promotes).lower()}"
+    text = f"""{codes.declarations(matmul, swapped=True)}
+{swapped.chosen(matmul, f"NarrowSteps<A, B, Mma, {shape}>")}"""
+    return text, "{{a, a_sizes}, {b, b_sizes}}"
