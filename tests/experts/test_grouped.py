@@ -81,7 +81,7 @@ def test_four_bit_weights_in_cuda(name, layout, counts):
 @on_hopper
 @pytest.mark.parametrize(("a", "b"), [("fp8_group128", "fp8_block128"), ("int8_token", "int8_token")])
 @pytest.mark.parametrize(
-    "tiles", [list(cuda.direct.SHAPES)[-1], list(cuda.narrow.SHAPES)[0]], ids=["direct", "narrow"]
+    "tiles", [list(cuda.direct.SHAPES)[-1], next(iter(cuda.narrow.SHAPES))], ids=["direct", "narrow"]
 )
 def test_eight_bit_codes_in_cuda_are_gathered_weighed_and_scattered(a, b, tiles, monkeypatch):
     monkeypatch.setattr(cuda, "default_tiles", lambda product: tiles)

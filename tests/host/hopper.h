@@ -109,7 +109,7 @@ inline void prefetch(const TensorMap&, u32 = 0, u32 = 0) {}
 template <class... T> void copy(const T&... what) { copy_to(rank(), what...); }
 template <class... T> void copy_to_both(const T&... what) { copy_to(0, what...), copy_to(1, what...); }
 
-inline u64 descriptor(u32 address) { return address / 16; }
+inline u64 descriptor(u32 start, u32 vectors) { return start / 16 + vectors; }
 inline void begin_products() {}
 inline void commit_products() {}
 template <int Pending = 0> void await_products() { sync_warp(); }

@@ -94,8 +94,8 @@ QG_FN void copy_to_both(const TensorMap& map, u32 column, u32 row, u32 to, Barri
                ::"r"(to), "l"(&map), "r"(done.address), "r"(column), "r"(row), "h"(u16(3)) : "memory");
 }
 
-// Of rows of 128 bytes that TMA has swizzled, eight rows every 1024 bytes.
-QG_FN u64 descriptor(u32 address) { return u64(1) << 62 | u64(64) << 32 | 1 << 16 | (address & 0x3ffff) >> 4; }
+// Of rows of 128 bytes that TMA has swizzled, eight rows every 1024 bytes, so many vectors of 16 after `start`.
+QG_FN u64 descriptor(u32 start, u32 vectors) { return u64(1) << 62 | u64(64) << 32 | ((1 << 16 | (start & 0x3ffff) >> 4) + vectors); }
 
 QG_FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 QG_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

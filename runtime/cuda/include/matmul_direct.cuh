@@ -39,33 +39,41 @@ struct DirectMatmul {
     }
   }
 
-  static QG_FN void release(const Ring& ring, bool now) {
+  static QG_FN void release(const Ring& ring) {
     __syncwarp();
-    if (now && threadIdx.x % 32 < 2) ring.empty().arrive_in(threadIdx.x % 32);
+    if (threadIdx.x % 32 < 2) ring.empty().arrive_in(threadIdx.x % 32);
   }
 
-  static QG_FN void multiply(Total (&totals)[Waves][held], Ring& ring, u32 steps, u32 warp, u32 waves) {
-    QG_ROLLED for (u32 step = 0; step < steps; ++step, ring.advance()) {
-      ring.full().wait(ring.parity);
-      if (waves == 0) release(ring, true);
-      QG_UNROLL for (u32 wave = 0; wave < Waves; ++wave) {
-        if (wave >= waves) break;
-        const u32 left = ring.data() + (wave * wave_rows + warp / 4 * 64) * depth, right = ring.data() + a_bytes;
+  // The tensor cores idle unless one warpgroup's work between two products is shorter than the other's product.
+  template <u32 Live>
+  static QG_FN void multiply(Total (&totals)[Waves][held], Ring& ring, u32 steps, u32 warp) {
+    constexpr bool early = false;
+    if (early && Live) ring.full().wait(ring.parity);
+    QG_ROLLED for (; steps; --steps) {
+      const Ring now = ring;
+      ring.advance();
+      if (!early || !Live) now.full().wait(now.parity);
+      if (Live == 0) release(now);
+      QG_UNROLL for (int wave = 0; wave < int(Live); ++wave) {
+        const u32 left = wave * wave_rows + warp / 4 * 64;
         if constexpr (Promotes) {
           Sum sums[held];
           float scales[columns / 64][2];
-          start_step<Product>(sums, left, right, false);
+          start_step<Product>(sums, now, left, rows, false);
           QG_UNROLL for (u32 i = 0; i < columns / 32; ++i) {
             const u32 row = wave * wave_rows + warp * 16 + i % 2 * 8 + threadIdx.x % 32 / 4;
-            scales[i / 2][i % 2] = reinterpret_cast<const StepScales*>(ring.scales())->at(row, i / 2 * 64);
+            scales[i / 2][i % 2] = reinterpret_cast<const StepScales*>(now.scales())->at(row, i / 2 * 64);
           }
+          if (early && wave + 1 == Live && steps > 1) ring.full().wait(ring.parity);
           hopper::await_products(), hopper::pin(sums);
-          release(ring, wave + 1 == waves);
+          if (wave + 1 == Live) release(now);
           QG_UNROLL for (u32 i = 0; i < held; ++i) totals[wave][i] = __fmaf_rn(float(sums[i]), scales[i / 32][i / 2 % 2], totals[wave][i]);
         } else {
-          start_step<Product>(totals[wave], left, right, true);
-          hopper::await_products(), hopper::pin(totals[wave]);
-          release(ring, wave + 1 == waves);
+          start_step<Product>(totals[wave], now, left, rows, true);
+          if (wave + 1 < Live) continue;
+          hopper::await_products();
+          QG_UNROLL for (int i = 0; i <= wave; ++i) hopper::pin(totals[i]);
+          release(now);
         }
       }
     }
@@ -130,7 +138,9 @@ struct DirectMatmul {
       const u32 waves = __shfl_sync(~0u, (work.height + wave_rows - 1 - warp / 4 * 64) / wave_rows, 0);
       const Edges edges = edges_of(work, warp);
       Total totals[Waves][held] = {};
-      multiply(totals, ring, walk.steps, warp, waves);
+      if (waves == Waves) multiply<Waves>(totals, ring, walk.steps, warp);
+      else if (Waves > 1 && waves) multiply<1>(totals, ring, walk.steps, warp);
+      else multiply<0>(totals, ring, walk.steps, warp);
       QG_UNROLL for (u32 wave = 0; wave < Waves; ++wave) {
         if (wave < waves) store(totals[wave], edges, work, warp, wave);
       }

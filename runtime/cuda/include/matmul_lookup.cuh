@@ -80,15 +80,17 @@ struct LookupSteps {
 
   // Where there are registers for both, a slice is decoded while the one before is multiplied.
   static QG_FN void multiply(float (&sums)[rows / 2], Ring& ring, u32 steps) {
-    QG_ROLLED for (u32 step = 0; step < steps; ++step, ring.advance()) {
+    QG_ROLLED for (; steps; --steps, ring.advance()) {
       ring.full().wait(ring.parity);
       hopper::pin(sums);
       QG_UNROLL for (u32 number = 0; number < slices; ++number) {
         u32 upper[slice / 8], lower[slice / 8];
         decode_slice(upper, ring, own_column(), number), decode_slice(lower, ring, own_column() + 8, number);
         hopper::pin(upper), hopper::pin(lower), hopper::begin_products();
-        const u64 right = hopper::descriptor(ring.data() + number * slice / 64 * rows * 128) + number * slice % 64 / 8;
-        QG_UNROLL for (u32 i = 0; i < slice / 8; i += 2) Product::run(sums, {0, {upper[i], lower[i], upper[i + 1], lower[i + 1]}}, right + i, true);
+        QG_UNROLL for (u32 i = 0; i < slice / 8; i += 2) {
+          const u64 right = ring.descriptor(number * slice / 64 * rows, number * slice % 64 / 8 + i);
+          Product::run(sums, {0, {upper[i], lower[i], upper[i + 1], lower[i + 1]}}, right, true);
+        }
         hopper::commit_products();
         if (overlaps && number + 1 < slices) hopper::await_products<1>();
         else hopper::await_products();

@@ -20,9 +20,9 @@ struct NarrowSteps {
   static QG_FN void multiply(float (&totals)[rows / 2], Ring& ring, u32 steps) {
     const u32 first_column = __shfl_sync(~0u, threadIdx.x / 128 * 64, 0);
     Sum sums[rows / 2] = {};
-    QG_ROLLED for (u32 step = 0; step < steps; ++step, ring.advance()) {
+    QG_ROLLED for (; steps; --steps, ring.advance()) {
       ring.full().wait(ring.parity);
-      start_step<Product>(sums, ring.data() + (rows + first_column) * depth, ring.data(), !Promotes);
+      start_step<Product>(sums, ring, rows + first_column, 0, !Promotes);
       hopper::await_products(), hopper::pin(sums);
       const auto& scales = *reinterpret_cast<const StepScales*>(ring.scales());
       QG_UNROLL for (u32 i = 0; i < rows / 2 * Promotes; ++i) {

@@ -78,6 +78,7 @@ struct Ring {
   static QG_FN u8* spare() { return hopper::shared_memory() + spare_offset; }
   QG_FN u32 offset() const { return stage * StageBytes; }
   QG_FN u32 data() const { return start + offset(); }
+  QG_FN u64 descriptor(u32 row, u32 vector) const { return hopper::descriptor(start, stage * (StageBytes / 16) + 8 * row + vector); }
   QG_FN u8* scales() const { return hopper::shared_memory() + scales_offset + stage * ScaleBytes; }
   QG_FN hopper::Barrier full() const { return {start + scales_offset + Stages * ScaleBytes + 16 * stage}; }
   QG_FN hopper::Barrier empty() const { return {full().address + 8}; }
@@ -141,12 +142,11 @@ struct StepScales {
   }
 };
 
-// Starts the product of 64 rows of 128 codes by the `Product`'s rows, both in shared memory.
-template <class Product, class Sums>
-QG_FN void start_step(Sums& sums, u32 left, u32 right, bool accumulate) {
-  const u64 first = hopper::descriptor(left), second = hopper::descriptor(right);
+// Starts the product of 64 of a stage's rows of 128 codes, from `left`, by the `Product`'s, from `right`.
+template <class Product, class Sums, class Ring>
+QG_FN void start_step(Sums& sums, const Ring& ring, u32 left, u32 right, bool accumulate) {
   hopper::pin(sums), hopper::begin_products();
-  QG_UNROLL for (int i = 0; i < 4; ++i) Product::run(sums, {first + 2 * i}, second + 2 * i, accumulate || i > 0);
+  QG_UNROLL for (int i = 0; i < 4; ++i) Product::run(sums, {ring.descriptor(left, 2 * i)}, ring.descriptor(right, 2 * i), accumulate || i > 0);
   hopper::commit_products();
 }
 
