@@ -12,7 +12,7 @@ _noted = contextvars.ContextVar[list[Any] | None]("noted", default=None)
 
 @contextlib.contextmanager
 def rehearsing() -> Iterator[list[Any]]:
-    """Yields a list that gains each tuple of jobs, each product and each sort that is planned meanwhile."""
+    """Yields a list that gains each tuple of jobs, each product, sort and sum that is planned meanwhile."""
     token = _noted.set(found := list[Any]())
     try:
         yield found

@@ -11,8 +11,8 @@ from qgen.runtime import backends, cache
 from qgen.runtime.cuda import backend as cuda
 from qgen.runtime.cuda import matmul as hopper
 from qgen.runtime.cuda import nvrtc
+from qgen.runtime.matmul.pairs import Sort, Sum
 from qgen.runtime.matmul.product import Product
-from qgen.runtime.matmul.sorting import Sort
 from qgen.verify.compiling import summary
 from qgen.verify.named import Named
 
@@ -65,19 +65,22 @@ def kernels_of(work: Any, arch: str) -> Iterator[Source]:
     if isinstance(work, tuple) and backends.preference(arch)[0] == "cuda":
         yield from (Source(text, nvrtc.options_for(arch)) for text in (*cuda.sources(*work), cuda.clearing()))
         return
-    from qgen.runtime.triton import backend, grouped, matmul
+    from qgen.runtime.triton import backend, grouped, matmul, pairs
 
     if isinstance(work, tuple):
         backend.compile_for(*work)
     elif isinstance(work, Sort):
-        grouped.compile_sort(work, arch)
+        for small in pairs.sorting(work):
+            small.compile_for(arch)
+    elif isinstance(work, Sum):
+        pairs.adding(work, arch).compile_for(arch)
     else:
         assert isinstance(work, Product)
         if work.grouping:
-            grouped.compile_listing(work, arch)
+            grouped.listing(work).compile_for(arch)
         if hopper.refusal(work):
             matmul.compile_for(work)
             return
         if work.grouping and work.grouping.gathers:
-            grouped.compile_gathering(arch)
+            grouped.GATHERING.compile_for(arch)
         yield from (Source(text, nvrtc.options_for(arch, specific=True)) for text in hopper.sources(work))

@@ -12,9 +12,9 @@ from qgen.runtime import backends, calls, graph_ops
 from qgen.runtime.devices import arch_of, check_arch
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.fused import fused_quantize, produce
-from qgen.runtime.matmul.grouped import Routes, multiply_groups
+from qgen.runtime.matmul.grouped import Routes, Tables, multiply_groups
+from qgen.runtime.matmul.pairs import add_choices, sort_pairs
 from qgen.runtime.matmul.product import Matrix, name_of
-from qgen.runtime.matmul.sorting import sort_pairs
 from qgen.runtime.ops import quantize
 from qgen.runtime.producer import Producer
 from qgen.runtime.scheme import Scheme, resolve
@@ -159,9 +159,14 @@ def _fill(
     def run(x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
         counts, pairs, tokens, factors = sort_pairs(ids, weights, expert_map, experts, backend)
         rows: Matrix = x if scheme is None else quantize(x, scheme, scale=first_scale, **options)
-        both = x.new_empty((len(pairs), 2 * inner))
+        both, tables = x.new_empty((len(pairs), 2 * inner)), Tables()
         multiply_groups(
-            rows, w13, Routes(counts, tokens, None, factors if weight_on_input else None), both, **options
+            rows,
+            w13,
+            Routes(counts, tokens, None, factors if weight_on_input else None),
+            both,
+            tables=tables,
+            **options,
         )
         if scheme is None:
             rows = produce(both, gate, **options)
@@ -170,10 +175,15 @@ def _fill(
         del both
         each = out.view(-1, hidden) if out.shape[1] == choices else x.new_empty((len(pairs), hidden))
         multiply_groups(
-            rows, w2, Routes(counts, None, pairs, None if weight_on_input else factors), each, **options
+            rows,
+            w2,
+            Routes(counts, None, pairs, None if weight_on_input else factors),
+            each,
+            tables=tables,
+            **options,
         )
         if out.shape[1] != choices:
-            torch.sum(each.view(-1, choices, hidden), 1, keepdim=True, out=out)
+            add_choices(each.view(-1, choices, hidden), out, backend)
 
     count = ids.numel() // choices
     whole = (

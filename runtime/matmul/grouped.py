@@ -20,6 +20,9 @@ from qgen.runtime.matmul.reference import values
 from qgen.runtime.slicing import matrix_of
 from qgen.runtime.tensor import QuantizedTensor
 
+Tables = dict[int, Tensor]
+"""Of the groups' blocks, by their height. Products with the same groups can share them."""
+
 
 class Routes(NamedTuple):
     """Contiguous vectors. All but the first have an entry for each grouped row, which is trusted."""
@@ -73,11 +76,17 @@ def _result_shape(a: Matrix, b: Matrix) -> tuple[int, ...]:
 
 
 def multiply_groups(
-    a: Matrix, b: Matrix, routes: Routes, out: Tensor, backend: str | None, arch: str | None
+    a: Matrix,
+    b: Matrix,
+    routes: Routes,
+    out: Tensor,
+    backend: str | None,
+    arch: str | None,
+    tables: Tables | None = None,
 ) -> None:
     key = ("grouped", backend, arch, *map(plans.describe, (a, b, out, *routes)))
     plan = plans.find(key) or plans.keep(key, _plan(describe(a, b, routes, out, arch), backend))
-    plan(a, b, routes, out)
+    plan(a, b, routes, out, {} if tables is None else tables)
 
 
 def describe(a: Matrix, b: Matrix, routes: Routes, out: Tensor, arch: str | None) -> Product:
@@ -110,15 +119,15 @@ def _plan(product: Product, backend: str | None) -> Callable[..., None]:
     tiles = cuda.default_tiles(product)
     run, list_blocks = cuda.launcher(product, tiles), grouped.block_lister(product, tiles.rows)
 
-    def gather_then_run(a: Matrix, b: Matrix, routes: Routes, out: Tensor) -> None:
+    def gather_then_run(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) -> None:
         rows = a if isinstance(a, Tensor) else a.codes
         gathered = None if routes.sources is None else grouped.gather(rows, routes.sources)  # TMA cannot
-        run(a, b, None, None, out, (list_blocks(routes.counts), *routes[1:]), gathered)
+        run(a, b, None, None, out, (list_blocks(routes.counts, tables), *routes[1:]), gathered)
 
     return gather_then_run
 
 
-def _empty(a: Matrix, b: Matrix, routes: Routes, out: Tensor) -> None:
+def _empty(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) -> None:
     if out.ndim == 2:
         out.zero_()
     else:
@@ -128,7 +137,7 @@ def _empty(a: Matrix, b: Matrix, routes: Routes, out: Tensor) -> None:
 
 
 @torch.no_grad()
-def _reference(a: Matrix, b: Matrix, routes: Routes, out: Tensor) -> None:
+def _reference(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) -> None:
     """In float64. Unlike the kernels, this waits for the counts."""
     x, counts = values(a), routes.counts.clamp(0, out.shape[-2]).tolist()
 

@@ -65,7 +65,6 @@ def matmul_plan(matmul: Matmul, runs_on: str | None, dependent_launch: bool) -> 
     method, tiles = matmul.method, matmul.tiles
     a = _side(matmul.a, method.a, tiles.rows, tiles.depth, not tiles.swapped, runs_on)
     b = _side(matmul.b, method.b, tiles.columns, tiles.depth, tiles.swapped, runs_on)
-    out = VALUE_FORMATS[matmul.out_dtype]
     return Static(
         **(asdict(matmul.grouping) if matmul.grouping else {}),
         left=b if tiles.swapped else a,
@@ -82,14 +81,19 @@ def matmul_plan(matmul: Matmul, runs_on: str | None, dependent_launch: bool) -> 
         precision="tf32x3" if method.a.format == F32 and capability(runs_on) else "ieee",
         dependent_launch=dependent_launch,
         bias=format_facts(VALUE_FORMATS[matmul.bias_dtype]) if matmul.bias_dtype else None,
-        out=Static(
-            interpreted=runs_on is None,
-            ptx=False,
-            fp8=False,
-            aligned=matmul.out_aligned,
-            dtype=cast_facts(Cast.to(out)),
-            native=DTYPES[out],
-        ),
+        out=result_facts(matmul.out_dtype, matmul.out_aligned, runs_on),
+    )
+
+
+def result_facts(dtype: torch.dtype, aligned: bool, runs_on: str | None) -> Static:
+    format = VALUE_FORMATS[dtype]
+    return Static(
+        interpreted=runs_on is None,
+        ptx=False,
+        fp8=False,
+        aligned=aligned,
+        dtype=cast_facts(Cast.to(format)),
+        native=DTYPES[format],
     )
 
 

@@ -4,8 +4,8 @@ import torch
 
 import qgen
 from qgen.runtime.matmul.grouped import Routes, describe
-from qgen.runtime.matmul.sorting import Sort
-from qgen.runtime.triton import grouped, matmul
+from qgen.runtime.matmul.pairs import Sort, Sum
+from qgen.runtime.triton import grouped, matmul, pairs
 from tests.runtime.serving_jobs import meta
 
 
@@ -19,10 +19,8 @@ def product(a, b, arch, first=True):
 
 def report(arch):
     """Each kernel's bytes of shared memory."""
-    kernels = [
-        grouped.compile_sort(Sort(8, 4), arch),
-        grouped.compile_listing(product(None, "nf4", arch), arch),
-    ]
+    small = pairs.sorting(Sort(8, 4))[0], pairs.adding(Sum(torch.bfloat16), arch), grouped.GATHERING
+    kernels = [each.compile_for(arch) for each in (*small, grouped.listing(product(None, "nf4", arch)))]
     for found, rows in (
         (product("fp8_group128", "fp8_block128", arch), 0),
         (product("int8_token", "int8_token", arch, first=False), 96),

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import qgen
 from qgen.experts import layer
-from qgen.runtime.matmul.sorting import sort_pairs
+from qgen.runtime.matmul.pairs import add_choices, sort_pairs
 from tests.experts.oracle import each_choice, routing, weights
 from tests.experts.test_grouped import backend, on_hopper, tensor  # noqa: F401
 from tests.fused.test_producers import normal
@@ -130,15 +130,23 @@ def test_no_tokens(backend):  # noqa: F811
 
 @pytest.mark.parametrize("mapped", [False, True])
 def test_the_sort_is_stable_over_many_blocks(mapped, backend):  # noqa: F811
-    ids, factors = torch.randint(-2, 9, (900, 3), device=DEVICE), torch.rand(900, 3, device=DEVICE)
+    ids, factors = torch.randint(-2, 9, (3000, 3), device=DEVICE), torch.rand(3000, 3, device=DEVICE)
     places = [4, -1, 0, 7, 1, 2]
     own = [(places[i] if 0 <= i < 6 else -1) if mapped else i for i in ids.flatten().tolist()]
     own = [i if 0 <= i < 5 else 5 for i in own]
-    order = sorted(range(2700), key=own.__getitem__)
+    order = sorted(range(9000), key=own.__getitem__)
     found = sort_pairs(ids, factors, tensor(places) if mapped else None, 5, backend)
     assert found.counts.tolist() == [own.count(i) for i in range(5)] and found.pairs.tolist() == order
     assert found.tokens.tolist() == [pair // 3 for pair in order]
     assert_same_bytes(found.weights, factors.flatten()[order])
+
+
+@pytest.mark.parametrize(("choices", "width"), [(2, 8), (11, 1032), (3, 12)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_token_s_results_are_rounded_once(choices, width, dtype, backend):  # noqa: F811
+    each = torch.randint(-250, 250, (3, choices, width), device=DEVICE).to(dtype)
+    add_choices(each, out := each.new_empty(3, 1, width), backend)
+    assert_same_bytes(out, each.double().sum(1, keepdim=True).to(dtype))
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -57,15 +57,34 @@ inline void store_matrices(void* row, const u32 (&pairs)[4]) {
   sync_warp();
 }
 
-#define __syncthreads() hopper::blocks[hopper::rank()].all.of(blockDim.x)
-#define __syncwarp hopper::sync_warp
-#define __shfl_sync(mask, value, lane) hopper::shuffle(value, lane)
-#define __dp4a hopper::dot_of_bytes
+inline void load_matrices(u32 (&words)[4], const void* row) {
+  auto* warp = blocks[rank()].exchanged + threadIdx.x / 32 * 32;
+  __builtin_memcpy(warp[threadIdx.x % 32], row, 16), sync_warp();
+  for (u32 i = 0; i < 4; ++i) words[i] = warp[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
+  sync_warp();
+}
 
 inline u32 dot_of_bytes(u32 a, u32 b, u32 sum) {
   for (int i = 0; i < 32; i += 8) sum += (a >> i & 0xff) * (b >> i & 0xff);
   return sum;
 }
+
+inline void multiply_bytes(u32 (&sums)[4], u32 upper, u32 lower, u32 right) {
+  auto* warp = blocks[rank()].exchanged + threadIdx.x / 32 * 32;
+  const u32 lane = threadIdx.x % 32;
+  warp[lane][0] = upper, warp[lane][1] = lower, warp[lane][2] = right, sync_warp();
+  for (u32 i = 0; i < 4; ++i) {
+    for (u32 t = 0; t < 4; ++t) sums[i] = dot_of_bytes(warp[lane / 4 * 4 + t][i / 2], warp[(lane % 4 * 2 + i % 2) * 4 + t][2], sums[i]);
+  }
+  sync_warp();
+}
+
+inline bool is_elected() { return threadIdx.x % 32 == 0; }
+
+#define __syncthreads() hopper::blocks[hopper::rank()].all.of(blockDim.x)
+#define __syncwarp hopper::sync_warp
+#define __shfl_sync(mask, value, lane) hopper::shuffle(value, lane)
+#define __dp4a hopper::dot_of_bytes
 
 inline u8* shared_memory() { return blocks[rank()].memory; }
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
@@ -107,6 +126,7 @@ inline void copy_to(u32 block, const TensorMap& map, u32 column, u32 row, u32 to
 
 inline void prefetch(const TensorMap&, u32 = 0, u32 = 0) {}
 template <class... T> void copy(const T&... what) { copy_to(rank(), what...); }
+template <class... T> void copy_once(const T&... what) { copy(what...); }
 template <class... T> void copy_to_both(const T&... what) { copy_to(0, what...), copy_to(1, what...); }
 
 inline u64 descriptor(u32 start, u32 vectors) { return start / 16 + vectors; }

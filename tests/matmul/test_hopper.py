@@ -54,7 +54,7 @@ def test_they_compile(a, b):
         ("fp8_token", "int8_token", {}, "FP8 or INT8 codes"),
         ("fp8_token", "int4_group128", {}, "FP8 or INT8 codes"),
         ("mxfp8", "fp8_token", {}, "multiples of 128"),
-        ("fp8_token", "fp8_group128", {}, "blocks of 64 rows"),
+        ("fp8_token", "fp8_group128", {}, "blocks of 128 rows"),
         ("fp8_token", "fp8_token", {"shape": (300, 1000)}, "aligned to 16 bytes"),
         ("fp8_block128", "fp8_token", {"shape": (2, 300, 1024)}, "one matrix"),
         ("fp8_token", "fp8_token", {"n": 500}, "whole, aligned vectors"),

@@ -42,6 +42,25 @@ QG_FN void store_matrices(void* row, const u32 (&pairs)[4]) {
                ::"r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
 }
 
+// Loads them likewise.
+QG_FN void load_matrices(u32 (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// Adds a warp's 16 rows of 16 bytes, as two such matrices, by 8 rows, as one. The sums lie as a product's below.
+QG_FN void multiply_bytes(u32 (&sums)[4], u32 upper, u32 lower, u32 right) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.u8.u8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) : "r"(upper), "r"(lower), "r"(right));
+}
+
+// One lane of a whole warp. Unlike a test of the lane, this lets the compiler keep to uniform registers.
+QG_FN bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Publishing this thread's writes costs a fence.
 template <bool Publishes = false>
 QG_FN void sync_cluster() {
@@ -86,6 +105,13 @@ QG_FN void prefetch(const TensorMap& map, u32 column, u32 row) {
 
 QG_FN void copy(const TensorMap& map, u32 column, u32 row, u32 to, Barrier done) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+               ::"r"(to), "l"(&map), "r"(done.address), "r"(column), "r"(row) : "memory");
+}
+
+// Of what is read once, which then leaves the L2 cache first.
+QG_FN void copy_once(const TensorMap& map, u32 column, u32 row, u32 to, Barrier done) {
+  asm volatile("{ .reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4}], [%2], policy; }"
                ::"r"(to), "l"(&map), "r"(done.address), "r"(column), "r"(row) : "memory");
 }
 

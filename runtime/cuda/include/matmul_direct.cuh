@@ -158,7 +158,7 @@ struct DirectMatmul {
       hopper::give_up_registers<Groups == 2 ? 40 : 32>();
       const Walk walk(sizes, result);
       if (warp < warps + 3) StepScales::stage(ring, walk, a, b);
-      else if (threadIdx.x % 32 == 0) load(ring, walk);
+      else if (hopper::is_elected()) load(ring, walk);
       __syncwarp();
       hopper::sync_cluster();  // the other block still arrives at this one's barriers
     } else {

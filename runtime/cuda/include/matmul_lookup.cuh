@@ -15,7 +15,7 @@ struct LookupSteps {
   using A = NoScales;
   static constexpr u32 rows = Product::width, columns = 64 * Groups, depth = Depth, a_bits = 16, b_bits = 4;
   static constexpr bool is_crowded = Groups == 4 && rows == 128, overlaps = !is_crowded;
-  static constexpr u32 slice = is_crowded ? 32 : 64, slices = Depth / slice;  // along K, multiplied at once
+  static constexpr u32 slice = is_crowded ? 32 : Groups == 1 ? 128 : 64, slices = Depth / slice;  // along K, multiplied at once
   static constexpr u32 group = smaller(Codes::group, Depth), per_slice = larger(1, slice / group), per_stage = Depth / group;
   static constexpr u32 entry = Codes::has_offset ? 4 : 2, code_pitch = Depth / 2, a_bytes = rows * Depth * 2, table_bytes = 256 * 32 * 4;
   using Ring = qg::Ring<Stages, a_bytes + columns * code_pitch, table_bytes, columns * per_stage * entry>;
@@ -60,20 +60,43 @@ struct LookupSteps {
 
   static QG_FN u32 fma(u32 x, u32 y, u32 z) { return Format::is_bf16 ? hw::fma_bf16x2(x, y, z) : hw::fma_f16x2(x, y, z); }
 
-  // This thread's pairs of one slice of a row. Each lane of a quad reads every word, and takes its own byte.
-  static QG_FN void decode_slice(u32 (&pairs)[slice / 8], const Ring& ring, u32 row, u32 number) {
-    constexpr u32 ones = Format::is_bf16 ? 0x3f803f80 : 0x3c003c00, minus_zeros = 0x80008000;
-    const u8* codes = hopper::shared_memory() + ring.offset() + a_bytes + row * code_pitch;
-    const u32 swizzle = row * code_pitch / 128 % (code_pitch / 16), lane = threadIdx.x % 32;
-    Words<8 * entry * per_slice> entries;
-    load_aligned(entries, ring.scales() + scale_offset(row, number * slice / group));
-    QG_UNROLL for (u32 half = 0; half < slice / 32; ++half) {
-      const Unit<16> words = reinterpret_cast<const Unit<16>*>(codes)[(slice / 32 * number + half) ^ swizzle];
+  // Where in the table this thread's pairs of 64 codes lie, for its two rows. It needs one byte of each word, so
+  // the tensor cores pick those out: that takes a quarter of the reads that each lane's loading every word would.
+  static QG_FN void find_places(u32 (&places)[4][4], const Ring& ring, u32 first_vector) {
+    const u32 lane = threadIdx.x % 32;
+    const auto vector = [&](u32 row, u32 index) {
+      const u32 swizzle = row * code_pitch / 128 % (code_pitch / 16);
+      return reinterpret_cast<const Unit<16>*>(hopper::shared_memory() + ring.offset() + a_bytes + row * code_pitch) + ((first_vector + index) ^ swizzle);
+    };
+    if constexpr (rows <= 32) {
+      u32 words[4];
+      hopper::load_matrices(words, vector(threadIdx.x / 32 * 16 + lane % 16, lane / 16));
       QG_UNROLL for (u32 i = 0; i < 4; ++i) {
-        const u32 place = __dp4a(words.at[i], 128u << lane % 4 * 8, 4 * lane), byte = (32 * half + 8 * i) / group * entry;
-        u32 pair = *reinterpret_cast<const u32*>(Ring::spare() + place);
-        if constexpr (Codes::has_offset) pair = fma(pair, ones, hopper::twice(entries.at[byte / 4], true));
-        pairs[4 * half + i] = fma(pair, hopper::twice(entries.at[byte / 4], byte % 4), minus_zeros);
+        const u32 picks = lane % 4 == i % 2 * 2 + lane / 4 % 2 ? 128u << lane / 8 * 8 : 0;
+        QG_UNROLL for (u32 j = 0; j < 4; ++j) places[i][j] = 4 * (lane ^ j);  // four that differ are kept, not made anew
+        hopper::multiply_bytes(places[i], words[i / 2 * 2], words[i / 2 * 2 + 1], picks);
+      }
+    } else {
+      QG_UNROLL for (u32 i = 0; i < 4; ++i) {
+        const Unit<16> words = *vector(own_column() + i % 2 * 8, i / 2);
+        QG_UNROLL for (u32 j = 0; j < 4; ++j) places[i / 2 * 2 + j / 2][i % 2 * 2 + j % 2] = __dp4a(words.at[j], 128u << lane % 4 * 8, 4 * lane);
+      }
+    }
+  }
+
+  // One slice, as the left operands of products of 16 codes each.
+  static QG_FN void decode_slice(u32 (&pairs)[slice / 16][4], const Ring& ring, u32 number) {
+    constexpr u32 ones = Format::is_bf16 ? 0x3f803f80 : 0x3c003c00, minus_zeros = 0x80008000;
+    Words<8 * entry * per_slice> entries[2];
+    QG_UNROLL for (u32 i = 0; i < 2; ++i) load_aligned(entries[i], ring.scales() + scale_offset(own_column() + 8 * i, number * slice / group));
+    QG_UNROLL for (u32 first = 0; first < slice / 16; first += 4) {
+      u32 places[4][4];
+      find_places(places, ring, number * slice / 32 + first / 2);
+      QG_UNROLL for (u32 i = 0; i < smaller(16, slice / 4); ++i) {
+        const u32 product = first + i / 4, lower = i % 2, byte = 16 * product / group * entry, scales = entries[lower].at[byte / 4];
+        u32 pair = *reinterpret_cast<const u32*>(Ring::spare() + places[i / 4][2 * lower + i / 2 % 2]);
+        if constexpr (Codes::has_offset) pair = fma(pair, ones, hopper::twice(scales, true));
+        pairs[product][i % 4] = fma(pair, hopper::twice(scales, byte % 4), minus_zeros);
       }
     }
   }
@@ -84,12 +107,13 @@ struct LookupSteps {
       ring.full().wait(ring.parity);
       hopper::pin(sums);
       QG_UNROLL for (u32 number = 0; number < slices; ++number) {
-        u32 upper[slice / 8], lower[slice / 8];
-        decode_slice(upper, ring, own_column(), number), decode_slice(lower, ring, own_column() + 8, number);
-        hopper::pin(upper), hopper::pin(lower), hopper::begin_products();
-        QG_UNROLL for (u32 i = 0; i < slice / 8; i += 2) {
-          const u64 right = ring.descriptor(number * slice / 64 * rows, number * slice % 64 / 8 + i);
-          Product::run(sums, {0, {upper[i], lower[i], upper[i + 1], lower[i + 1]}}, right, true);
+        u32 pairs[slice / 16][4];
+        decode_slice(pairs, ring, number);
+        QG_UNROLL for (auto& left : pairs) hopper::pin(left);
+        hopper::begin_products();
+        QG_UNROLL for (u32 i = 0; i < slice / 16; ++i) {
+          const u32 k = number * slice + 16 * i;
+          Product::run(sums, {0, {pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]}}, ring.descriptor(k / 64 * rows, k % 64 / 8), true);
         }
         hopper::commit_products();
         if (overlaps && number + 1 < slices) hopper::await_products<1>();

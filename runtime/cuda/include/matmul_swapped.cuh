@@ -23,12 +23,15 @@ struct SwappedMatmul {
   const ProductSizes& sizes;
 
   QG_FN void load(Ring ring, const Walk& walk) const {
+    const bool streams = false;
     QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
       const Work work = walk.at(number);
       QG_ROLLED for (u32 step = 0, k = walk.start; step < walk.steps; ++step, k += depth, ring.advance()) {
         ring.empty().wait(ring.parity ^ 1);
         ring.full().arrive_expecting(a_bytes + columns * depth * Steps::b_bits / 8);
-        hopper::copy(b_map, k / (8 / Steps::b_bits), work.matrix * sizes.n + work.first_column, ring.data() + a_bytes, ring.full());
+        const u32 byte = k / (8 / Steps::b_bits), row = work.matrix * sizes.n + work.first_column;
+        if (streams) hopper::copy_once(b_map, byte, row, ring.data() + a_bytes, ring.full());
+        else hopper::copy(b_map, byte, row, ring.data() + a_bytes, ring.full());
         QG_UNROLL for (u32 i = 0; i < a_boxes; ++i) {
           hopper::copy(a_map, k * (Steps::a_bits / 8) + 128 * i, work.first_row, ring.data() + i * rows * 128, ring.full());
         }
@@ -76,7 +79,7 @@ struct SwappedMatmul {
   // Where K is split, the cluster's blocks take turns at eight rows. This one's are the bits of `turns`.
   QG_FN void finish(const float (&sums)[rows / 2], const Edges& edges, const Work& work, u32 turns) const {
     Unit<16>* parts = reinterpret_cast<Unit<16>*>(hopper::shared_memory()) + threadIdx.x;
-    if (sizes.splits > 1) {
+    if (sizes.splits.value > 1) {
       hopper::sync_first<multipliers>();  // all have done with the stages
       QG_UNROLL for (u32 i = 0; i < rows / 2; i += 4) {
         parts[i / 4 * multipliers] = {{bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]), bits_of(sums[i + 3])}};
@@ -86,20 +89,20 @@ struct SwappedMatmul {
     QG_UNROLL for (u32 top = 0; top < rows; top += 8) {
       if (!(turns >> top / 8 & 1) || top >= work.height) continue;
       float totals[4] = {sums[top / 2], sums[top / 2 + 1], sums[top / 2 + 2], sums[top / 2 + 3]};
-      if (sizes.splits > 1) {
+      if (sizes.splits.value > 1) {
         Unit<16> found[most_splits] = {};
         QG_UNROLL for (u32 block = 0; block < most_splits; ++block) {
-          if (block < sizes.splits) found[block] = hopper::load_from(block, parts + top / 8 * multipliers);
+          if (block < sizes.splits.value) found[block] = hopper::load_from(block, parts + top / 8 * multipliers);
         }
         QG_UNROLL for (u32 i = 0; i < 4 * most_splits; ++i) totals[i % 4] = (i < 4 ? -0.0f : totals[i % 4]) + from_bits(found[i / 4].at[i % 4]);
       }
       store(totals, edges, work, top);
     }
-    if (sizes.splits > 1) hopper::sync_cluster();  // the other blocks still read this one's sums
+    if (sizes.splits.value > 1) hopper::sync_cluster();  // the other blocks still read this one's sums
   }
 
   QG_FN void consume(Ring ring, const Walk& walk) const {
-    const u32 turns = u32(0x1111'9249'5555'ffff >> 16 * (sizes.splits - 1)) << walk.split();
+    const u32 turns = u32(0x1111'9249'5555'ffff >> 16 * (sizes.splits.value - 1)) << walk.split();
     walk.template clear_the_rest<warps>();
     QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
       const Work work = walk.at(number);
@@ -131,9 +134,9 @@ struct SwappedMatmul {
     } else {
       if constexpr (is_crowded) hopper::give_up_registers<64>();
       if (warp < warps + 3) steps.stage(ring, walk);
-      else if (threadIdx.x % 32 == 0) load(ring, walk);
+      else if (hopper::is_elected()) load(ring, walk);
       __syncwarp();
-      if (sizes.splits > 1 && walk.count) hopper::sync_cluster(), hopper::sync_cluster();
+      if (sizes.splits.value > 1 && walk.count) hopper::sync_cluster(), hopper::sync_cluster();
     }
   }
 };

@@ -4,8 +4,9 @@ namespace qg {
 
 struct ProductSizes {
   u64 out_stride;  // in bytes
-  u32 m, n, k, tiles_down, tiles_across, splits;
+  u32 m, n, k, tiles_down, tiles_across;
   u32 halved;  // so many of the last tiles are cut into an upper and a lower half, to fill the last round
+  Divisor splits, clusters, band_tiles;
 };
 
 // One tile. It may have no rows.
@@ -25,30 +26,30 @@ struct Walk {
   const Result& result;
   u32 down, count, start, steps;
 
-  QG_FN u32 splits() const { return Beside > 1 ? 1 : sizes.splits; }
-  QG_FN u32 split() const { return blockIdx.x % splits(); }
-  QG_FN u32 cluster() const { return blockIdx.x / (Beside * splits()); }
-  QG_FN u32 clusters() const { return gridDim.x / (Beside * splits()); }
+  QG_FN u32 cluster() const { return Beside > 1 ? blockIdx.x / Beside : sizes.splits.quotient(blockIdx.x); }
+  QG_FN u32 split() const { return Beside > 1 ? 0 : blockIdx.x - cluster() * sizes.splits.value; }
 
   // After its blocks, a grouped product's table has how many of them belong to groups, and where the groups end.
   QG_FN const Block& totals() const { return result.blocks[sizes.tiles_down]; }
 
   QG_FN Walk(const ProductSizes& sizes, const Result& result) : sizes(sizes), result(result) {
     down = Grouped ? __shfl_sync(~0u, totals().group, 0) : sizes.tiles_down;
-    count = (down * sizes.tiles_across + sizes.halved + clusters() - 1 - cluster()) / clusters();
-    const u32 all_steps = (sizes.k + Depth - 1) / Depth, first = all_steps * split() / splits();
-    start = first * Depth, steps = all_steps * (split() + 1) / splits() - first;
+    count = sizes.clusters.quotient(down * sizes.tiles_across + sizes.halved + sizes.clusters.value - 1 - cluster());
+    const u32 all_steps = (sizes.k + Depth - 1) / Depth, first = sizes.splits.quotient(all_steps * split());
+    start = first * Depth, steps = sizes.splits.quotient(all_steps * (split() + 1)) - first;
   }
 
   // Tiles go down bands, so that those in flight share operands in the L2 cache.
   QG_FN Work at(u32 number) const {
     constexpr u32 band = 8;
-    const u32 whole = down * sizes.tiles_across - sizes.halved, turn = cluster() + number * clusters();
+    const u32 whole = down * sizes.tiles_across - sizes.halved, turn = cluster() + number * sizes.clusters.value;
     const bool is_half = Beside > 1 && !Grouped && turn >= whole;
     const u32 tile = is_half ? whole + (turn - whole) / 2 : turn;
-    const u32 top = tile / (band * sizes.tiles_across) * band, within = tile - top * sizes.tiles_across;
-    const u32 tall = ::min(down - top, band), row = top + within % tall;
-    const u32 first_column = (within / tall * Beside + blockIdx.x % Beside) * Columns;
+    const u32 top = sizes.band_tiles.quotient(tile) * band, within = tile - top * sizes.tiles_across;
+    const u32 tall = ::min(down - top, band);
+    u32 across = tall == band ? within / band : within;
+    if (tall > 1 && tall < band) across = within / tall;
+    const u32 row = top + within - across * tall, first_column = (across * Beside + blockIdx.x % Beside) * Columns;
     if constexpr (Grouped) {
       const Block block = result.blocks[row];
       return {block.group, block.first_row, block.end - block.first_row, first_column};
@@ -98,9 +99,9 @@ constexpr u32 scalers = 96;
 template <u32 Batch, class Ring, class Walk, class Fetch, class Put>
 QG_FN void stage_scales(Ring ring, const Walk& walk, Fetch fetch, Put put) {
   const u32 total = walk.count * walk.steps, own = threadIdx.x % Batch, slot = threadIdx.x % 128 / Batch;
-  QG_ROLLED for (u32 first = 0; first < total; first += Batch) {
-    const u32 step = ::min(first + own, total - 1);
-    const auto fetched = fetch(walk.at(step / walk.steps), walk.start + step % walk.steps * Walk::depth, slot);
+  QG_ROLLED for (u32 first = 0, number = 0, step = own; first < total; first += Batch, step += Batch) {
+    QG_ROLLED for (; step >= walk.steps; step -= walk.steps) ++number;
+    const auto fetched = fetch(walk.at(::min(number, walk.count - 1)), walk.start + step * Walk::depth, slot);
     QG_ROLLED for (u32 i = 0; i < ::min(Batch, total - first); ++i, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       if (i == own) put(ring.scales(), fetched, slot);
@@ -110,33 +111,34 @@ QG_FN void stage_scales(Ring ring, const Walk& walk, Fetch fetch, Put put) {
   }
 }
 
-// The scales of one step of 8-bit codes: one for each of a's rows, and one for each 64 of b's.
+// The scales of one step of 8-bit codes: that of each of a's rows, times that of each chunk of b's.
 template <class A, class B, u32 Rows, u32 Columns>
 struct StepScales {
-  static constexpr u32 bytes = A::by_step || B::by_step ? 4 * Rows + 16 : 0;
-  static constexpr u32 batch = Rows > 64 ? 4 : 8, apart = scalers / batch, count = (Rows + apart - 1) / apart;
+  static constexpr u32 chunk = B::by_step && Columns == 192 ? 64 : Columns, chunks = Columns / chunk;
+  static constexpr u32 bytes = A::by_step || B::by_step ? 4 * Rows * chunks : 0;
+  static constexpr u32 batch = Rows * chunks > 128 ? 4 : 8, apart = scalers / batch, count = (Rows + apart - 1) / apart;
 
-  alignas(16) float of_a[Rows], of_b[4];
+  alignas(16) float products[chunks][Rows];
 
-  QG_FN float at(u32 row, u32 column) const { return (A::by_step ? of_a[row] : 1.0f) * (B::by_step ? of_b[column / 64] : 1.0f); }
+  QG_FN float at(u32 row, u32 column) const { return bytes ? products[column / chunk][row] : 1.0f; }
 
   template <class Ring, class Walk>
   static QG_FN void stage(const Ring& ring, const Walk& walk, const A& a, const B& b) {
-    struct Fetched { float of_a[count], of_b; };
+    struct Fetched { float of_a[count], of_b[chunks]; };
     const auto fetch = [&](const Work& work, u32 k, u32 slot) {
-      Fetched fetched = {};
-      QG_UNROLL for (u32 i = 0; i < count * A::by_step; ++i) {
-        fetched.of_a[i] = a.at(walk.result.template source<Walk::is_grouped>(work.nearest_row(slot + i * apart)), k);
+      Fetched fetched;
+      QG_UNROLL for (u32 i = 0; i < chunks; ++i) fetched.of_b[i] = B::by_step ? b.of(work.matrix).at(work.first_column + i * chunk, k) : 1.0f;
+      QG_UNROLL for (u32 i = 0; i < count; ++i) {
+        fetched.of_a[i] = A::by_step ? a.at(walk.result.template source<Walk::is_grouped>(work.nearest_row(slot + i * apart)), k) : 1.0f;
       }
-      if (B::by_step && slot < Columns / 64) fetched.of_b = b.of(work.matrix).at(work.first_column + 64 * slot, k);
       return fetched;
     };
     const auto put = [](u8* place, const Fetched& fetched, u32 slot) {
-      StepScales& scales = *reinterpret_cast<StepScales*>(place);
-      QG_UNROLL for (u32 i = 0; i < count * A::by_step; ++i) {
-        if ((i + 1) * apart <= Rows || slot + i * apart < Rows) scales.of_a[slot + i * apart] = fetched.of_a[i];
+      QG_UNROLL for (u32 i = 0; i < count * chunks; ++i) {
+        const u32 row = slot + i / chunks * apart;
+        if ((i / chunks + 1) * apart > Rows && row >= Rows) continue;
+        reinterpret_cast<StepScales*>(place)->products[i % chunks][row] = fetched.of_a[i / chunks] * fetched.of_b[i % chunks];
       }
-      if (B::by_step && slot < Columns / 64) scales.of_b[slot] = fetched.of_b;
     };
     if constexpr (bytes > 0) stage_scales<batch>(ring, walk, fetch, put);
   }

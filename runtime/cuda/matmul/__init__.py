@@ -20,8 +20,9 @@ from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.product import Matrix, Product
 from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.shapes import round_up
+from qgen.runtime.tiling import divisor
 
-ARCH = "sm90"
+ARCH, BAND = "sm90", 8
 
 
 def _skeletons(product: Product) -> list[Skeleton]:
@@ -163,8 +164,9 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
     changing = struct.Struct(f"=128s128s{6 + sum(len(part.planned.operands) for part in parts)}Q")
     fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
     heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
-    sizes = heights[0], product.n, product.k, down, across, tiles.splits, halved
-    fixed += struct.pack("=Q7I64x", 2 * (product.out_row_stride or 0), *sizes)
+    sizes = heights[0], product.n, product.k, down, across, halved
+    divisors = (n for each in (tiles.splits, clusters, BAND * across) for n in divisor(each))
+    fixed += struct.pack("=Q15I64x", 2 * (product.out_row_stride or 0), *sizes, *divisors)
     shape = clusters * cluster, 32 * tiles.warps + 128
     launch = driver.launcher(
         _function(skeleton, matmul, device),

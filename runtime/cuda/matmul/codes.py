@@ -7,7 +7,7 @@ from qgen.runtime.job import Quantized
 from qgen.runtime.matmul import method as methods
 from qgen.runtime.matmul.product import Product
 
-DEPTH, BLOCK_ROWS = 128, 64
+DEPTH, BLOCK_ROWS = 128, 128
 
 
 def refusal(product: Product) -> str | None:
@@ -25,14 +25,15 @@ def refusal(product: Product) -> str | None:
     if method.b.group != ALL and any(
         field.level.rows % BLOCK_ROWS for field in product.b.source.variant.fields
     ):
-        return f"b may have scales along K only for blocks of {BLOCK_ROWS} rows, or multiples"
+        return f"b may have scales along K only for blocks of {BLOCK_ROWS} rows"
     return None
 
 
 def ring_bytes(matmul: Matmul) -> int:
     """The stages, with their scales and barriers."""
     tiles, method = matmul.tiles, matmul.method
-    scales = 0 if method.a.group == method.b.group == ALL else 4 * tiles.rows + 16
+    chunks = 3 if method.b.group != ALL and tiles.columns == 192 else 1
+    scales = 0 if method.a.group == method.b.group == ALL else 4 * tiles.rows * chunks
     return tiles.stages * ((tiles.rows + tiles.columns) * DEPTH + scales + 16)
 
 

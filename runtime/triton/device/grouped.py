@@ -15,53 +15,6 @@ def follow_stream(OVERLAPS: tl.constexpr) -> None:
 
 
 @triton.jit
-def groups_of(
-    ids: tl.tensor, pair: tl.tensor, sizes: tl.tuple, expert_map: tl.tensor, MAPPED: tl.constexpr
-) -> tl.tensor:
-    """Each pair's expert; the number of experts where it has none, and one more past the last pair."""
-    pairs, experts, mapped, _ = sizes
-    found = tl.load(ids + pair, pair < pairs, -1)
-    if MAPPED:
-        found = tl.load(expert_map + found, (found >= 0) & (found < mapped), -1)
-    return tl.where(pair < pairs, tl.where((found >= 0) & (found < experts), found, experts), experts + 1).to(
-        tl.int32
-    )
-
-
-@triton.jit
-def sort_pairs(
-    ids: tl.tensor,
-    weights: tl.tensor,
-    expert_map: tl.tensor,
-    results: tl.tuple,
-    sizes: tl.tuple,
-    MAPPED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
-) -> None:
-    """Each program finds one group's pairs, which needs no scratch memory and no atomics.
-
-    `sizes` is (pairs, experts, the map's length, choices), and `results` is a `Sorted`.
-    """
-    follow_stream(OVERLAPS)
-    group, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, sizes[0], BLOCK):
-        earlier += (groups_of(ids, start + lane, sizes, expert_map, MAPPED) < group).to(tl.int32)
-    first = tl.sum(earlier, 0)
-    end = first
-    for start in range(0, sizes[0], BLOCK):
-        pair = start + lane
-        own = groups_of(ids, pair, sizes, expert_map, MAPPED) == group
-        place = end + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(results[1] + place, pair, own)
-        tl.store(results[2] + place, pair // sizes[3], own)
-        tl.store(results[3] + place, tl.load(weights + pair, own), own)
-        end += tl.sum(own.to(tl.int32), 0)
-    tl.store(results[0] + group, end - first, group < sizes[1])
-
-
-@triton.jit
 def list_blocks(
     counts: tl.tensor,
     table: tl.tensor,
@@ -70,28 +23,30 @@ def list_blocks(
     GROUPS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Cuts the groups into blocks of rows: (group, first row, end) each. `sizes` is (groups, rows, height).
+    """Cuts the groups into blocks of rows: (group, first row, end) each. One program does it all.
 
+    `sizes` is (groups, rows, a block's height, the most blocks).
     The rows after the last group are group -1, and a block that is not needed has no rows.
     One more entry has how many blocks belong to groups, and the end of their rows in its last place.
     """
     follow_stream(OVERLAPS)
-    groups, rows, height = sizes
-    block, group = tl.program_id(0), tl.arange(0, GROUPS)
+    groups, rows, height, most = sizes
+    group = tl.arange(0, GROUPS)
     count = tl.load(counts + group, group < groups, 0 if MASKED else rows)
     count = tl.minimum(tl.maximum(count, 0), rows).to(tl.int64)
     start = count * 0 if MASKED else tl.minimum(tl.cumsum(count, 0) - count, rows)
-    end = tl.minimum(start + count, rows)
-    blocks = ((end - start).to(tl.int32) + height - 1) // height
-    place = block - (tl.cumsum(blocks, 0) - blocks)
-    own, first = (place >= 0) & (place < blocks), start + place * height
-    entry = table + 3 * block.to(tl.int64)
-    tl.store(entry, tl.sum(tl.where(own, tl.where(group < groups, group, -1), 0), 0))
-    tl.store(entry + 1, tl.sum(tl.where(own, first, 0), 0).to(tl.int32))
-    tl.store(entry + 2, tl.sum(tl.where(own, tl.minimum(end, first + height), 0), 0).to(tl.int32))
-    if block == tl.num_programs(0) - 1:
-        tl.store(entry + 3, tl.sum(tl.where(group < groups, blocks, 0), 0))
-        tl.store(entry + 5, tl.max(tl.where(group < groups, end, 0), 0).to(tl.int32))
+    first, end = start.to(tl.int32), tl.minimum(start + count, rows).to(tl.int32)
+    blocks = (end - first + height - 1) // height
+    before = tl.cumsum(blocks, 0) - blocks
+    entry = table + 3 * before.to(tl.int64)
+    for i in range(tl.max(blocks, 0)):
+        tl.store(entry + 3 * i, tl.where(group < groups, group, -1), i < blocks)
+        tl.store(entry + 3 * i + 1, first + i * height, i < blocks)
+        tl.store(entry + 3 * i + 2, tl.minimum(end, first + (i + 1) * height), i < blocks)
+    for word in range(3 * tl.sum(blocks, 0), 3 * most, GROUPS):
+        tl.store(table + word + group, 0, word + group < 3 * most)
+    tl.store(table + 3 * most + group * 0, before, group == groups)
+    tl.store(table + 3 * most + 2 + group * 0, first, group == groups)
 
 
 @triton.jit
@@ -99,20 +54,21 @@ def gather_rows(
     aligned_rows: tl.tensor,
     sources: tl.tensor,
     aligned_out: tl.tensor,
-    sizes: tl.tuple,
-    BLOCK: tl.constexpr,
+    count: tl.tensor,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """`sizes` is (the rows of the result, their width, the pitch of the others), in vectors of four words."""
+    """Tiles go down the columns, so that rows that repeat are in the L2 cache. Sizes are in four words."""
     follow_stream(OVERLAPS)
-    count, width, pitch = sizes
-    first, word = tl.program_id(0).to(tl.int64) * (BLOCK // 4), tl.arange(0, 4)[None, :]
-    vector = tl.arange(0, BLOCK // 4)[:, None]
-    along = (first % width).to(tl.int32) + vector
-    row = first // width + along // width
-    source = tl.load(sources + row, row < count).to(tl.int64)
-    found = tl.load(aligned_rows + 4 * (source * pitch + along % width) + word, row < count)
-    tl.store(aligned_out + 4 * (first + vector) + word, found, row < count)
+    down = tl.cdiv(count, ROWS)
+    row = (tl.program_id(0) % down * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    word = tl.program_id(0) // down * WORDS + tl.arange(0, WORDS)[None, :]
+    exists, source = (row < count) & (word < 4 * width), tl.load(sources + row, row < count).to(tl.int64)
+    found = tl.load(aligned_rows + 4 * source * pitch + word, exists)
+    tl.store(aligned_out + 4 * row * width + word, found, exists)
 
 
 @triton.jit

@@ -191,6 +191,16 @@ def scaled(
 
 
 @triton.jit
+def result_bits(v: tl.tensor, out: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
+    if OUT.interpreted:
+        return tl.reshape(
+            encode(tl.reshape(narrow(v[:, :, None], OUT), (v.numel, 1, 1)), OUT.dtype, OUT), v.shape
+        )
+    else:
+        return v.to(OUT.native).to(out.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
 def store_result(
     v: tl.tensor,
     result: tl.tuple,
@@ -203,12 +213,7 @@ def store_result(
     out, strides, _, _, _ = result
     place = out + (matrix.to(tl.int64) * strides[0] + down.to(tl.int64) * strides[1])
     place += across if PLAN.out.aligned else across.to(tl.int64) * strides[2]
-    if PLAN.out.interpreted:
-        v = tl.reshape(narrow(v[:, :, None], PLAN.out), (v.numel, 1, 1))
-        stored = tl.reshape(encode(v, PLAN.out.dtype, PLAN.out), place.shape)
-    else:
-        stored = v.to(PLAN.out.native).to(out.dtype.element_ty, bitcast=True)
-    tl.store(place, stored, exists)
+    tl.store(place, result_bits(v, out, PLAN.out), exists)
 
 
 @triton.jit

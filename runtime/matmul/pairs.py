@@ -1,4 +1,4 @@
-"""Sorting a batch's (token, choice) pairs by expert, on the device."""
+"""Sorting a batch's (token, choice) pairs by expert, and adding up each token's results."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +17,13 @@ class Sort:
     map_size: int
 
 
+@dataclass(frozen=True)
+class Sum:
+    """Likewise."""
+
+    dtype: torch.dtype
+
+
 class Sorted(NamedTuple):
     """Pairs keep their order within an expert. Those with no expert here come last, and are not counted."""
 
@@ -32,15 +39,12 @@ def sort_pairs(
     """`ids` and `weights` are [tokens, choices]."""
     choices, ids, weights = ids.shape[1], ids.contiguous().view(-1), weights.float().contiguous().view(-1)
     kind = Sort(ids.element_size(), 0 if expert_map is None else expert_map.element_size())
-    if rehearsal.is_on():
-        rehearsal.note(kind)
-    elif (backend or backends.default(ids.device, without="cuda")) != "torch":
-        backends.choose("triton", ids.device)
-        from qgen.runtime.triton import grouped
+    if _has_kernel(kind, backend, ids.device):
+        from qgen.runtime.triton import pairs as kernels
 
         counts, pairs, tokens = (ids.new_empty(n, dtype=torch.int32) for n in (experts, len(ids), len(ids)))
         found = Sorted(counts, pairs, tokens, torch.empty_like(weights))
-        grouped.sort(
+        kernels.sort(
             kind, ids, weights, expert_map if expert_map is None else expert_map.contiguous(), found, choices
         )
         return found
@@ -52,3 +56,28 @@ def sort_pairs(
     pairs, counts = groups.argsort(stable=True).int(), groups.new_zeros(experts + 1)
     counts.scatter_add_(0, groups, torch.ones_like(groups))
     return Sorted(counts[:experts].int(), pairs, pairs // choices, weights[pairs])
+
+
+def add_choices(each: Tensor, out: Tensor, backend: str | None) -> None:
+    """From [tokens, choices, width] to [tokens, 1, width], both contiguous."""
+    if (
+        each.shape[2] % 8 == 0
+        and _has_kernel(Sum(each.dtype), backend, each.device)
+        and out.data_ptr() % 16 == 0
+    ):
+        from qgen.runtime.triton import pairs as kernels
+
+        kernels.add(each, out)
+    else:
+        torch.sum(each, 1, keepdim=True, out=out)
+
+
+def _has_kernel(kind: Sort | Sum, backend: str | None, device: torch.device) -> bool:
+    """Triton's, for the CUDA backend too."""
+    if rehearsal.is_on():
+        rehearsal.note(kind)
+        return False
+    if (backend or backends.default(device, without="cuda")) == "torch":
+        return False
+    backends.choose("triton", device)
+    return True
