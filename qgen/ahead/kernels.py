@@ -77,10 +77,8 @@ def kernels_of(work: Any, arch: str) -> Iterator[Source]:
     else:
         assert isinstance(work, Product)
         if work.grouping:
-            grouped.listing(work).compile_for(arch)
+            grouped.arranging(work).compile_for(arch)
         if hopper.refusal(work):
             matmul.compile_for(work)
-            return
-        if work.grouping and work.grouping.gathers:
-            grouped.GATHERING.compile_for(arch)
-        yield from (Source(text, nvrtc.options_for(arch, specific=True)) for text in hopper.sources(work))
+        else:
+            yield from (Source(text, nvrtc.options_for(arch, specific=True)) for text in hopper.sources(work))

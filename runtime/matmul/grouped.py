@@ -117,12 +117,12 @@ def _plan(product: Product, backend: str | None) -> Callable[..., None]:
     if reason := cuda.refusal(product):
         raise ValueError(f"backend 'cuda' cannot run this grouped matmul: {reason}")
     tiles = cuda.default_tiles(product)
-    run, list_blocks = cuda.launcher(product, tiles), grouped.block_lister(product, tiles.rows)
+    run, arrange = cuda.launcher(product, tiles), grouped.arranger(product, tiles.rows)
 
     def gather_then_run(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) -> None:
         rows = a if isinstance(a, Tensor) else a.codes
-        gathered = None if routes.sources is None else grouped.gather(rows, routes.sources)  # TMA cannot
-        run(a, b, None, None, out, (list_blocks(routes.counts, tables), *routes[1:]), gathered)
+        blocks, gathered = arrange(routes, tables, None if routes.sources is None else rows)  # as TMA cannot
+        run(a, b, None, None, out, (blocks, *routes[1:]), gathered)
 
     return gather_then_run
 

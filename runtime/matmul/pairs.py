@@ -11,8 +11,9 @@ from qgen.runtime import backends, rehearsal
 
 @dataclass(frozen=True)
 class Sort:
-    """What its kernel depends on: the sizes of an id and of the map's entries, which is 0 without a map."""
+    """What its kernels depend on. The size of the map's entries is 0 without a map."""
 
+    experts: int
     id_size: int
     map_size: int
 
@@ -38,7 +39,7 @@ def sort_pairs(
 ) -> Sorted:
     """`ids` and `weights` are [tokens, choices]."""
     choices, ids, weights = ids.shape[1], ids.contiguous().view(-1), weights.float().contiguous().view(-1)
-    kind = Sort(ids.element_size(), 0 if expert_map is None else expert_map.element_size())
+    kind = Sort(experts, ids.element_size(), 0 if expert_map is None else expert_map.element_size())
     if _has_kernel(kind, backend, ids.device):
         from qgen.runtime.triton import pairs as kernels
 

@@ -40,6 +40,11 @@ DEFAULTS = {
         256: _SOME_8_BIT,
         0: Tiles(128, 128, 128, 8, 4, False),
     },
+    "16-bit": {
+        16: replace(_FEW_8_BIT, depth=128),
+        256: replace(_SOME_8_BIT, depth=64),
+        0: Tiles(128, 128, 64, 8, 4, False),
+    },
     "unpacked": {16: _FEW_UNPACKED, 0: _SOME_UNPACKED},
     "block scaled": {0: Tiles(128, 128, 128, 4, 3, False)},
     "fp32": {0: Tiles(64, 64, 32, 4, 2, False)},
@@ -59,6 +64,8 @@ def kind_of(method: Method, unpacks: bool) -> str:
         return "fp32"
     if unpacks:
         return "unpacked"
+    if method.a.format.bits == 16:
+        return "16-bit"
     if method.longest_step:
         return "grouped"
     return "int8" if method.a.format == INT8 and not method.promotes else "fp8"

@@ -8,38 +8,53 @@ from torch import Tensor
 from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import SIGNED, VALUE_FORMATS
 from qgen.runtime.matmul.pairs import Sort, Sum
+from qgen.runtime.shapes import round_up
+from qgen.runtime.tiling import ceil_log2
 from qgen.runtime.triton.backend import interpreting
 from qgen.runtime.triton.device import pairs as kernels
 from qgen.runtime.triton.facts import format_facts
 from qgen.runtime.triton.matmul_plan import result_facts
 from qgen.runtime.triton.small import Small, pointer
 
-FEW_PAIRS, MANY_PAIRS, SUMMED_COLUMNS = 1024, 8192, 1024
+FEW_PAIRS, RANKED_PAIRS, MOST_SHARES, SUMMED_COLUMNS = 1024, 128, 128, 1024
 
 
 @functools.cache
-def sorting(sort: Sort) -> tuple[Small, Small]:
-    """For few pairs, and for many."""
+def sorting(sort: Sort) -> tuple[Small, Small, Small]:
+    """The kernel for few pairs, and the two for more."""
     ids, mapping = (f"*i{8 * (size or sort.id_size)}" for size in (sort.id_size, sort.map_size))
-    signature = ids, "*fp32", mapping, (*["*i32"] * 3, "*fp32"), ("i32",) * 4
-    few, many = (
-        Small(kernels.sort_pairs, signature, (("MAPPED", sort.map_size > 0), ("BLOCK", block)), threads)
-        for block, threads in ((FEW_PAIRS, 256), (MANY_PAIRS, 512))
+    results, sizes, mapped = (*["*i32"] * 3, "*fp32"), ("i32",) * 4, ("MAPPED", sort.map_size > 0)
+    shared = mapped, ("BLOCK", RANKED_PAIRS), ("GROUPS", _groups(sort))
+    return (
+        Small(kernels.sort_few, (ids, "*fp32", mapping, results, sizes), (mapped, ("BLOCK", FEW_PAIRS))),
+        Small(kernels.count_shares, (ids, mapping, "*i32", sizes, "i32"), shared, 128),
+        Small(kernels.sort_shares, (ids, "*fp32", mapping, "*i32", results, sizes, "i32"), shared),
     )
-    return few, many
+
+
+def _groups(sort: Sort) -> int:
+    """With one for pairs that have no expert and one past the last pair, and at least a warp's."""
+    return max(64, 1 << ceil_log2(sort.experts + 2))
 
 
 def sort(
     kind: Sort, ids: Tensor, weights: Tensor, expert_map: Tensor | None, found: Sequence[Tensor], choices: int
 ) -> None:
-    """Both kernels are loaded, so that a new number of tokens causes no compile."""
-    experts, mapped = len(found[0]), ids if expert_map is None else expert_map
-    launches = [small.launcher(experts + 1, ids.device) for small in sorting(kind)]
-    launches[len(ids) > FEW_PAIRS](
-        *map(pointer, (ids, weights, mapped)),
-        tuple(map(pointer, found)),
-        (len(ids), experts, len(mapped), choices),
+    """All the kernels are loaded, so that a new number of tokens causes no compile."""
+    mapped, share = (
+        ids if expert_map is None else expert_map,
+        round_up(-(-len(ids) // MOST_SHARES), RANKED_PAIRS),
     )
+    programs = kind.experts + 1 if len(ids) <= FEW_PAIRS else -(-len(ids) // share)
+    few, count, many = (small.launcher(programs, ids.device) for small in sorting(kind))
+    read, results = tuple(map(pointer, (ids, weights, mapped))), tuple(map(pointer, found))
+    sizes = len(ids), kind.experts, len(mapped), choices
+    if len(ids) <= FEW_PAIRS:
+        few(*read, results, sizes)
+    else:
+        table = found[0].new_empty((programs, _groups(kind)))
+        count(read[0], read[2], pointer(table), sizes, share)
+        many(*read, pointer(table), results, sizes, share)
 
 
 @functools.cache

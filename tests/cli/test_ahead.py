@@ -11,6 +11,7 @@ from qgen import kv
 from qgen.ahead import toolchain
 from qgen.runtime import cache, plans
 from qgen.runtime.cuda import backend, driver, matmul, nvrtc
+from qgen.runtime.devices import arch_of
 from tests.cli.test_build import contents, edit
 from tests.processes import needs_compilers, output, python
 from tests.support import DEVICE
@@ -92,6 +93,32 @@ def test_real_calls_of_any_size_find_every_cuda_kernel(command, serving, monkeyp
     assert len(loaded) > 8 and set(loaded) == {b"\x7fELF"}
     with pytest.raises(cache.NotCompiled, match="qgen build --arch"):
         qgen.quantize(empty(2, 256, dtype=torch.float16), "fp8_tensor", **options)
+
+
+@pytest.mark.gpu
+def test_built_kernels_run_in_a_process_that_may_not_compile(command):
+    ops = "--ops", "quantize,matmul,moe", "--activations", "fp8_group128", "--width", "256"
+    command("build", "fp8_block128", "--arch", arch_of(DEVICE), *ops, "--experts", "8,256", "--jobs", "4")
+    code = """
+        import torch, qgen
+
+        def normal(*shape):
+            return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+        w = qgen.quantize(normal(4096, 256), "fp8_block128")
+        w13, w2 = (qgen.quantize(normal(8, n, 256), "fp8_block128", backend="torch") for n in (512, 256))
+        for rows in (3, 700):
+            x, routes = normal(rows, 256), torch.rand(rows, 8, device="cuda").topk(2)
+            for run in (
+                lambda **how: qgen.matmul(qgen.quantize(x, "fp8_group128", **how), w, **how),
+                lambda **how: qgen.moe(x, w13, w2, *routes, input_scheme="fp8_group128", **how),
+            ):
+                found, expected = run().float(), run(backend="torch").float()
+                print(float((found - expected).norm() / expected.norm()))
+    """
+    places = {"QGEN_KERNELS": "qgen_schemes", "QGEN_CACHE_DIR": "empty", "QGEN_NO_COMPILE": "1"}
+    errors = output(python(code, **places)).split()
+    assert len(errors) == 4 and all(float(error) < 0.02 for error in errors)
 
 
 def test_a_moved_build_serves_tritons_kernels_for_a_users_spec(command, folder):

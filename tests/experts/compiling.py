@@ -19,8 +19,8 @@ def product(a, b, arch, first=True):
 
 def report(arch):
     """Each kernel's bytes of shared memory."""
-    small = pairs.sorting(Sort(8, 4))[0], pairs.adding(Sum(torch.bfloat16), arch), grouped.GATHERING
-    kernels = [each.compile_for(arch) for each in (*small, grouped.listing(product(None, "nf4", arch)))]
+    small = *pairs.sorting(Sort(8, 8, 4)), pairs.adding(Sum(torch.bfloat16), arch)
+    kernels = [each.compile_for(arch) for each in (*small, grouped.arranging(product(None, "nf4", arch)))]
     for found, rows in (
         (product("fp8_group128", "fp8_block128", arch), 0),
         (product("int8_token", "int8_token", arch, first=False), 96),

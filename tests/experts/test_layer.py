@@ -128,13 +128,13 @@ def test_no_tokens(backend):  # noqa: F811
     )
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-def test_the_sort_is_stable_over_many_blocks(mapped, backend):  # noqa: F811
-    ids, factors = torch.randint(-2, 9, (3000, 3), device=DEVICE), torch.rand(3000, 3, device=DEVICE)
+@pytest.mark.parametrize(("tokens", "mapped"), [(341, True), (342, True), (5500, False)])
+def test_the_sort_is_stable(tokens, mapped, backend):  # noqa: F811
+    ids, factors = torch.randint(-2, 9, (tokens, 3), device=DEVICE), torch.rand(tokens, 3, device=DEVICE)
     places = [4, -1, 0, 7, 1, 2]
     own = [(places[i] if 0 <= i < 6 else -1) if mapped else i for i in ids.flatten().tolist()]
     own = [i if 0 <= i < 5 else 5 for i in own]
-    order = sorted(range(9000), key=own.__getitem__)
+    order = sorted(range(3 * tokens), key=own.__getitem__)
     found = sort_pairs(ids, factors, tensor(places) if mapped else None, 5, backend)
     assert found.counts.tolist() == [own.count(i) for i in range(5)] and found.pairs.tolist() == order
     assert found.tokens.tolist() == [pair // 3 for pair in order]

@@ -21,6 +21,7 @@ COMPILE = (
     "-pipe",
     "-ffp-contract=off",
     "-fno-strict-aliasing",
+    "-fno-exceptions",
 )
 # Static data must stay within its own kernel's library, and the machine reports what the sanitizers find.
 KERNEL_OPTIONS = ("-O0", "-fvisibility=hidden", "-fsanitize=alignment,bounds", "-fno-gnu-unique", "-nostdlib")
@@ -29,7 +30,7 @@ if "libasan" in os.environ.get("LD_PRELOAD", ""):  # the threads' stacks are not
 
 
 def _library(text, options, mode=ctypes.RTLD_LOCAL):
-    path = cache.folder() / "host" / f"{cache.digest(text, *options)}.so"
+    path = cache.folder() / "host" / f"{cache.digest(text, *COMPILE, *options)}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

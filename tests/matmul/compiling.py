@@ -12,6 +12,7 @@ PAIRS = [
     ("int8_token_asym", "int8_token"),
     ("fp8_token", "int4_group128_asym"),
     (None, "gguf_q4_0"),
+    (None, None),
     ("mxfp8", "mxfp8"),
     ("nvfp4", "nvfp4"),
 ]

@@ -34,7 +34,7 @@ struct DirectMatmul {
         ring.empty().wait(ring.parity ^ 1);
         ring.full().arrive_expecting(halves * (a_bytes / 2) + b_bytes);
         if (half < halves) hopper::copy_to_both(a_map, k, work.first_row + half * (rows / 2), ring.data() + half * (a_bytes / 2), ring.full());
-        hopper::copy(b_map, k, work.matrix * sizes.n + work.first_column, ring.data() + a_bytes, ring.full());
+        walk.copy_weights(b_map, k, work, ring.data() + a_bytes, ring.full());
       }
     }
   }
@@ -47,7 +47,7 @@ struct DirectMatmul {
   // The tensor cores idle unless one warpgroup's work between two products is shorter than the other's product.
   template <u32 Live>
   static QG_FN void multiply(Total (&totals)[Waves][held], Ring& ring, u32 steps, u32 warp) {
-    constexpr bool early = false;
+    constexpr bool early = Promotes && Groups == 2 && rows * columns > 128 * 128;  // waits for the next stage meanwhile
     if (early && Live) ring.full().wait(ring.parity);
     QG_ROLLED for (; steps; --steps) {
       const Ring now = ring;

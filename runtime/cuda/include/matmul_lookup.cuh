@@ -14,8 +14,8 @@ template <class B, class Codes, class Product, class Format, int Groups, int Dep
 struct LookupSteps {
   using A = NoScales;
   static constexpr u32 rows = Product::width, columns = 64 * Groups, depth = Depth, a_bits = 16, b_bits = 4;
-  static constexpr bool is_crowded = Groups == 4 && rows == 128, overlaps = !is_crowded;
-  static constexpr u32 slice = is_crowded ? 32 : Groups == 1 ? 128 : 64, slices = Depth / slice;  // along K, multiplied at once
+  static constexpr bool is_crowded = Groups == 4 && rows == 128;
+  static constexpr u32 slice = is_crowded ? 32 : Groups == 1 ? Depth : Groups == 3 ? 128 : 64, slices = Depth / slice;  // along K, multiplied at once
   static constexpr u32 group = smaller(Codes::group, Depth), per_slice = larger(1, slice / group), per_stage = Depth / group;
   static constexpr u32 entry = Codes::has_offset ? 4 : 2, code_pitch = Depth / 2, a_bytes = rows * Depth * 2, table_bytes = 256 * 32 * 4;
   using Ring = qg::Ring<Stages, a_bytes + columns * code_pitch, table_bytes, columns * per_stage * entry>;
@@ -60,8 +60,8 @@ struct LookupSteps {
 
   static QG_FN u32 fma(u32 x, u32 y, u32 z) { return Format::is_bf16 ? hw::fma_bf16x2(x, y, z) : hw::fma_f16x2(x, y, z); }
 
-  // Where in the table this thread's pairs of 64 codes lie, for its two rows. It needs one byte of each word, so
-  // the tensor cores pick those out: that takes a quarter of the reads that each lane's loading every word would.
+  // Where in the table this thread's pairs of 64 codes lie, for its two rows. It needs one byte of each word.
+  // Where the tensor cores have time, they pick those out, which spares each lane reading every word.
   static QG_FN void find_places(u32 (&places)[4][4], const Ring& ring, u32 first_vector) {
     const u32 lane = threadIdx.x % 32;
     const auto vector = [&](u32 row, u32 index) {
@@ -116,7 +116,7 @@ struct LookupSteps {
           Product::run(sums, {0, {pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]}}, ring.descriptor(k / 64 * rows, k % 64 / 8), true);
         }
         hopper::commit_products();
-        if (overlaps && number + 1 < slices) hopper::await_products<1>();
+        if (!is_crowded && number + 1 < slices) hopper::await_products<1>();
         else hopper::await_products();
       }
       hopper::pin(sums);

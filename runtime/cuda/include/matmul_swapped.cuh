@@ -23,15 +23,12 @@ struct SwappedMatmul {
   const ProductSizes& sizes;
 
   QG_FN void load(Ring ring, const Walk& walk) const {
-    const bool streams = false;
     QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
       const Work work = walk.at(number);
       QG_ROLLED for (u32 step = 0, k = walk.start; step < walk.steps; ++step, k += depth, ring.advance()) {
         ring.empty().wait(ring.parity ^ 1);
         ring.full().arrive_expecting(a_bytes + columns * depth * Steps::b_bits / 8);
-        const u32 byte = k / (8 / Steps::b_bits), row = work.matrix * sizes.n + work.first_column;
-        if (streams) hopper::copy_once(b_map, byte, row, ring.data() + a_bytes, ring.full());
-        else hopper::copy(b_map, byte, row, ring.data() + a_bytes, ring.full());
+        walk.copy_weights(b_map, k / (8 / Steps::b_bits), work, ring.data() + a_bytes, ring.full());
         QG_UNROLL for (u32 i = 0; i < a_boxes; ++i) {
           hopper::copy(a_map, k * (Steps::a_bits / 8) + 128 * i, work.first_row, ring.data() + i * rows * 128, ring.full());
         }
@@ -42,7 +39,7 @@ struct SwappedMatmul {
   // The first weights, while the kernel before still runs.
   QG_FN void prefetch(const Walk& walk) const {
     const u32 first_column = walk.at(0).first_column;
-    QG_ROLLED for (u32 step = 0; step < ::min(walk.steps, 1024 / depth); ++step) {
+    QG_ROLLED for (u32 step = 0; step < ::min(walk.steps, 512 / depth); ++step) {
       hopper::prefetch(b_map, (walk.start + step * depth) / (8 / Steps::b_bits), first_column);
     }
   }

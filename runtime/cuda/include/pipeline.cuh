@@ -6,6 +6,7 @@ struct ProductSizes {
   u64 out_stride;  // in bytes
   u32 m, n, k, tiles_down, tiles_across;
   u32 halved;  // so many of the last tiles are cut into an upper and a lower half, to fill the last round
+  u32 band, streams;  // the rows of tiles that go together, and whether b is read about once
   Divisor splits, clusters, band_tiles;
 };
 
@@ -41,21 +42,27 @@ struct Walk {
 
   // Tiles go down bands, so that those in flight share operands in the L2 cache.
   QG_FN Work at(u32 number) const {
-    constexpr u32 band = 8;
     const u32 whole = down * sizes.tiles_across - sizes.halved, turn = cluster() + number * sizes.clusters.value;
     const bool is_half = Beside > 1 && !Grouped && turn >= whole;
     const u32 tile = is_half ? whole + (turn - whole) / 2 : turn;
-    const u32 top = sizes.band_tiles.quotient(tile) * band, within = tile - top * sizes.tiles_across;
-    const u32 tall = ::min(down - top, band);
-    u32 across = tall == band ? within / band : within;
-    if (tall > 1 && tall < band) across = within / tall;
-    const u32 row = top + within - across * tall, first_column = (across * Beside + blockIdx.x % Beside) * Columns;
+    const u32 top = sizes.band_tiles.quotient(tile) * sizes.band, within = tile - top * sizes.tiles_across;
+    // Each column starts at another row, or a cluster could meet only the tall ones among a group's blocks.
+    const u32 tall = ::min(down - top, sizes.band);
+    u32 across = within, row = top;
+    if (tall == 8) across = within / 8, row += (within + Grouped * across) % 8;
+    else if (tall > 1) across = within / tall, row += (within + Grouped * across) % tall;
+    const u32 first_column = (across * Beside + blockIdx.x % Beside) * Columns;
     if constexpr (Grouped) {
       const Block block = result.blocks[row];
       return {block.group, block.first_row, block.end - block.first_row, first_column};
     }
     const u32 first_row = ::min(row * Rows + (is_half ? (turn - whole) % 2 * (Rows / 2) : 0), sizes.m);
     return {0, first_row, ::min(is_half ? Rows / 2 : Rows, sizes.m - first_row), first_column};
+  }
+
+  QG_FN void copy_weights(const hopper::TensorMap& map, u32 byte, const Work& work, u32 to, hopper::Barrier done) const {
+    if (sizes.streams) hopper::copy_once(map, byte, work.matrix * sizes.n + work.first_column, to, done);
+    else hopper::copy(map, byte, work.matrix * sizes.n + work.first_column, to, done);
   }
 
   // The rows that belong to no group give zeros. Each block's first `Warps` take turns.

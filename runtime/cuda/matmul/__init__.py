@@ -150,6 +150,11 @@ def prepare(product: Product) -> Callable[..., None]:
     return launcher(product, default_tiles(product))
 
 
+def _order(product: Product, tiles: Tiles) -> tuple[int, bool]:
+    """The rows of tiles in a band, and whether b is read about once. With a short K, writing matters more."""
+    return BAND if product.k > 256 else 1, product.group_rows <= tiles.rows
+
+
 def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
     skeleton, matmul, device = _skeleton(product, tiles), describe(product, tiles), product.a.device
     jobs, cluster = (product.a, product.b), skeleton.cluster(tiles)
@@ -164,9 +169,9 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
     changing = struct.Struct(f"=128s128s{6 + sum(len(part.planned.operands) for part in parts)}Q")
     fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
     heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
-    sizes = heights[0], product.n, product.k, down, across, halved
-    divisors = (n for each in (tiles.splits, clusters, BAND * across) for n in divisor(each))
-    fixed += struct.pack("=Q15I64x", 2 * (product.out_row_stride or 0), *sizes, *divisors)
+    sizes = heights[0], product.n, product.k, down, across, halved, *(order := _order(product, tiles))
+    divisors = (n for each in (tiles.splits, clusters, order[0] * across) for n in divisor(each))
+    fixed += struct.pack("=Q17I64x", 2 * (product.out_row_stride or 0), *sizes, *divisors)
     shape = clusters * cluster, 32 * tiles.warps + 128
     launch = driver.launcher(
         _function(skeleton, matmul, device),

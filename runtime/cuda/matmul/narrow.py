@@ -16,27 +16,13 @@ def _tiles(rows: int, columns: int, stages: int) -> Tiles:
 
 
 SHAPES = {
-    _tiles(16, 64, 6): (0.0, 0.35, 3.0),
-    _tiles(16, 128, 6): (0.0, 0.7, 3.0),
-    _tiles(64, 128, 4): (0.0, 0.72, 3.5),
+    _tiles(16, 64, 10): (0.0, 0.35, 3.0),
+    _tiles(16, 128, 4): (0.0, 0.7, 3.0),
+    _tiles(32, 64, 6): (0.0, 0.7, 3.0),
+    _tiles(64, 64, 6): (0.0, 0.72, 3.5),
     _tiles(128, 128, 6): (0.0, 0.75, 4.5),
 }
-TUNABLE = (
-    *SHAPES,
-    *(
-        _tiles(*each)
-        for each in [
-            (16, 64, 10),
-            (16, 128, 4),
-            (32, 64, 6),
-            (32, 128, 5),
-            (64, 64, 6),
-            (64, 128, 8),
-            (128, 64, 4),
-            (128, 64, 8),
-        ]
-    ),
-)
+TUNABLE = (*SHAPES, _tiles(16, 64, 6), _tiles(32, 64, 9), _tiles(32, 128, 5), _tiles(64, 128, 8))
 
 
 def candidates(product: Product) -> list[Tiles]:

@@ -16,20 +16,14 @@ def follow_stream(OVERLAPS: tl.constexpr) -> None:
 
 @triton.jit
 def list_blocks(
-    counts: tl.tensor,
-    table: tl.tensor,
-    sizes: tl.tuple,
-    MASKED: tl.constexpr,
-    GROUPS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    counts: tl.tensor, table: tl.tensor, sizes: tl.tuple, MASKED: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    """Cuts the groups into blocks of rows: (group, first row, end) each. One program does it all.
+    """Cuts the groups into blocks of rows: (group, first row, end) each.
 
     `sizes` is (groups, rows, a block's height, the most blocks).
     The rows after the last group are group -1, and a block that is not needed has no rows.
     One more entry has how many blocks belong to groups, and the end of their rows in its last place.
     """
-    follow_stream(OVERLAPS)
     groups, rows, height, most = sizes
     group = tl.arange(0, GROUPS)
     count = tl.load(counts + group, group < groups, 0 if MASKED else rows)
@@ -51,24 +45,37 @@ def list_blocks(
 
 @triton.jit
 def gather_rows(
+    rows: tl.tensor, sources: tl.tensor, out: tl.tensor, count: tl.tensor, sizes: tl.tuple, TILE: tl.constexpr
+) -> None:
+    """`sizes` is (width, pitch), in four words. Tiles go down columns, so that repeats find the L2 cache."""
+    width, pitch = sizes
+    number, down = tl.program_id(0) - 1, tl.cdiv(count, TILE.rows)
+    row = (number % down * TILE.rows + tl.arange(0, TILE.rows)[:, None]).to(tl.int64)
+    word = number // down * TILE.words + tl.arange(0, TILE.words)[None, :]
+    exists, source = (row < count) & (word < 4 * width), tl.load(sources + row, row < count).to(tl.int64)
+    tl.store(out + 4 * row * width + word, tl.load(rows + 4 * source * pitch + word, exists), exists)
+
+
+@triton.jit
+def lay_out_groups(
+    counts: tl.tensor,
+    table: tl.tensor,
+    sizes: tl.tuple,
     aligned_rows: tl.tensor,
     sources: tl.tensor,
     aligned_out: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    pitch: tl.tensor,
-    ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
+    row_sizes: tl.tuple,
+    MASKED: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Tiles go down the columns, so that rows that repeat are in the L2 cache. Sizes are in four words."""
+    """The first program lists the blocks, and any others gather rows."""
     follow_stream(OVERLAPS)
-    down = tl.cdiv(count, ROWS)
-    row = (tl.program_id(0) % down * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    word = tl.program_id(0) // down * WORDS + tl.arange(0, WORDS)[None, :]
-    exists, source = (row < count) & (word < 4 * width), tl.load(sources + row, row < count).to(tl.int64)
-    found = tl.load(aligned_rows + 4 * source * pitch + word, exists)
-    tl.store(aligned_out + 4 * row * width + word, found, exists)
+    if tl.program_id(0) == 0:
+        list_blocks(counts, table, sizes, MASKED, GROUPS)
+    else:
+        gather_rows(aligned_rows, sources, aligned_out, sizes[1], row_sizes, TILE)
 
 
 @triton.jit

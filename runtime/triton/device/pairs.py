@@ -23,7 +23,21 @@ def groups_of(
 
 
 @triton.jit
-def sort_pairs(
+def place_pairs(
+    pair: tl.tensor,
+    place: tl.tensor,
+    wanted: tl.tensor,
+    weight: tl.tensor,
+    results: tl.tuple,
+    sizes: tl.tuple,
+) -> None:
+    tl.store(results[1] + place, pair, wanted)
+    tl.store(results[2] + place, pair // sizes[3], wanted)
+    tl.store(results[3] + place, weight, wanted)
+
+
+@triton.jit
+def sort_few(
     ids: tl.tensor,
     weights: tl.tensor,
     expert_map: tl.tensor,
@@ -33,29 +47,72 @@ def sort_pairs(
     BLOCK: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Each program finds one group's pairs, which needs no scratch memory and no atomics.
+    """Each program finds one group's pairs, among at most `BLOCK`.
 
     `sizes` is (pairs, experts, the map's length, choices), and `results` is a `Sorted`.
     """
     follow_stream(OVERLAPS)
-    group, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, sizes[0], BLOCK):
-        found = groups_of(ids, start + lane, sizes, expert_map, MAPPED)
-        earlier, own = earlier + (found < group).to(tl.int32), own + (found == group).to(tl.int32)
-    first, count = tl.sum(earlier, 0), tl.sum(own, 0)
-    tl.store(results[0] + group, count, group < sizes[1])
-    end = first
-    for start in range(0, tl.where(count > 0, sizes[0], 0), BLOCK):
-        is_own = groups_of(ids, start + lane, sizes, expert_map, MAPPED) == group
-        tl.store(results[1] + (end - 1 + tl.cumsum(is_own.to(tl.int32), 0)), start + lane, is_own)
-        end += tl.sum(is_own.to(tl.int32), 0)
-    tl.debug_barrier()
-    for start in range(first, end, 1024):
-        place = start + tl.arange(0, 1024)
-        pair = tl.load(results[1] + place, place < end, 0)
-        tl.store(results[2] + place, pair // sizes[3], place < end)
-        tl.store(results[3] + place, tl.load(weights + pair, place < end), place < end)
+    group, pair = tl.program_id(0), tl.arange(0, BLOCK)
+    weight, found = tl.load(weights + pair, pair < sizes[0]), groups_of(ids, pair, sizes, expert_map, MAPPED)
+    own = (found == group).to(tl.int32)
+    both = tl.sum((found < group).to(tl.int32) << 16 | own, 0)
+    place_pairs(pair, (both >> 16) + tl.cumsum(own, 0) - 1, found == group, weight, results, sizes)
+    tl.store(results[0] + group, both & 0xFFFF, group < sizes[1])
+
+
+@triton.jit
+def count_shares(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    table: tl.tensor,
+    sizes: tl.tuple,
+    share: tl.tensor,
+    MAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """For more pairs, each program first counts the groups in its share of them."""
+    follow_stream(OVERLAPS)
+    first, counts = tl.program_id(0) * share, tl.zeros((GROUPS,), tl.int32)
+    for start in range(first, first + share, BLOCK):
+        counts += tl.histogram(groups_of(ids, start + tl.arange(0, BLOCK), sizes, expert_map, MAPPED), GROUPS)
+    tl.store(table + tl.program_id(0) * GROUPS + tl.arange(0, GROUPS), counts)
+
+
+@triton.jit
+def sort_shares(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    expert_map: tl.tensor,
+    aligned_table: tl.tensor,
+    results: tl.tuple,
+    sizes: tl.tuple,
+    share: tl.tensor,
+    MAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Then it knows where its pairs of each group start, and ranks a block's by comparing all with all."""
+    follow_stream(OVERLAPS)
+    program, group, lane = tl.program_id(0), tl.arange(0, GROUPS), tl.arange(0, BLOCK)
+    counts, places = tl.zeros((GROUPS,), tl.int32), tl.zeros((GROUPS,), tl.int32)
+    for first in range(0, tl.num_programs(0), 16):
+        other = first + tl.arange(0, 16)[:, None]
+        theirs = tl.load(aligned_table + other * GROUPS + group[None, :], other < tl.num_programs(0), 0)
+        counts, places = counts + tl.sum(theirs, 0), places + tl.sum(tl.where(other < program, theirs, 0), 0)
+    tl.store(results[0] + group, counts, (group < sizes[1]) & (program == 0))
+    places += tl.cumsum(counts, 0) - counts
+    for start in range(program * share, (program + 1) * share, BLOCK):
+        pair = start + lane
+        weight, found = (
+            tl.load(weights + pair, pair < sizes[0]),
+            groups_of(ids, pair, sizes, expert_map, MAPPED),
+        )
+        rank = tl.sum(((found[:, None] == found[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
+        place_pairs(pair, tl.gather(places, found, 0) + rank, pair < sizes[0], weight, results, sizes)
+        places += tl.histogram(found, GROUPS)
 
 
 @triton.jit
