@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from qgen.dsl.levels import ALL
 from qgen.runtime import backends, calls, graph_ops, plans, rehearsal
 from qgen.runtime.cuda import matmul as cuda
+from qgen.runtime.cuda.matmul.rows import gathers_itself
 from qgen.runtime.matmul import product as products
 from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.op import default_for
@@ -118,10 +119,11 @@ def _plan(product: Product, backend: str | None) -> Callable[..., None]:
         raise ValueError(f"backend 'cuda' cannot run this grouped matmul: {reason}")
     tiles = cuda.default_tiles(product)
     run, arrange = cuda.launcher(product, tiles), grouped.arranger(product, tiles.rows)
+    copies = product.grouping and product.grouping.gathers and not gathers_itself(product, tiles)
 
     def gather_then_run(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) -> None:
         rows = a if isinstance(a, Tensor) else a.codes
-        blocks, gathered = arrange(routes, tables, None if routes.sources is None else rows)  # as TMA cannot
+        blocks, gathered = arrange(routes, tables, rows if copies else None)
         run(a, b, None, None, out, (blocks, *routes[1:]), gathered)
 
     return gather_then_run

@@ -17,7 +17,7 @@ from qgen.runtime.triton.device import grouped as kernels
 from qgen.runtime.triton.device.static import Static
 from qgen.runtime.triton.small import Small, pointer
 
-GATHERED_ROWS, GATHERED_WORDS = 8, 512
+GATHERED_ROWS, GATHERED_WORDS = 16, 256
 
 
 def prepare(product: Product) -> Callable[..., None]:

@@ -84,6 +84,7 @@ def test_four_bit_weights_in_cuda(name, layout, counts):
     "tiles", [list(cuda.direct.SHAPES)[-1], next(iter(cuda.narrow.SHAPES))], ids=["direct", "narrow"]
 )
 def test_eight_bit_codes_in_cuda_are_gathered_weighed_and_scattered(a, b, tiles, monkeypatch):
+    monkeypatch.setattr(cuda.rows, "MOST_GATHERING_COLUMNS", 72 if "fp8" in a else 64)
     monkeypatch.setattr(cuda, "default_tiles", lambda product: tiles)
     plans.forget()
     counts = [3, 0, tiles.rows + 5, tiles.rows // 2 + 1]

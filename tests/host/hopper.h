@@ -103,6 +103,7 @@ struct Barrier {
   void wait(u32 parity) const { while (in(rank()).parity == parity) pause(); }
   void arrive_expecting(u32 bytes) const { count(rank(), 1, bytes); }
   void arrive() const { count(rank(), 1, 0); }
+  void arrive_after_vectors() const { arrive(); }
   void arrive_in(u32 block) const { count(block, 1, 0); }
 
   void count(u32 block, int arrivals, int bytes) const {
@@ -129,6 +130,11 @@ template <class... T> void copy(const T&... what) { copy_to(rank(), what...); }
 template <class... T> void copy_once(const T&... what) { copy(what...); }
 template <class... T> void copy_to_both(const T&... what) { copy_to(0, what...), copy_to(1, what...); }
 
+inline void copy_vector(const u8* from, u32 to, bool exists) {
+  reinterpret_cast<Unit<16>&>(shared_memory()[to]) = exists ? *reinterpret_cast<const Unit<16>*>(from) : Unit<16>{};
+}
+
+inline void fence_vectors() {}
 inline u64 descriptor(u32 start, u32 vectors) { return start / 16 + vectors; }
 inline void begin_products() {}
 inline void commit_products() {}

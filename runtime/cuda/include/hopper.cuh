@@ -90,6 +90,9 @@ struct Barrier {
 
   QG_FN void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
+  // Once this thread's vectors have been copied.
+  QG_FN void arrive_after_vectors() const { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory"); }
+
   // At the same barrier of a block of the cluster.
   QG_FN void arrive_in(u32 block) const {
     asm volatile("{ .reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address), "r"(block) : "memory");
@@ -119,6 +122,13 @@ QG_FN void copy_to_both(const TensorMap& map, u32 column, u32 row, u32 to, Barri
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
                ::"r"(to), "l"(&map), "r"(done.address), "r"(column), "r"(row), "h"(u16(3)) : "memory");
 }
+
+// Sixteen bytes, or zeros. The tensor cores see them after a barrier and `fence_vectors`.
+QG_FN void copy_vector(const u8* from, u32 to, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+QG_FN void fence_vectors() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Of rows of 128 bytes that TMA has swizzled, eight rows every 1024 bytes, so many vectors of 16 after `start`.
 QG_FN u64 descriptor(u32 start, u32 vectors) { return u64(1) << 62 | u64(64) << 32 | ((1 << 16 | (start & 0x3ffff) >> 4) + vectors); }

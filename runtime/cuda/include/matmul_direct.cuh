@@ -9,7 +9,8 @@ template <bool Promotes, class Sum> struct Totals { using Number = float; };
 template <class Sum> struct Totals<false, Sum> { using Number = Sum; };
 
 // In each of `Waves`, a warpgroup takes 64 rows, unless the tile ends before them.
-template <class A, class B, class Product, class Out, class Bias, int Groups, int Waves, int Stages, bool Promotes, bool Grouped>
+// Where it `Gathers` the rows of a, which TMA cannot, each block loads them all.
+template <class A, class B, class Product, class Out, class Bias, int Groups, int Waves, int Stages, bool Promotes, bool Grouped, bool Gathers>
 struct DirectMatmul {
   using Sum = typename Product::Sum;
   using Total = typename Totals<Promotes, Sum>::Number;
@@ -39,6 +40,28 @@ struct DirectMatmul {
     }
   }
 
+  // A whole warp runs this instead, four rows at a time.
+  QG_FN void gather(Ring ring, const Walk& walk) const {
+    const u32 lane = threadIdx.x % 32;
+    QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
+      const Work work = walk.at(number);
+      u32 sources[rows / 32];
+      QG_UNROLL for (u32 i = 0; i < rows / 32; ++i) sources[i] = result.sources[work.nearest_row(32 * i + lane)];
+      QG_ROLLED for (u32 k = 0; k < sizes.k; k += depth, ring.advance()) {
+        ring.empty().wait(ring.parity ^ 1);
+        if (hopper::is_elected()) ring.full().arrive_expecting(b_bytes), walk.copy_weights(b_map, k, work, ring.data() + a_bytes, ring.full());
+        const bool exists = k + lane % 8 * 16 < sizes.k;
+        u8* first = a.operands[0].pointer + (exists ? k + lane % 8 * 16 : 0);
+        QG_UNROLL for (u32 top = 0; top < rows; top += 4) {
+          if (top % 32 == 0 && top >= work.height) break;
+          const u32 row = top % 8 + lane / 8, to = ring.data() + row * depth + (lane % 8 ^ row) * 16 + top / 8 * 8 * depth;
+          hopper::copy_vector(hw::advance(first, __shfl_sync(~0u, sources[top / 32], top % 32 + lane / 8), sizes.a_pitch), to, exists);
+        }
+        ring.full().arrive_after_vectors();
+      }
+    }
+  }
+
   static QG_FN void release(const Ring& ring) {
     __syncwarp();
     if (threadIdx.x % 32 < 2) ring.empty().arrive_in(threadIdx.x % 32);
@@ -47,13 +70,14 @@ struct DirectMatmul {
   // The tensor cores idle unless one warpgroup's work between two products is shorter than the other's product.
   template <u32 Live>
   static QG_FN void multiply(Total (&totals)[Waves][held], Ring& ring, u32 steps, u32 warp) {
-    constexpr bool early = Promotes && Groups == 2 && rows * columns > 128 * 128;  // waits for the next stage meanwhile
+    constexpr bool early = Promotes && !Gathers && Groups == 2 && rows * columns > 128 * 128;  // waits for the next stage meanwhile
     if (early && Live) ring.full().wait(ring.parity);
     QG_ROLLED for (; steps; --steps) {
       const Ring now = ring;
       ring.advance();
       if (!early || !Live) now.full().wait(now.parity);
       if (Live == 0) release(now);
+      else if (Gathers) hopper::fence_vectors();
       QG_UNROLL for (int wave = 0; wave < int(Live); ++wave) {
         const u32 left = wave * wave_rows + warp / 4 * 64;
         if constexpr (Promotes) {
@@ -151,13 +175,14 @@ struct DirectMatmul {
     const Ring ring;
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 32) hopper::prefetch(a_map), hopper::prefetch(b_map);
-    ring.initialize(2 * warps);  // each multiplying warp of both blocks empties a stage
+    ring.initialize(2 * warps, 32 * Gathers);  // each multiplying warp of both blocks empties a stage
     hopper::sync_cluster();
     hw::follow_stream();
     if (warp >= warps) {
       hopper::give_up_registers<Groups == 2 ? 40 : 32>();
       const Walk walk(sizes, result);
       if (warp < warps + 3) StepScales::stage(ring, walk, a, b);
+      else if (Gathers) gather(ring, walk);
       else if (hopper::is_elected()) load(ring, walk);
       __syncwarp();
       hopper::sync_cluster();  // the other block still arrives at this one's barriers

@@ -9,7 +9,7 @@ namespace qg {
 QG_FN u32 among(u32 i, u64 a, u64 b, u64 c, u64 d) { return u16((i < 8 ? i < 4 ? a : b : i < 12 ? c : d) >> i % 4 * 16); }
 
 // `Codes` has the 16 values in `Format`, the `group` that shares a scale, and the fields of b as three functions:
-// a group's `scale` and `offset`, and the `factor` that spans K and is left to the sums.
+// a group's `scale` and `offset`, and the `factor` of the `spanning` fields, which span K and are left to the sums.
 template <class B, class Codes, class Product, class Format, int Groups, int Depth, int Stages>
 struct LookupSteps {
   using A = NoScales;
@@ -44,6 +44,11 @@ struct LookupSteps {
       QG_UNROLL for (u32 i = 0; i < count; ++i) {
         const u32 row = work.first_column + slot / per_stage + i * apart, column = k + slot % per_stage * group;
         fetched.entries[i] = Format::cast_pair(Codes::scale(b.of(work.matrix), row, column), -Codes::offset(b.of(work.matrix), row, column));
+      }
+      // Fine scales allow no batch, so each step would wait for memory.
+      QG_UNROLL for (u32 row = 0; row < columns * (per_stage > 2); row += scalers) {
+        const u32 own = row + threadIdx.x % 128;
+        if (own < columns) b.of(work.matrix).template prefetch<Codes::spanning>(work.first_column + own, k + 3 * batch * Depth + slot % per_stage * group);
       }
       return fetched;
     };

@@ -101,6 +101,21 @@ struct SwappedMatmul {
   QG_FN void consume(Ring ring, const Walk& walk) const {
     const u32 turns = u32(0x1111'9249'5555'ffff >> 16 * (sizes.splits.value - 1)) << walk.split();
     walk.template clear_the_rest<warps>();
+    constexpr bool looks_ahead = false;
+    if constexpr (looks_ahead) {
+      if (!walk.count) return;
+      Work work = walk.at(0);
+      Edges edges = edges_of(work);
+      QG_ROLLED for (u32 number = 1; number <= walk.count; ++number) {
+        const Work next = walk.at(::min(number, walk.count - 1));
+        float sums[rows / 2] = {};
+        Steps::multiply(sums, ring, walk.steps);
+        const Edges later = edges_of(next);
+        finish(sums, edges, work, turns);
+        work = next, edges = later;
+      }
+      return;
+    }
     QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
       const Work work = walk.at(number);
       Edges edges;

@@ -4,6 +4,7 @@ namespace qg {
 
 struct ProductSizes {
   u64 out_stride;  // in bytes
+  u32 a_pitch;  // likewise, where the kernel gathers its rows
   u32 m, n, k, tiles_down, tiles_across;
   u32 halved;  // so many of the last tiles are cut into an upper and a lower half, to fill the last round
   u32 band, streams;  // the rows of tiles that go together, and whether b is read about once
@@ -93,9 +94,9 @@ struct Ring {
   QG_FN void advance() { if (++stage == Stages) stage = 0, parity ^= 1; }
 
   // One thread fills a stage through TMA, and three warps add its scales.
-  QG_FN void initialize(u32 emptiers) const {
+  QG_FN void initialize(u32 emptiers, u32 gatherers = 0) const {
     const Ring own{start, threadIdx.x};
-    if (threadIdx.x < Stages) own.full().initialize(ScaleBytes ? 4 : 1), own.empty().initialize(emptiers);
+    if (threadIdx.x < Stages) own.full().initialize((ScaleBytes ? 4 : 1) + gatherers), own.empty().initialize(emptiers);
   }
 };
 

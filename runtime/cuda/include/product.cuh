@@ -24,6 +24,7 @@ struct Scales {
   using Source = typename Plan::Source;
 
   // Past an edge, the other operand is zero or the sums go unused. The nearest scale then spares a branch.
+  template <bool Prefetches>
   struct Nearest : Tile<Plan> {
     QG_FN Nearest(const Scales& scales, u32 row, u32 column) : Tile<Plan>(scales.operands, scales.sizes, 0) {
       QG_UNROLL for (int i = 0; i < Plan::operands; ++i) this->starts[i] += scales.matrix * scales.sizes.strides[i].matrix;
@@ -31,9 +32,14 @@ struct Scales {
     }
 
     template <class L> QG_FN bool exists(const typename Tile<Plan>::Cell&) const { return true; }
-  };
 
-  using Context = typename Source::template Context<Nearest>;
+    template <int I, class... Place>
+    QG_FN u8* address(const Place&... place) const {
+      u8* found = Tile<Plan>::template address<I>(place...);
+      if constexpr (Prefetches) hw::prefetch(found);
+      return found;
+    }
+  };
 
   const Argument* operands;
   const Sizes<Plan::operands>& sizes;
@@ -41,7 +47,7 @@ struct Scales {
 
   QG_FN Scales of(u32 matrix) const { return {operands, sizes, matrix}; }
 
-  template <u32 LeftOut, int Wanted>
+  template <class Context, u32 LeftOut, int Wanted>
   struct OfOne : Context {
     float& value;
 
@@ -56,17 +62,21 @@ struct Scales {
     }
   };
 
-  template <u32 LeftOut, int Wanted>
+  template <u32 LeftOut, int Wanted, bool Prefetches = false>
   QG_FN float decoded(u32 row, u32 column) const {
-    const Nearest tile(*this, row, column);
+    using Context = typename Source::template Context<Nearest<Prefetches>>;
+    const Nearest<Prefetches> tile(*this, row, column);
     float value;
-    const float scale = Source::Arithmetic::dequantize(OfOne<LeftOut, Wanted>{{tile}, value})(0);
+    const float scale = Source::Arithmetic::dequantize(OfOne<Context, LeftOut, Wanted>{{tile}, value})(0);
     return Wanted < 0 ? scale : value;
   }
 
   // The scale, without the factors whose fields' bits are set in `LeftOut`.
   template <u32 LeftOut = 0> QG_FN float at(u32 row, u32 column) const { return decoded<LeftOut, -1>(row, column); }
   template <int F> QG_FN float field(u32 row, u32 column) const { return decoded<0, F>(row, column); }
+
+  // Into the L2 cache. Nothing uses the loads, so they are dropped.
+  template <u32 LeftOut> QG_FN void prefetch(u32 row, u32 column) const { decoded<LeftOut, -1, true>(row, column); }
 };
 
 struct NoScales { static constexpr bool by_step = false, spans = false; };

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from qgen.runtime.cuda import backend, driver, source
-from qgen.runtime.cuda.matmul import direct, lookup, narrow
+from qgen.runtime.cuda.matmul import costs, direct, lookup, narrow
+from qgen.runtime.cuda.matmul.rows import pitch_of, pitches, width
 from qgen.runtime.cuda.matmul.skeleton import Matmul, Skeleton, describe, part_of, text_of
 from qgen.runtime.devices import arch_of
-from qgen.runtime.job import Job, Plain, Quantized
+from qgen.runtime.job import Plain, Quantized
 from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.product import Matrix, Product
 from qgen.runtime.matmul.tiles import Tiles
-from qgen.runtime.shapes import round_up
 from qgen.runtime.tiling import divisor
 
-ARCH, BAND = "sm90", 8
+ARCH, TALLEST_BAND = "sm90", 8
 
 
 def _skeletons(product: Product) -> list[Skeleton]:
@@ -47,16 +47,11 @@ def refusal(product: Product) -> str | None:
     if (
         batched
         or (isinstance(product.a.source, Quantized) and part_of(product.a).planned.size[0] > 1)
-        or None in _pitches(product)
+        or None in pitches(product)
     ):
         return "it needs each operand to be one matrix, whose rows are contiguous and aligned to 16 bytes"
-    if (out.itemsize, out.strides[2], out.address, product.n % 8, (product.out_row_stride or 1) % 8) != (
-        2,
-        1,
-        0,
-        0,
-        0,
-    ):
+    ragged = product.n % 8 or (product.out_row_stride or 1) % 8
+    if out.itemsize != 2 or out.strides[2] != 1 or out.address or ragged:
         return "it needs a 16-bit result whose rows are whole, aligned vectors of 16 bytes"
     if max(product.rows, product.grouped_rows, product.b.size[0] * product.n, product.k) >= 1 << 30:
         return "it takes dimensions below 2^30"
@@ -68,28 +63,6 @@ def suits(product: Product) -> bool:
     wanted = arch_of(product.a.device) == product.a.arch == ARCH and not product.batch_invariant
     alone = not product.grouping.masked if product.grouping else product.b.size[0] == 1
     return wanted and alone and not _skeletons(product)[0].refusal(product)
-
-
-def _width(job: Job) -> int:
-    """Of a row of codes or values, in bytes."""
-    return job.source.variant.row_bytes(job.size[2]) if isinstance(job.source, Quantized) else 2 * job.size[2]
-
-
-def _pitches(product: Product) -> list[int | None]:
-    """Of a and b. Rows that are gathered first are dense."""
-    width, gathers = _width(product.a), product.grouping and product.grouping.gathers
-    return [(None if width % 16 else width) if gathers else _pitch(product.a), _pitch(product.b)]
-
-
-def _pitch(job: Job) -> int | None:
-    """The bytes from one row to the next, if TMA can step through those of all matrices."""
-    [first, *_], (matrices, rows, _) = job.source.operands, job.size
-    assert first is not None
-    matrix, row = (stride * first.itemsize for stride in first.strides[:2])
-    pitch = row if rows > 1 else matrix if matrices > 1 else round_up(_width(job), 16)
-    if first.strides[2] != 1 or first.address or (matrices > 1 and matrix != rows * pitch):
-        return None
-    return pitch if pitch % 16 == 0 and pitch >= _width(job) else None
 
 
 def candidates(product: Product) -> list[Tiles]:
@@ -137,7 +110,10 @@ def default_tiles(product: Product) -> Tiles:
     def cost(tiles: Tiles) -> float:
         skeleton, matmul = kernels[replace(tiles, splits=1)]
         resident = _resident(skeleton, matmul, skeleton.cluster(tiles), device)
-        return skeleton.cost(product, tiles, resident, driver.processors(device)) if resident else math.inf
+        if not resident:
+            return math.inf
+        times, grid = skeleton.SHAPES[replace(tiles, splits=1)], skeleton.grid(product, tiles, resident)
+        return costs.estimate(product, tiles, costs.Times(*times), grid, resident, driver.processors(device))
 
     return min((tiles for tiles in candidates(product) if replace(tiles, splits=1) in kernels), key=cost)
 
@@ -151,8 +127,11 @@ def prepare(product: Product) -> Callable[..., None]:
 
 
 def _order(product: Product, tiles: Tiles) -> tuple[int, bool]:
-    """The rows of tiles in a band, and whether b is read about once. With a short K, writing matters more."""
-    return BAND if product.k > 256 else 1, product.group_rows <= tiles.rows
+    """The rows of tiles in a band, and whether b is read about once."""
+    if product.grouping:
+        blocks = -(-product.group_rows // tiles.rows)
+        return min(max(2, blocks), TALLEST_BAND), blocks == 1 and tiles.swapped
+    return TALLEST_BAND, product.rows <= tiles.rows
 
 
 def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
@@ -169,9 +148,11 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
     changing = struct.Struct(f"=128s128s{6 + sum(len(part.planned.operands) for part in parts)}Q")
     fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
     heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
-    sizes = heights[0], product.n, product.k, down, across, halved, *(order := _order(product, tiles))
-    divisors = (n for each in (tiles.splits, clusters, order[0] * across) for n in divisor(each))
-    fixed += struct.pack("=Q17I64x", 2 * (product.out_row_stride or 0), *sizes, *divisors)
+    a_pitch = pitch_of(product.a) if matmul.gathers else 0
+    band, streams = _order(product, tiles)
+    sizes = a_pitch, heights[0], product.n, product.k, down, across, halved, band, streams
+    divisors = (n for each in (tiles.splits, clusters, band * across) for n in divisor(each))
+    fixed += struct.pack("=Q18I64x", 2 * (product.out_row_stride or 0), *sizes, *divisors)
     shape = clusters * cluster, 32 * tiles.warps + 128
     launch = driver.launcher(
         _function(skeleton, matmul, device),
@@ -183,8 +164,8 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         cluster,
     )
     a_map, b_map = (
-        (rows, _width(job), pitch, box, device.index)
-        for job, rows, pitch, box in zip(jobs, heights, _pitches(product), skeleton.boxes(tiles), strict=True)
+        (rows, width(job), pitch, box, device.index)
+        for job, rows, pitch, box in zip(jobs, heights, pitches(product), skeleton.boxes(tiles), strict=True)
     )
 
     def run(

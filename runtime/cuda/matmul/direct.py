@@ -14,13 +14,13 @@ def _tiles(rows: int, columns: int, stages: int, warps: int = 8) -> Tiles:
 
 
 SHAPES = {
-    _tiles(128, 64, 8): (0.28, 1),
-    _tiles(128, 128, 6): (0.42, 1),
-    _tiles(128, 192, 5): (0.56, 1.2),
-    _tiles(256, 128, 4): (0.72, 1.5),
+    _tiles(128, 64, 8): (1.91, 0.16, 0.11, 0.66),
+    _tiles(128, 128, 6): (2, 0.3, 0.12, 1),
+    _tiles(128, 192, 5): (2, 0.45, 0.14, 1.2),
+    _tiles(192, 128, 4, 12): (2, 0.34, 0.24, 1.28),
+    _tiles(256, 128, 4): (2.08, 0.62, 0.14, 1.23),
 }
-"""With microseconds on an H100: of a step, and of a tile's ends."""
-TUNABLE = (*SHAPES, _tiles(256, 64, 5), _tiles(192, 128, 4, 12))
+TUNABLE = (*SHAPES,)
 
 
 def candidates(product: Product) -> list[Tiles]:
@@ -38,12 +38,6 @@ def grid(product: Product, tiles: Tiles, resident: int) -> Grid:
     return Grid(down, across, min(down * across + halved, resident), halved)
 
 
-def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
-    (down, across, _, halved), (step, ends) = grid(product, tiles, resident), SHAPES[tiles]
-    rounds = -(-down * across // resident) - 0.4 * bool(halved)
-    return 3 + rounds * (-(-product.k // codes.DEPTH) * step + ends)
-
-
 def boxes(tiles: Tiles) -> tuple[Box, Box]:
     return (tiles.rows // 2, codes.DEPTH), (tiles.columns, codes.DEPTH)
 
@@ -54,7 +48,7 @@ def shared_bytes(matmul: Matmul) -> int:
 
 
 def chosen(matmul: Matmul) -> tuple[str, str]:
-    tiles, flags = matmul.tiles, f"{matmul.method.promotes}, {matmul.grouped}".lower()
+    tiles, flags = matmul.tiles, f"{matmul.method.promotes}, {matmul.grouped}, {matmul.gathers}".lower()
     shape = f"{tiles.warps // 4}, {tiles.rows // (16 * tiles.warps)}, {tiles.stages}"
     text = f"""{codes.declarations(matmul, swapped=False)}
 using Chosen = DirectMatmul<A, B, Mma, {matmul.result_formats}, {shape}, {flags}>;"""

@@ -1,7 +1,6 @@
 """The kernel for 16-bit activations and 4-bit weights, which a table decodes in registers."""
 
 import math
-from dataclasses import replace
 
 import torch
 
@@ -23,21 +22,17 @@ LEAST_GROUP, LONGEST_GROUP, TABLE_BYTES = 16, 256, 32 << 10
 cluster, grid, _tiles = swapped.cluster, swapped.grid, swapped.tiles_of
 
 SHAPES = {
-    _tiles(16, 64, 256, 4): (0.30, 0.33, 3.3),
-    _tiles(16, 128, 256, 3): (0.19, 0.75, 3.8),
-    _tiles(32, 128, 128, 4): (0.07, 0.43, 4.5),
-    _tiles(64, 128, 128, 6): (0.60, 0, 4.6),
-    _tiles(128, 128, 128, 4): (0.86, 0, 5.6),
-    _tiles(128, 256, 128, 3): (1.50, 0, 8.2),
+    _tiles(16, 64, 256, 4): (1.08, 0.19, 0.27, 0.84, 1.72),
+    _tiles(16, 128, 256, 3): (1.2, 0.45, 0.49, 0.85, 2.17),
+    _tiles(16, 128, 128, 6): (1.78, 0.2, 0.3, 0.57, 2.23),
+    _tiles(32, 64, 256, 3): (0.91, 0.21, 0.3, 0.84, 1.83),
+    _tiles(32, 192, 256, 4): (0.26, 1.1, 0.07, 1.01, 2.91),
+    _tiles(64, 128, 128, 6): (0.78, 0.56, 0.01, 1.06, 2.55),
+    _tiles(64, 256, 128, 5): (0.29, 0.94, 0.08, 1.36, 3.58),
+    _tiles(128, 128, 128, 4): (0.06, 0.68, 0.11, 2.16, 2.81),
+    _tiles(128, 256, 128, 3): (0.0, 1.44, 0.04, 3.26, 3.54),
 }
-TUNABLE = (
-    *SHAPES,
-    _tiles(16, 128, 128, 6),
-    _tiles(16, 192, 256, 5),
-    _tiles(32, 64, 256, 3),
-    _tiles(32, 192, 256, 4),
-    _tiles(64, 256, 128, 5),
-)
+TUNABLE = (*SHAPES, _tiles(16, 192, 256, 5), _tiles(16, 64, 128, 6))
 
 
 def refusal(product: Product) -> str | None:
@@ -83,10 +78,6 @@ def candidates(product: Product) -> list[Tiles]:
     return swapped.candidates(product, TUNABLE)
 
 
-def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
-    return swapped.cost(product, tiles, SHAPES[replace(tiles, splits=1)], resident, processors)
-
-
 def boxes(tiles: Tiles) -> tuple[Box, Box]:
     return (tiles.rows, 128), (tiles.columns, tiles.depth // 2)
 
@@ -124,10 +115,10 @@ def chosen(matmul: Matmul) -> tuple[str, str]:
     text = f"""using B = Scales<Plan1, true>;
 
 struct Codes {{
-  static constexpr int group = {_group(variant)};
+  static constexpr int group = {_group(variant)}, spanning = {bin(left_out)};
   static constexpr bool has_offset = {str(bool(offset)).lower()};
   static QG_FN u32 value(u32 code) {{ return among(code, {values}); }}
-  static QG_FN float scale(const B& b, u32 row, u32 column) {{ return b.at<{bin(left_out)}>(row, column); }}
+  static QG_FN float scale(const B& b, u32 row, u32 column) {{ return b.at<spanning>(row, column); }}
   static QG_FN float offset(const B& b, u32 row, u32 column) {{ return {subtracted}; }}
   static QG_FN float factor(const B& b, u32 row, u32 column) {{ return {factor}; }}
 }};

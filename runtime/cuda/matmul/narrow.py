@@ -1,7 +1,5 @@
 """The kernel for a few rows of 8-bit codes, whose time goes to reading the weights."""
 
-from dataclasses import replace
-
 from qgen.runtime.cuda.matmul import codes, swapped
 from qgen.runtime.cuda.matmul.skeleton import Box, Matmul
 from qgen.runtime.matmul.product import Product
@@ -16,21 +14,17 @@ def _tiles(rows: int, columns: int, stages: int) -> Tiles:
 
 
 SHAPES = {
-    _tiles(16, 64, 10): (0.0, 0.35, 3.0),
-    _tiles(16, 128, 4): (0.0, 0.7, 3.0),
-    _tiles(32, 64, 6): (0.0, 0.7, 3.0),
-    _tiles(64, 64, 6): (0.0, 0.72, 3.5),
-    _tiles(128, 128, 6): (0.0, 0.75, 4.5),
+    _tiles(16, 64, 10): (1.63, 0.0, 0.17, 0.52, 1.8),
+    _tiles(16, 64, 6): (2.15, 0.0, 0.16, 0.56, 1.4),
+    _tiles(32, 64, 6): (2.04, 0.0, 0.18, 0.7, 1.29),
+    _tiles(64, 128, 8): (1.06, 0.31, 0.02, 1.14, 2.45),
+    _tiles(128, 128, 6): (0.0, 0.3, 0.17, 2.69, 2.58),
 }
-TUNABLE = (*SHAPES, _tiles(16, 64, 6), _tiles(32, 64, 9), _tiles(32, 128, 5), _tiles(64, 128, 8))
+TUNABLE = (*SHAPES, _tiles(16, 128, 4), _tiles(64, 64, 6))
 
 
 def candidates(product: Product) -> list[Tiles]:
     return swapped.candidates(product, TUNABLE) if product.group_rows <= 512 else []
-
-
-def cost(product: Product, tiles: Tiles, resident: int, processors: int) -> float:
-    return swapped.cost(product, tiles, SHAPES[replace(tiles, splits=1)], resident, processors)
 
 
 def boxes(tiles: Tiles) -> tuple[Box, Box]:

@@ -1,12 +1,13 @@
 """What each matmul skeleton tells the launcher, and the source text that they share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import torch
 
 from qgen.runtime.cuda import shapes, source
+from qgen.runtime.cuda.matmul.rows import gathers_itself
 from qgen.runtime.job import Job
 from qgen.runtime.kernel import Kernel
 from qgen.runtime.matmul import method as methods
@@ -30,6 +31,7 @@ class Matmul:
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None
     grouped: bool
+    gathers: bool
     tiles: Tiles
     """Their warps multiply, and four more load."""
 
@@ -51,8 +53,8 @@ class Grid(NamedTuple):
 
 class Skeleton(Protocol):
     HEADERS: Collection[str]
-    SHAPES: Collection[Tiles]
-    """Those among which the default is chosen."""
+    SHAPES: Mapping[Tiles, tuple[float, ...]]
+    """Those among which the default is chosen, with their `costs.Times`."""
     TUNABLE: Collection[Tiles]
     SPLITS: Collection[int]
 
@@ -67,9 +69,6 @@ class Skeleton(Protocol):
 
     def grid(self, product: Product, tiles: Tiles, resident: int) -> Grid:
         """Where so many clusters run at once."""
-
-    def cost(self, product: Product, tiles: Tiles, resident: int, processors: int) -> float:
-        """The estimated microseconds, likewise."""
 
     def boxes(self, tiles: Tiles) -> tuple[Box, Box]:
         """What TMA copies of each operand at once, in rows and bytes."""
@@ -93,7 +92,8 @@ def describe(product: Product, tiles: Tiles) -> Matmul:
     point = Tiling(Axis(0), Axis(0), 1)
     a, b = (replace(part_of(job).each.kernel, tiling=point, aligned=False) for job in (product.a, product.b))
     bias, method = product.bias.dtype if product.bias else None, methods.choose(product, product.a.arch)
-    return Matmul(a, b, method, product.out.dtype, bias, bool(product.grouping), replace(tiles, splits=1))
+    grouping = bool(product.grouping), gathers_itself(product, tiles)
+    return Matmul(a, b, method, product.out.dtype, bias, *grouping, replace(tiles, splits=1))
 
 
 def text_of(skeleton: Skeleton, matmul: Matmul) -> str:

@@ -8,8 +8,6 @@ from qgen.runtime.matmul.product import Product
 from qgen.runtime.matmul.tiles import Tiles
 
 HEADER, SPLITS = "matmul_swapped", (1, 2, 3, 4)
-Times = tuple[float, float, float]
-"""Microseconds on an H100: of a step, more for each block on the multiprocessor, and of a tile's ends."""
 
 
 def tiles_of(rows: int, columns: int, depth: int, stages: int) -> Tiles:
@@ -32,13 +30,6 @@ def grid(product: Product, tiles: Tiles, resident: int) -> Grid:
     """A cluster that shares out K has one tile."""
     down, across = row_blocks(product, tiles), -(-product.n // tiles.columns)
     return Grid(down, across, down * across if tiles.splits > 1 else min(down * across, resident))
-
-
-def cost(product: Product, tiles: Tiles, times: Times, resident: int, processors: int) -> float:
-    (down, across, *_), (step, shared_step, ends) = grid(product, tiles, resident), times
-    rounds, steps = -(-down * across // resident), -(-product.k // (tiles.depth * tiles.splits))
-    blocks = max(rounds, -(-down * across * tiles.splits // processors))
-    return rounds * (steps * step + ends) + blocks * steps * shared_step
 
 
 def chosen(matmul: Matmul, steps: str) -> str:

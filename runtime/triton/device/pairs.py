@@ -135,6 +135,7 @@ def add_choices(
     for first in range(0, choices, 8):
         for i in tl.static_range(8):
             row = token * choices + first + i
-            bits = tl.load(aligned_each + row * width + column, (column < width) & (first + i < choices), 0)
+            exists = (column < width) & (first + i < choices)
+            bits = tl.load(aligned_each + row * width + column, exists, 0, eviction_policy="evict_first")
             total += decode(bits.to(tl.int32), FORMAT, OUT)
     tl.store(aligned_out + token * width + column, result_bits(total, aligned_out, OUT), column < width)
