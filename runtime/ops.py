@@ -1,5 +1,6 @@
 """Quantize, dequantize and requantize."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -162,7 +163,7 @@ def _quantize_plan(
             out = assemble(key, names, allocate(), shape, scale_layout)
         operands += out._parts
         if given:
-            operands += [convert(value) for convert, value in zip(converters, given.values(), strict=True)]
+            operands += map(operator.call, converters, given.values())
         run(operands)
         return out
 

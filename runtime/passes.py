@@ -57,6 +57,8 @@ def _chain(job: Job, schedule: Schedule, launches: list[Run], make_keys: Keys) -
     *starts, total = itertools.accumulate((round_up(n, 4) for n in schedule.keys.values()), initial=0)
     fresh_keys = make_keys(total, schedule.keys_meet, job.device) if total else None
     folds = [fold for each in schedule.passes for fold in each.folds]
+    keyed = list(zip(schedule.keys, starts, strict=True))
+    steps = [(launch, each.folds) for launch, each in zip(launches, schedule.passes, strict=True)]
 
     def run(operands: list[Any]) -> None:
         operands += spare
@@ -67,11 +69,11 @@ def _chain(job: Job, schedule: Schedule, launches: list[Run], make_keys: Keys) -
             operands[fold.parts] = operands[fold.totals] = parts
         if fresh_keys:
             keys = fresh_keys()
-            for index, start in zip(schedule.keys, starts, strict=True):
+            for index, start in keyed:
                 operands[index] = keys[start:] if start else keys
-        for each, launch in zip(schedule.passes, launches, strict=True):
+        for launch, own_folds in steps:
             launch(operands)
-            for fold in each.folds:
+            for fold in own_folds:
                 totals = grid.reduce(
                     fold.reduce.statistic, operands[fold.parts], fold.patch, fold.reduce.level
                 )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from qgen.dsl.formats import Cast, FloatFormat, IntFormat, TableFormat
+from qgen.dsl.formats import Cast, FloatFormat, Format, IntFormat, TableFormat
 from qgen.dsl.levels import ELEMENT
 from qgen.dsl.program import Node, Program, Reduction
 
@@ -37,6 +37,30 @@ class Analysis:
     def quotients(self) -> set[int]:
         """Shared divisions where nothing can tell how tiny or huge a result is."""
         return self.shared_divisions & (self._blind(only_integers=False) | self._blind(only_integers=True))
+
+    @cached_property
+    def by_powers(self) -> set[int]:
+        """Quotients by a power of two, or else by zero, infinity or NaN."""
+        return {index for index in self.quotients if _is_power_of_two(self.nodes[self.nodes[index].args[1]])}
+
+    @cached_property
+    def scaled_codes(self) -> dict[int, tuple[float, float, list[int]]]:
+        """Exact shared divisions of a narrow code times shared factors, whose range those factors tell.
+
+        Each has the least and the largest magnitude of such a code, zero apart, and the factors in order.
+        """
+        found = {}
+        for index in self.shared_divisions - self.quotients:
+            node, factors = self.nodes[self.nodes[index].args[0]], list[int]()
+            while node.op == "mul" and sum(self.nodes[each].level == ELEMENT for each in node.args) == 1:
+                factor, inner = sorted(node.args, key=lambda each: self.nodes[each].level == ELEMENT)
+                node, factors = self.nodes[inner], [factor, *factors]
+            format = node.detail.format if isinstance(node.detail, Cast) else node.detail
+            if node.op in ("decode", "round") and isinstance(format, Format) and format.bits <= 8:
+                sizes = [size for code in range(1 << format.bits) if (size := abs(format.value(code))) > 0]
+                if sizes and max(sizes) < float("inf"):
+                    found[index] = float(min(sizes)), float(max(sizes)), factors
+        return found
 
     @cached_property
     def work(self) -> int:
@@ -135,6 +159,14 @@ def _is_narrow_cast(node: Node, only_integers: bool) -> bool:
     if isinstance(format, TableFormat):
         return bounded and all(abs(threshold) > NEAR for threshold in format.thresholds)
     return bounded and 2.0 ** (format.min_exponent - format.mantissa - 1) > NEAR
+
+
+def _is_power_of_two(node: Node) -> bool:
+    format = node.detail.format if isinstance(node.detail, Cast) else node.detail
+    without_mantissa = isinstance(format, FloatFormat) and format.mantissa == 0
+    return node.op in ("pow2", "pow2_floor", "pow2_ceil") or (
+        node.op in ("decode", "round") and without_mantissa
+    )
 
 
 def _is_moderate(node: Node) -> bool:

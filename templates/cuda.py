@@ -51,6 +51,7 @@ class CudaPrinter(Printer):
         "count": "tile.count()",
         "neg": "(-{0})",
         "not": "(!{0})",
+        "bounded_division": "divide_bounded({0}, {1}, {2}, {3})",
         "quotient": "quotient({0}, {1})",
         "quotient_or_zero": "quotient<Operand::not_nan>({0}, {1})",
         "product_or_zero": "product_or_zero({0}, {1})",

@@ -69,7 +69,8 @@ class Printer(ABC):
         statements: list[tuple[str, str]] = []
         texts: list[str] = []
         for index, node in enumerate(nodes):
-            text = self._expression(index, [self.operand(texts[a], nodes[a], node) for a in node.args])
+            args = [self.operand(texts[a], nodes[a], node) for a in node.args]
+            text = self._expression(index, args + self._bounds(index, texts))
             uses = len(self.analysis.users[index]) + self.program.results.count(index)
             stands_alone = node.name or uses > 1 or len(text) > LONGEST_INLINE or node.op == "reduce"
             if node.op in ("codes", "field"):
@@ -81,6 +82,13 @@ class Printer(ABC):
             texts.append(text)
         results = [self.result(texts[i], nodes[i], place) for place, i in enumerate(self.program.results)]
         return Function(loads, statements, results)
+
+    def _bounds(self, index: int, texts: list[str]) -> list[str]:
+        """The least and the largest of a division's numerators, where they are known and of use."""
+        if self._shortcut(index) != "bounded_division" or "bounded_division" not in self.spelling:
+            return []
+        *sizes, factors = self.analysis.scaled_codes[index]
+        return [" * ".join([self.constant(size), *(texts[factor] for factor in factors)]) for size in sizes]
 
     def _name(self, index: int) -> str:
         node = self.program.nodes[index]
@@ -98,7 +106,7 @@ class Printer(ABC):
         op, detail = node.op, node.detail
         bare = [_bare(text) for text in args]
         if shortcut := self.spelling.get(self._shortcut(index)):
-            return shortcut.format(*bare)
+            return shortcut.format(*bare, power=", BY_POWER=True" * (index in self.analysis.by_powers))
         if op in self.operators:
             return f"({args[0]} {self.operators[op]} {args[1]})"
         if isinstance(detail, float):
@@ -123,7 +131,7 @@ class Printer(ABC):
         if index in self.analysis.quotients:
             return "quotient_or_zero" if index in self.analysis.never_nan else "quotient"
         if index in self.analysis.shared_divisions:
-            return "shared_division"
+            return "bounded_division" if index in self.analysis.scaled_codes else "shared_division"
         return "product_or_zero" if index in self.analysis.products else ""
 
     def operand(self, text: str, operand: Node, user: Node) -> str:

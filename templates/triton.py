@@ -9,8 +9,8 @@ from qgen.templates.names import shortest
 from qgen.templates.printer import Printer
 
 HOMES = {
-    "arithmetic": "ceil divide divide_shared exponent floor maximum minimum negated number number_of_bits "
-    "pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even sigmoid trunc",
+    "arithmetic": "ceil divide divide_bounded divide_shared erf exponent floor maximum minimum negated number "
+    "number_of_bits pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even sigmoid trunc",
     "formats": "decode encode narrow round_to",
     "given": "given",
     "kernel": "load_part",
@@ -29,7 +29,7 @@ class TritonPrinter(Printer):
         "round_input": "round_to({0}, PLAN.dtype, PLAN)",
         "narrow": "narrow({0}, PLAN)",
         "count": "row_width(tile)",
-        **{name: f"tl.{name}({{0}})" for name in ("exp", "log", "erf", "rsqrt")},
+        **{name: f"tl.{name}({{0}})" for name in ("exp", "log", "rsqrt")},
         "neg": "negated({0})",
         "not": "(~{0})",
         "abs": "tl.abs({0})",
@@ -40,8 +40,9 @@ class TritonPrinter(Printer):
         "max": "maximum({all}, PLAN)",
         **{name: name + "({0})" for name in ("exponent", "pow2_floor", "pow2_ceil")},
         "shared_division": "divide_shared({0}, {1}, PLAN)",
-        "quotient": "quotient({0}, {1}, PLAN)",
-        "quotient_or_zero": "quotient({0}, {1}, PLAN, NOT_NAN=True)",
+        "bounded_division": "divide_bounded({0}, {1}, {2}, {3}, PLAN)",
+        "quotient": "quotient({0}, {1}, PLAN{power})",
+        "quotient_or_zero": "quotient({0}, {1}, PLAN, NOT_NAN=True{power})",
         "product_or_zero": "product_or_zero({0}, {1})",
         "function": "NAME({all}, PLAN)",
     }

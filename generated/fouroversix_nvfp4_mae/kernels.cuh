@@ -28,18 +28,19 @@ struct Arithmetic {
     const auto code_ = round<E2M1_, Operand::not_nan, Zeros::any_sign>(total_, -6.0f, 6.0f);
     const auto product_3_ = global_scale_ * shrink_;
     const auto product_4_ = one(1536.0f) * shrink_;
-    const auto error_ = (((code_ * scale_) * product_3_) / product_4_) - x;
+    const auto ratio_4_ = divide_bounded((code_ * scale_) * product_3_, product_4_, one(0.5f) * scale_ * product_3_, one(6.0f) * scale_ * product_3_);
+    const auto error_ = ratio_4_ - x;
     const auto sum_ = tile.template reduce<2, Sum>(abs(error_));
     const auto unrounded_scale_2_ = tile.template given<1>(product_ * one(1.5f));
     const auto bits_2_ = encode<E4M3FN_>(unrounded_scale_2_, -448.0f, 448.0f);
     const auto scale_2_ = decode<E4M3FN_>(bits_2_);
-    const auto ratio_4_ = one(1.0f) / (ratio_2_ * scale_2_);
-    const auto chosen_2_ = where(abs(ratio_4_) == one(infinity()), one(0.0f), ratio_4_);
+    const auto ratio_5_ = one(1.0f) / (ratio_2_ * scale_2_);
+    const auto chosen_2_ = where(abs(ratio_5_) == one(infinity()), one(0.0f), ratio_5_);
     const auto chosen_3_ = where(scale_2_ == one(0.0f), one(0.0f), chosen_2_);
     const auto total_2_ = product_or_zero(x, chosen_3_) + one(0.0f);
     const auto code_2_ = round<E2M1_, Operand::not_nan, Zeros::any_sign>(total_2_, -6.0f, 6.0f);
-    const auto ratio_5_ = ((code_2_ * scale_2_) * product_3_) / product_4_;
-    const auto error_2_ = ratio_5_ - x;
+    const auto ratio_6_ = divide_bounded((code_2_ * scale_2_) * product_3_, product_4_, one(0.5f) * scale_2_ * product_3_, one(6.0f) * scale_2_ * product_3_);
+    const auto error_2_ = ratio_6_ - x;
     const auto sum_2_ = tile.template reduce<3, Sum>(abs(error_2_));
     const auto test_ = sum_2_ < sum_;
     const auto chosen_4_ = where(test_, unrounded_scale_2_, unrounded_scale_);
@@ -57,7 +58,7 @@ struct Arithmetic {
     const auto shrink_ = where(one(1.2676506e+30f) < global_scale_, one(1.5258789e-05f), one(1.0f));
     const auto code_ = decode<E2M1_>(codes_);
     const auto scale_ = decode<E4M3FN_>(scale_bits_);
-    const auto ratio_ = ((code_ * scale_) * (global_scale_ * shrink_)) / (one(1536.0f) * shrink_);
+    const auto ratio_ = divide_bounded((code_ * scale_) * (global_scale_ * shrink_), one(1536.0f) * shrink_, one(0.5f) * scale_ * (global_scale_ * shrink_), one(6.0f) * scale_ * (global_scale_ * shrink_));
     return ratio_;
   }
 };

@@ -7,7 +7,7 @@ import triton.language as tl
 from qgen.dsl.formats import Cast, FloatFormat
 from qgen.runtime.triton.device.arithmetic import (
     divide,
-    divide_shared,
+    divide_bounded,
     number,
     number_of_bits,
     product_or_zero,
@@ -52,7 +52,7 @@ def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     code_ = round_to(total_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
     product_2_ = global_scale_ * shrink_
     product_3_ = number(1536.0) * shrink_
-    ratio_4_ = divide_shared((code_ * scale_) * product_2_, product_3_, PLAN)
+    ratio_4_ = divide_bounded((code_ * scale_) * product_2_, product_3_, number(0.5) * scale_ * product_2_, number(6.0) * scale_ * product_2_, PLAN)
     error_ = ratio_4_ - x
     sum_ = reduce(tl.abs(error_), tile, 2, "sum", PLAN)
     unrounded_scale_2_ = given(product_ * number(1.5), tile, 1, PLAN)
@@ -63,7 +63,7 @@ def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     chosen_4_ = tl.where(scale_2_ == number(0.0), number(0.0), chosen_3_)
     total_2_ = product_or_zero(x, chosen_4_) + number(0.0)
     code_2_ = round_to(total_2_, TO_E2M1_FACTS, PLAN, NOT_NAN=True, ANY_ZERO=True)
-    ratio_6_ = divide_shared((code_2_ * scale_2_) * product_2_, product_3_, PLAN)
+    ratio_6_ = divide_bounded((code_2_ * scale_2_) * product_2_, product_3_, number(0.5) * scale_2_ * product_2_, number(6.0) * scale_2_ * product_2_, PLAN)
     error_2_ = ratio_6_ - x
     sum_2_ = reduce(tl.abs(error_2_), tile, 3, "sum", PLAN)
     test_ = sum_2_ < sum_
@@ -82,5 +82,5 @@ def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = decode(codes_, E2M1_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
-    ratio_ = divide_shared((code_ * scale_) * (global_scale_ * shrink_), number(1536.0) * shrink_, PLAN)
+    ratio_ = divide_bounded((code_ * scale_) * (global_scale_ * shrink_), number(1536.0) * shrink_, number(0.5) * scale_ * (global_scale_ * shrink_), number(6.0) * scale_ * (global_scale_ * shrink_), PLAN)
     return ratio_

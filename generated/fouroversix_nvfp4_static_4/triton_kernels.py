@@ -7,7 +7,7 @@ import triton.language as tl
 from qgen.dsl.formats import Cast, FloatFormat
 from qgen.runtime.triton.device.arithmetic import (
     divide,
-    divide_shared,
+    divide_bounded,
     number,
     number_of_bits,
     product_or_zero,
@@ -59,5 +59,5 @@ def dequantize(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     shrink_ = tl.where(number(1.2676506e+30) < global_scale_, number(1.5258789e-05), number(1.0))
     code_ = decode(codes_, E2M1_FACTS, PLAN)
     scale_ = decode(scale_bits_, E4M3FN_FACTS, PLAN)
-    ratio_ = divide_shared((code_ * scale_) * (global_scale_ * shrink_), number(1792.0) * shrink_, PLAN)
+    ratio_ = divide_bounded((code_ * scale_) * (global_scale_ * shrink_), number(1792.0) * shrink_, number(0.5) * scale_ * (global_scale_ * shrink_), number(6.0) * scale_ * (global_scale_ * shrink_), PLAN)
     return ratio_

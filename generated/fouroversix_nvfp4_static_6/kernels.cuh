@@ -34,7 +34,7 @@ struct Arithmetic {
     const auto shrink_ = where(one(1.2676506e+30f) < global_scale_, one(1.5258789e-05f), one(1.0f));
     const auto code_ = decode<E2M1_>(codes_);
     const auto scale_ = decode<E4M3FN_>(scale_bits_);
-    const auto ratio_ = ((code_ * scale_) * (global_scale_ * shrink_)) / (one(2688.0f) * shrink_);
+    const auto ratio_ = divide_bounded((code_ * scale_) * (global_scale_ * shrink_), one(2688.0f) * shrink_, one(0.5f) * scale_ * (global_scale_ * shrink_), one(6.0f) * scale_ * (global_scale_ * shrink_));
     return ratio_;
   }
 };

@@ -29,7 +29,8 @@ def quantize(x: tl.tensor, tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     scale_bits_ = encode(unrounded_scale_, TO_UINT8_FACTS, PLAN)
     scale_ = decode(scale_bits_, UINT8_FACTS, PLAN)
     d_ = pow2(scale_ - number(128.0), PLAN)
-    codes_ = encode(quotient(x, d_, PLAN, NOT_NAN=True), TO_GGUF_FP4_FACTS, PLAN, NOT_NAN=True)
+    ratio_ = quotient(x, d_, PLAN, NOT_NAN=True, BY_POWER=True)
+    codes_ = encode(ratio_, TO_GGUF_FP4_FACTS, PLAN, NOT_NAN=True)
     return (codes_, scale_bits_)
 
 

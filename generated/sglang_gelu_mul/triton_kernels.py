@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from qgen.runtime.triton.device.arithmetic import number, number_of_bits
+from qgen.runtime.triton.device.arithmetic import erf, number, number_of_bits
 from qgen.runtime.triton.device.formats import narrow
 from qgen.runtime.triton.device.given import given
 
@@ -13,6 +13,6 @@ from qgen.runtime.triton.device.given import given
 def produce(tile: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     gate_ = given(number_of_bits(0x7FC00000), tile, 0, PLAN)
     up_ = given(number_of_bits(0x7FC00000), tile, 1, PLAN)
-    total_ = number(1.0) + tl.erf(gate_ * number(0.70710677))
+    total_ = number(1.0) + erf(gate_ * number(0.70710677), PLAN)
     rounded_ = narrow(((gate_ * number(0.5)) * total_) * up_, PLAN)
     return (rounded_,)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qgen
-from tests.support import DEVICE
+from tests.support import DEVICE, assert_same_bytes
 
 ML_DTYPES = {
     "e4m3fn": ml_dtypes.float8_e4m3fn,
@@ -136,6 +136,17 @@ def test_dequantizing_saturates_but_hides_nothing(dtype, backend):
     y = qgen.dequantize(qgen.quantize(x, SPEC["field_of(f32)"], backend=backend), dtype, backend=backend)
     top = torch.finfo(dtype).max
     assert same_values(y.float(), np.float32([top, -top, np.inf, -np.inf, np.nan, 1, 0, -0.0] * 2))
+
+
+@pytest.mark.parametrize("power", [-140, -62, -59, 0, 57, 60, 125])
+def test_scaled_codes_divide_as_ieee_does_at_any_size(power, kernels):
+    scheme = qgen.parse_spec("""
+        scheme thirds { dtype = e2m1; granularity = group(16); store scale: f32; decode = code * scale / 3 }
+    """)["thirds"]
+    q = qgen.empty(scheme, (4, 64), device=DEVICE)
+    q.codes.view(torch.uint8).random_(256), q.scale.uniform_(1, 2).mul_(2.0**power)
+    q.scale[0, 0] = 0
+    assert_same_bytes(qgen.dequantize(q, backend=kernels), qgen.dequantize(q, backend="torch"))
 
 
 @pytest.mark.gpu

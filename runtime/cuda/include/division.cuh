@@ -42,6 +42,14 @@ QG_FN auto operator/(const Many<float, U, W>& ns, const Many<float, Ud, Wd>& ds)
   return each([](float n, float d) { return __fdiv_rn(n, d); }, ns, ds);
 }
 
+// Likewise, where the magnitudes of the numerators are zero or lie between those of `least` and `most`.
+template <class Numerators, class Divisors, class Bounds>
+QG_FN auto divide_bounded(const Numerators& ns, const Divisors& ds, const Bounds& least, const Bounds& most) {
+  const auto both = each([](float a, float b) { return b == 0.0f ? 1.0f : fabsf(b) <= moderate ? fabsf(a) : 0.0f; }, least, most);
+  if (are_moderate(ds) & are_moderate(both)) return corrected(ns, ds);
+  return each([](float n, float d) { return __fdiv_rn(n, d); }, ns, ds);
+}
+
 // A quotient that only a narrow cast will see. It is IEEE's wherever its magnitude is within 2^-40..2^40;
 // outside, it keeps its sign and its side. With Operand::not_nan, zero takes the place of NaN.
 template <Operand Want = Operand::any, class Numerators, class Divisors>

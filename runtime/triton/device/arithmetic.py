@@ -187,6 +187,19 @@ def sigmoid(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def erf(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """As the CUDA kernels have it, at a third of the library's cost."""
+    if PLAN.ptx:
+        size = minimum(tl.abs(v), number(4.0), PLAN)
+        p = tl.fma(tl.fma(size, 1.00218924e-4, -4.61560121e-4), size, -2.30226689e-3)
+        p = tl.fma(tl.fma(p, size, 0.0294525456), size, -0.14896369)
+        p = tl.fma(tl.fma(p, size, -0.918328643), size, -1.62791371)
+        return with_sign_of(1.0 - by_instruction(p * size, "ex2.approx.ftz.f32 $0, $1;"), v)
+    else:
+        return tl.erf(v)
+
+
+@triton.jit
 def divide(n: tl.tensor, d: tl.tensor) -> tl.tensor:
     n, d = tl.broadcast(n, d)
     return tl.div_rn(n, d)
@@ -228,7 +241,38 @@ def divide_shared(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def quotient(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr, NOT_NAN: tl.constexpr = False) -> tl.tensor:
+def divide_bounded(
+    n: tl.tensor, d: tl.tensor, least: tl.tensor, most: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    """Likewise, where the magnitudes of `n` are zero or lie between those of `least` and `most`."""
+    n = tl.broadcast(n, d)[0]
+    if PLAN.ptx:
+        plain = (most == 0) | ((tl.abs(least) >= 2.0**-60) & (tl.abs(most) <= 2.0**60))
+        if tl.min((plain & (d >= 2.0**-60) & (d <= 2.0**60)).to(tl.int32)) != 0:
+            q = corrected(n, d, PLAN)
+        else:
+            q = divide(n, d)
+        return q
+    else:
+        return divide(n, d)
+
+
+@triton.jit
+def divide_moderate(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr, BY_POWER: tl.constexpr) -> tl.tensor:
+    if BY_POWER:
+        return n * from_bits(0x7F000000 - bits_of(d))
+    else:
+        return corrected(n, d, PLAN)
+
+
+@triton.jit
+def quotient(
+    n: tl.tensor,
+    d: tl.tensor,
+    PLAN: tl.constexpr,
+    NOT_NAN: tl.constexpr = False,
+    BY_POWER: tl.constexpr = False,
+) -> tl.tensor:
     """n / d for a narrow cast to see: exact within 2^-40..2^40, and on the right side outside.
 
     A power of two moves the divisor near one, and takes its sign, zero, infinity and NaN to the numerator.
@@ -242,9 +286,9 @@ def quotient(n: tl.tensor, d: tl.tensor, PLAN: tl.constexpr, NOT_NAN: tl.constex
         near_one = tl.where((size > 0) & (size < infinity()), size * power, 1.0)
         if PLAN.ptx and NOT_NAN:  # one instruction takes the magnitude, bounds it, and turns NaN into zero
             bounded = by_instruction(scaled, "{ .reg .f32 a; abs.f32 a, $1; mul.sat.f32 $0, a, 0f2B000000; }")
-            q = with_sign_of(corrected(bounded, near_one * 4.547473508864641e-13, PLAN), scaled)  # 2^-41
+            q = with_sign_of(divide_moderate(bounded, near_one * 2.0**-41, PLAN, BY_POWER), scaled)
         else:
-            q = corrected(limited(scaled, 1.2089258196146292e24, PLAN), near_one, PLAN)
+            q = divide_moderate(limited(scaled, 1.2089258196146292e24, PLAN), near_one, PLAN, BY_POWER)
     if NOT_NAN and not PLAN.ptx:
         q = tl.where(q == q, q, 0.0)
     return q
