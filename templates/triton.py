@@ -9,8 +9,9 @@ from qgen.templates.names import shortest
 from qgen.templates.printer import Printer
 
 HOMES = {
-    "arithmetic": "ceil divide divide_bounded divide_shared erf exponent floor maximum minimum negated number "
-    "number_of_bits pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even sigmoid trunc",
+    "arithmetic": "ceil divide divide_bounded divide_shared erf exponent floor maximum minimum negated "
+    "number number_of_bits pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even "
+    "sigmoid trunc",
     "formats": "decode encode narrow round_to",
     "given": "given",
     "kernel": "load_part",

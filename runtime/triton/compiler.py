@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 
 from qgen.runtime.devices import capability
 from qgen.runtime.kernel import Cells, Computed, Emit, Kernel, Storage, Values
+from qgen.runtime.triton import shapes
 from qgen.runtime.triton.binaries import binary, target_of
 from qgen.runtime.triton.device.kernel import move_tile, move_tile_of_either
 from qgen.runtime.triton.plan import plan
@@ -42,6 +43,11 @@ def options(threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
     return exact | ({"enable_reflect_ftz": False, "launch_pdl": dependent_launch} if capability(arch) else {})
 
 
+def options_for(kernel: Kernel, threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
+    most = shapes.registers(kernel, threads) if capability(arch) else None
+    return options(threads, arch, dependent_launch) | ({"maxnreg": most} if most else {})
+
+
 @functools.cache
 def compiled(
     kernels: tuple[Kernel, ...],
@@ -61,7 +67,7 @@ def compiled(
         if n > 1
     }
     source = ASTSource(skeleton(kernels), signature, fixed, multiples)
-    return binary(source, arch, options(threads, arch, dependent_launch), kernels[0].name)
+    return binary(source, arch, options_for(kernels[0], threads, arch, dependent_launch), kernels[0].name)
 
 
 def signature_of(kernel: Kernel) -> tuple[Any, ...]:

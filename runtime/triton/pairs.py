@@ -16,7 +16,7 @@ from qgen.runtime.triton.facts import format_facts
 from qgen.runtime.triton.matmul_plan import result_facts
 from qgen.runtime.triton.small import Small, pointer
 
-FEW_PAIRS, RANKED_PAIRS, MOST_SHARES, SUMMED_COLUMNS = 1024, 128, 128, 1024
+FEW_PAIRS, SORTED_PAIRS, MOST_SHARES, SUMMED_COLUMNS = 1024, 1024, 64, 1024
 
 
 @functools.cache
@@ -24,10 +24,10 @@ def sorting(sort: Sort) -> tuple[Small, Small, Small]:
     """The kernel for few pairs, and the two for more."""
     ids, mapping = (f"*i{8 * (size or sort.id_size)}" for size in (sort.id_size, sort.map_size))
     results, sizes, mapped = (*["*i32"] * 3, "*fp32"), ("i32",) * 4, ("MAPPED", sort.map_size > 0)
-    shared = mapped, ("BLOCK", RANKED_PAIRS), ("GROUPS", _groups(sort))
+    shared = mapped, ("BLOCK", SORTED_PAIRS), ("GROUPS", _groups(sort))
     return (
         Small(kernels.sort_few, (ids, "*fp32", mapping, results, sizes), (mapped, ("BLOCK", FEW_PAIRS))),
-        Small(kernels.count_shares, (ids, mapping, "*i32", sizes, "i32"), shared, 128),
+        Small(kernels.count_shares, (ids, mapping, "*i32", sizes, "i32"), shared),
         Small(kernels.sort_shares, (ids, "*fp32", mapping, "*i32", results, sizes, "i32"), shared),
     )
 
@@ -43,7 +43,7 @@ def sort(
     """All the kernels are loaded, so that a new number of tokens causes no compile."""
     mapped, share = (
         ids if expert_map is None else expert_map,
-        round_up(-(-len(ids) // MOST_SHARES), RANKED_PAIRS),
+        round_up(-(-len(ids) // MOST_SHARES), SORTED_PAIRS),
     )
     programs = kind.experts + 1 if len(ids) <= FEW_PAIRS else -(-len(ids) // share)
     few, count, many = (small.launcher(programs, ids.device) for small in sorting(kind))

@@ -1,7 +1,7 @@
 """Launch shapes of the Triton kernels, as measured on an H100."""
 
 from qgen.runtime.job import Job, Plain, Produced
-from qgen.runtime.kernel import Kernel, Values
+from qgen.runtime.kernel import Computed, Kernel, Values
 from qgen.runtime.schedule import by_column
 from qgen.runtime.tiling import Style, Tiling
 
@@ -54,5 +54,16 @@ def run(kernel: Kernel) -> int:
 
 def threads(job: Job, tiling: Tiling, gathers: bool) -> int:
     slots, _, each = _shape(job, gathers)
-    light = job.work <= LIGHT and not isinstance(job.source, Produced)
+    light = (job.work <= LIGHT or tiling.slots >= MAX_THREADS * each) and not isinstance(job.source, Produced)
     return min(MAX_THREADS, tiling.slots // (HELD if tiling.slots > slots and light else each))
+
+
+def registers(kernel: Kernel, threads: int) -> int | None:
+    """A bound, where the compiler would take so many that too few blocks fit a multiprocessor."""
+    held = kernel.tiling.slots // threads
+    wanted = kernel.source.written is None if isinstance(kernel.source, Computed) else held == HELD
+    return (
+        2 * held
+        if wanted and 32 <= held <= HELD and not kernel.gathers and kernel.dtype.itemsize == 2
+        else None
+    )

@@ -45,7 +45,9 @@ def text(job: Job, planned: Schedule) -> str:
         kernel, overlap = each.kernel, capability(arch) >= 90
         generated = compiler.constants((kernel,), arch, overlap)
         functions = ", ".join(getattr(generated[end], "__name__", "None") for end in ("SOURCE", "QUANTIZE"))
-        options = compiler.options(shapes.threads(job, kernel.tiling, kernel.gathers), arch, overlap)
+        options = compiler.options_for(
+            kernel, shapes.threads(job, kernel.tiling, kernel.gathers), arch, overlap
+        )
         parts.append(
             f"PLAN_{number} = {_literal(plan(kernel, arch, overlap))}\n\n\n"
             f"def launch_{number}(operands, strides, matrices, rows, columns):\n"

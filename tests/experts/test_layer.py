@@ -128,8 +128,18 @@ def test_no_tokens(backend):  # noqa: F811
     )
 
 
-@pytest.mark.parametrize(("tokens", "mapped"), [(341, True), (342, True), (5500, False)])
-def test_the_sort_is_stable(tokens, mapped, backend):  # noqa: F811
+@pytest.mark.parametrize(
+    ("tokens", "mapped", "shares"),
+    [
+        (341, True, 64),
+        (342, True, 64),
+        (342, False, 1),
+        pytest.param(30000, False, 64, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_sort_is_stable(tokens, mapped, shares, backend, monkeypatch):  # noqa: F811
+    if backend == "triton":
+        monkeypatch.setattr("qgen.runtime.triton.pairs.MOST_SHARES", shares)
     ids, factors = torch.randint(-2, 9, (tokens, 3), device=DEVICE), torch.rand(tokens, 3, device=DEVICE)
     places = [4, -1, 0, 7, 1, 2]
     own = [(places[i] if 0 <= i < 6 else -1) if mapped else i for i in ids.flatten().tolist()]

@@ -16,7 +16,8 @@ struct DirectMatmul {
   using Total = typename Totals<Promotes, Sum>::Number;
   static constexpr u32 depth = 128, wave_rows = 64 * Groups, rows = wave_rows * Waves, columns = Product::width, held = columns / 2;
   static constexpr u32 warps = 4 * Groups, a_bytes = rows * depth, b_bytes = columns * depth, staged_bytes = 16 * 128;
-  using StepScales = qg::StepScales<A, B, rows, columns>;
+  static constexpr u32 scalers = Gathers ? 2 : 3;  // of the last four warps
+  using StepScales = qg::StepScales<A, B, rows, columns, scalers>;
   using Ring = qg::Ring<Stages, a_bytes + b_bytes, warps * staged_bytes, StepScales::bytes>;
   using Walk = qg::Walk<rows, columns, depth, 2, Grouped>;
 
@@ -40,22 +41,25 @@ struct DirectMatmul {
     }
   }
 
-  // A whole warp runs this instead, four rows at a time.
-  QG_FN void gather(Ring ring, const Walk& walk) const {
+  // Two whole warps run this instead. They take turns at 32 rows, and copy four at a time.
+  QG_FN void gather(Ring ring, const Walk& walk, u32 turn) const {
     const u32 lane = threadIdx.x % 32;
     QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
       const Work work = walk.at(number);
-      u32 sources[rows / 32];
-      QG_UNROLL for (u32 i = 0; i < rows / 32; ++i) sources[i] = result.sources[work.nearest_row(32 * i + lane)];
+      u32 offsets[rows / 64];
+      QG_UNROLL for (u32 i = 0; i < rows / 64; ++i) offsets[i] = result.sources[work.nearest_row(64 * i + 32 * turn + lane)] * sizes.a_pitch;
       QG_ROLLED for (u32 k = 0; k < sizes.k; k += depth, ring.advance()) {
         ring.empty().wait(ring.parity ^ 1);
-        if (hopper::is_elected()) ring.full().arrive_expecting(b_bytes), walk.copy_weights(b_map, k, work, ring.data() + a_bytes, ring.full());
-        const bool exists = k + lane % 8 * 16 < sizes.k;
-        u8* first = a.operands[0].pointer + (exists ? k + lane % 8 * 16 : 0);
-        QG_UNROLL for (u32 top = 0; top < rows; top += 4) {
-          if (top % 32 == 0 && top >= work.height) break;
-          const u32 row = top % 8 + lane / 8, to = ring.data() + row * depth + (lane % 8 ^ row) * 16 + top / 8 * 8 * depth;
-          hopper::copy_vector(hw::advance(first, __shfl_sync(~0u, sources[top / 32], top % 32 + lane / 8), sizes.a_pitch), to, exists);
+        if (turn && hopper::is_elected()) ring.full().arrive_expecting(b_bytes), walk.copy_weights(b_map, k, work, ring.data() + a_bytes, ring.full());
+        const u32 byte = ::min(k + lane % 8 * 16, sizes.k - 16);
+        QG_UNROLL for (u32 slab = 0; slab < rows / 64; ++slab) {
+          if (64 * slab + 32 * turn >= work.height) break;
+          u32 from[8];
+          QG_UNROLL for (u32 i = 0; i < 8; ++i) from[i] = __shfl_sync(~0u, offsets[slab], 4 * i + lane / 8) + byte;
+          QG_UNROLL for (u32 i = 0; i < 8; ++i) {
+            const u32 row = i % 2 * 4 + lane / 8, to = ring.data() + (32 * turn + row) * depth + (lane % 8 ^ row) * 16;
+            hopper::copy_vector(a.operands[0].pointer + from[i], to + (64 * slab + i / 2 * 8) * depth, k + lane % 8 * 16 < sizes.k);
+          }
         }
         ring.full().arrive_after_vectors();
       }
@@ -175,14 +179,14 @@ struct DirectMatmul {
     const Ring ring;
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 32) hopper::prefetch(a_map), hopper::prefetch(b_map);
-    ring.initialize(2 * warps, 32 * Gathers);  // each multiplying warp of both blocks empties a stage
+    ring.initialize(StepScales::warps + 64 * Gathers, 2 * warps);  // each multiplying warp of both blocks empties a stage
     hopper::sync_cluster();
     hw::follow_stream();
     if (warp >= warps) {
       hopper::give_up_registers<Groups == 2 ? 40 : 32>();
       const Walk walk(sizes, result);
-      if (warp < warps + 3) StepScales::stage(ring, walk, a, b);
-      else if (Gathers) gather(ring, walk);
+      if (warp < warps + scalers) StepScales::stage(ring, walk, a, b);
+      else if (Gathers) gather(ring, walk, warp % 2);
       else if (hopper::is_elected()) load(ring, walk);
       __syncwarp();
       hopper::sync_cluster();  // the other block still arrives at this one's barriers

@@ -13,7 +13,7 @@ QG_FN u32 among(u32 i, u64 a, u64 b, u64 c, u64 d) { return u16((i < 8 ? i < 4 ?
 template <class B, class Codes, class Product, class Format, int Groups, int Depth, int Stages>
 struct LookupSteps {
   using A = NoScales;
-  static constexpr u32 rows = Product::width, columns = 64 * Groups, depth = Depth, a_bits = 16, b_bits = 4;
+  static constexpr u32 rows = Product::width, columns = 64 * Groups, depth = Depth, a_bits = 16, b_bits = 4, scalers = 3;
   static constexpr bool is_crowded = Groups == 4 && rows == 128;
   static constexpr u32 slice = is_crowded ? 32 : Groups == 1 ? Depth : Groups == 3 ? 128 : 64, slices = Depth / slice;  // along K, multiplied at once
   static constexpr u32 group = smaller(Codes::group, Depth), per_slice = larger(1, slice / group), per_stage = Depth / group;
@@ -37,7 +37,7 @@ struct LookupSteps {
   template <class Walk>
   QG_FN void stage(const Ring& ring, const Walk& walk) const {
     constexpr u32 batch = larger(1, smaller(4, 1024 / (columns * per_stage)));
-    constexpr u32 apart = scalers / batch / per_stage, count = (columns + apart - 1) / apart;
+    constexpr u32 apart = 32 * scalers / batch / per_stage, count = (columns + apart - 1) / apart;
     struct Fetched { u32 entries[count]; };
     const auto fetch = [&](const Work& work, u32 k, u32 slot) {
       Fetched fetched;
@@ -46,7 +46,7 @@ struct LookupSteps {
         fetched.entries[i] = Format::cast_pair(Codes::scale(b.of(work.matrix), row, column), -Codes::offset(b.of(work.matrix), row, column));
       }
       // Fine scales allow no batch, so each step would wait for memory.
-      QG_UNROLL for (u32 row = 0; row < columns * (per_stage > 2); row += scalers) {
+      QG_UNROLL for (u32 row = 0; row < columns * (per_stage > 2); row += 32 * scalers) {
         const u32 own = row + threadIdx.x % 128;
         if (own < columns) b.of(work.matrix).template prefetch<Codes::spanning>(work.first_column + own, k + 3 * batch * Depth + slot % per_stage * group);
       }

@@ -8,6 +8,7 @@ struct NarrowSteps {
   using Sum = typename Product::Sum;
   static constexpr u32 rows = Product::width, columns = 64 * Groups, depth = 128, a_bits = 8, b_bits = 8;
   using StepScales = qg::StepScales<A, B, rows, columns>;
+  static constexpr u32 scalers = StepScales::warps;
   using Ring = qg::Ring<Stages, (rows + columns) * depth, 0, StepScales::bytes>;
 
   A a;

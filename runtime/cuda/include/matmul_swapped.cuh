@@ -101,21 +101,6 @@ struct SwappedMatmul {
   QG_FN void consume(Ring ring, const Walk& walk) const {
     const u32 turns = u32(0x1111'9249'5555'ffff >> 16 * (sizes.splits.value - 1)) << walk.split();
     walk.template clear_the_rest<warps>();
-    constexpr bool looks_ahead = false;
-    if constexpr (looks_ahead) {
-      if (!walk.count) return;
-      Work work = walk.at(0);
-      Edges edges = edges_of(work);
-      QG_ROLLED for (u32 number = 1; number <= walk.count; ++number) {
-        const Work next = walk.at(::min(number, walk.count - 1));
-        float sums[rows / 2] = {};
-        Steps::multiply(sums, ring, walk.steps);
-        const Edges later = edges_of(next);
-        finish(sums, edges, work, turns);
-        work = next, edges = later;
-      }
-      return;
-    }
     QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {
       const Work work = walk.at(number);
       Edges edges;
@@ -131,11 +116,11 @@ struct SwappedMatmul {
     constexpr bool is_crowded = columns == 256 && rows == 128;  // it starts with 96 registers a thread
     const Ring ring;
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (threadIdx.x == multipliers + scalers) {
+    if (threadIdx.x == multipliers + 96) {
       hopper::prefetch(a_map), hopper::prefetch(b_map);
       if constexpr (!Grouped) prefetch(Walk(sizes, result));
     }
-    ring.initialize(warps);
+    ring.initialize(Steps::scalers, warps);
     Steps::prepare();
     __syncthreads();
     hw::follow_stream();

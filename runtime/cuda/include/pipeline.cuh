@@ -35,7 +35,14 @@ struct Walk {
   QG_FN const Block& totals() const { return result.blocks[sizes.tiles_down]; }
 
   QG_FN Walk(const ProductSizes& sizes, const Result& result) : sizes(sizes), result(result) {
-    down = Grouped ? __shfl_sync(~0u, totals().group, 0) : sizes.tiles_down;
+    down = sizes.tiles_down;
+    if constexpr (Grouped) {
+      // Meanwhile the other lanes bring the start of each list into the L1 cache. With a short K, a miss outlasts a tile.
+      const u32 word = 8 * ::min(threadIdx.x - threadIdx.x / 32 - 1, 127u), row = ::min(word, sizes.m - 1);
+      u32 found = reinterpret_cast<const u32*>(result.blocks)[threadIdx.x % 32 ? ::min(word, 3 * down) : 3 * down];
+      if (threadIdx.x % 32) found ^= result.target<true>(row) ^ bits_of(result.factor<true>(row));
+      down = __shfl_sync(~0u, found, 0);
+    }
     count = sizes.clusters.quotient(down * sizes.tiles_across + sizes.halved + sizes.clusters.value - 1 - cluster());
     const u32 all_steps = (sizes.k + Depth - 1) / Depth, first = sizes.splits.quotient(all_steps * split());
     start = first * Depth, steps = sizes.splits.quotient(all_steps * (split() + 1)) - first;
@@ -49,9 +56,9 @@ struct Walk {
     const u32 top = sizes.band_tiles.quotient(tile) * sizes.band, within = tile - top * sizes.tiles_across;
     // Each column starts at another row, or a cluster could meet only the tall ones among a group's blocks.
     const u32 tall = ::min(down - top, sizes.band);
-    u32 across = within, row = top;
-    if (tall == 8) across = within / 8, row += (within + Grouped * across) % 8;
-    else if (tall > 1) across = within / tall, row += (within + Grouped * across) % tall;
+    u32 across = within, row = top;  // up to 8, a power of two needs no division
+    if (tall & (tall - 1)) across = within / tall, row += (within + Grouped * across) % tall;
+    else across >>= tall / 2 - tall / 8, row += (within + Grouped * across) & (tall - 1);
     const u32 first_column = (across * Beside + blockIdx.x % Beside) * Columns;
     if constexpr (Grouped) {
       const Block block = result.blocks[row];
@@ -93,17 +100,15 @@ struct Ring {
   QG_FN hopper::Barrier empty() const { return {full().address + 8}; }
   QG_FN void advance() { if (++stage == Stages) stage = 0, parity ^= 1; }
 
-  // One thread fills a stage through TMA, and three warps add its scales.
-  QG_FN void initialize(u32 emptiers, u32 gatherers = 0) const {
+  // One thread fills a stage through TMA, and so many `others` arrive when they have added to it.
+  QG_FN void initialize(u32 others, u32 emptiers) const {
     const Ring own{start, threadIdx.x};
-    if (threadIdx.x < Stages) own.full().initialize((ScaleBytes ? 4 : 1) + gatherers), own.empty().initialize(emptiers);
+    if (threadIdx.x < Stages) own.full().initialize(1 + others), own.empty().initialize(emptiers);
   }
 };
 
-constexpr u32 scalers = 96;
-
-// The first three warps of the last warpgroup run this. To wait for memory less often, they fetch the scales of
-// `Batch` steps at once, which need not be of one tile. A thread serves one step, as one of `scalers / Batch`.
+// The first warps of the last warpgroup run this. To wait for memory less often, they fetch the scales of
+// `Batch` steps at once, which need not be of one tile. A thread serves one step, in its `slot` among those that do.
 template <u32 Batch, class Ring, class Walk, class Fetch, class Put>
 QG_FN void stage_scales(Ring ring, const Walk& walk, Fetch fetch, Put put) {
   const u32 total = walk.count * walk.steps, own = threadIdx.x % Batch, slot = threadIdx.x % 128 / Batch;
@@ -120,11 +125,11 @@ QG_FN void stage_scales(Ring ring, const Walk& walk, Fetch fetch, Put put) {
 }
 
 // The scales of one step of 8-bit codes: that of each of a's rows, times that of each chunk of b's.
-template <class A, class B, u32 Rows, u32 Columns>
+template <class A, class B, u32 Rows, u32 Columns, u32 Warps = 3>
 struct StepScales {
   static constexpr u32 chunk = B::by_step && Columns == 192 ? 64 : Columns, chunks = Columns / chunk;
-  static constexpr u32 bytes = A::by_step || B::by_step ? 4 * Rows * chunks : 0;
-  static constexpr u32 batch = Rows * chunks > 128 ? 4 : 8, apart = scalers / batch, count = (Rows + apart - 1) / apart;
+  static constexpr u32 bytes = A::by_step || B::by_step ? 4 * Rows * chunks : 0, warps = bytes ? Warps : 0;
+  static constexpr u32 batch = Rows * chunks > 128 || Warps < 3 ? 4 : 8, apart = 32 * Warps / batch, count = (Rows + apart - 1) / apart;
 
   alignas(16) float products[chunks][Rows];
 

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from qgen.runtime.cuda import backend, driver, source
 from qgen.runtime.cuda.matmul import costs, direct, lookup, narrow
-from qgen.runtime.cuda.matmul.rows import pitch_of, pitches, width
+from qgen.runtime.cuda.matmul.rows import gathers_itself, pitch_of, pitches, width
 from qgen.runtime.cuda.matmul.skeleton import Matmul, Skeleton, describe, part_of, text_of
 from qgen.runtime.devices import arch_of
 from qgen.runtime.job import Plain, Quantized
 from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.product import Matrix, Product
 from qgen.runtime.matmul.tiles import Tiles
-from qgen.runtime.tiling import divisor
+from qgen.runtime.tiling import ceil_log2, divisor
 
 ARCH, TALLEST_BAND = "sm90", 8
 
@@ -130,7 +130,9 @@ def _order(product: Product, tiles: Tiles) -> tuple[int, bool]:
     """The rows of tiles in a band, and whether b is read about once."""
     if product.grouping:
         blocks = -(-product.group_rows // tiles.rows)
-        return min(max(2, blocks), TALLEST_BAND), blocks == 1 and tiles.swapped
+        if blocks == 1 and (tiles.swapped or gathers_itself(product, tiles)):
+            return 1, True
+        return min(max(2, 1 << ceil_log2(blocks)), TALLEST_BAND), False
     return TALLEST_BAND, product.rows <= tiles.rows
 
 

@@ -32,7 +32,7 @@ SHAPES = {
     _tiles(128, 128, 128, 4): (0.06, 0.68, 0.11, 2.16, 2.81),
     _tiles(128, 256, 128, 3): (0.0, 1.44, 0.04, 3.26, 3.54),
 }
-TUNABLE = (*SHAPES, _tiles(16, 192, 256, 5), _tiles(16, 64, 128, 6))
+TUNABLE = (*SHAPES, _tiles(16, 192, 256, 5))
 
 
 def refusal(product: Product) -> str | None:

@@ -5,7 +5,7 @@ from qgen.runtime.matmul.product import Product
 from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.shapes import round_up
 
-MOST_GATHERING_COLUMNS = 2048
+MOST_GATHERING_COLUMNS = 512
 """Wider products read each row so often that a sorted copy pays."""
 
 
@@ -34,4 +34,5 @@ def pitch_of(job: Job) -> int | None:
 def gathers_itself(product: Product, tiles: Tiles) -> bool:
     """Whether the kernel fetches a's rows from where they lie. Otherwise it is given them in order."""
     wanted = product.grouping and product.grouping.gathers and product.n <= MOST_GATHERING_COLUMNS
-    return bool(wanted) and not tiles.swapped and (pitch_of(product.a) or 1 << 32) < 1 << 32
+    pitch = pitch_of(product.a)
+    return bool(wanted and not tiles.swapped and pitch and pitch * product.rows < 1 << 32)

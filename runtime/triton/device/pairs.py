@@ -94,25 +94,24 @@ def sort_shares(
     GROUPS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Then it knows where its pairs of each group start, and ranks a block's by comparing all with all."""
+    """Then it knows where its pairs of each group start, and sorts them a block at a time."""
     follow_stream(OVERLAPS)
     program, group, lane = tl.program_id(0), tl.arange(0, GROUPS), tl.arange(0, BLOCK)
-    counts, places = tl.zeros((GROUPS,), tl.int32), tl.zeros((GROUPS,), tl.int32)
-    for first in range(0, tl.num_programs(0), 16):
-        other = first + tl.arange(0, 16)[:, None]
+    everyone, earlier = tl.zeros((8, GROUPS), tl.int32), tl.zeros((8, GROUPS), tl.int32)
+    for first in range(0, tl.num_programs(0), 8):
+        other = first + tl.arange(0, 8)[:, None]
         theirs = tl.load(aligned_table + other * GROUPS + group[None, :], other < tl.num_programs(0), 0)
-        counts, places = counts + tl.sum(theirs, 0), places + tl.sum(tl.where(other < program, theirs, 0), 0)
+        everyone, earlier = everyone + theirs, earlier + tl.where(other < program, theirs, 0)
+    counts = tl.sum(everyone, 0)
     tl.store(results[0] + group, counts, (group < sizes[1]) & (program == 0))
-    places += tl.cumsum(counts, 0) - counts
+    places = tl.cumsum(counts, 0) - counts + tl.sum(earlier, 0)
     for start in range(program * share, (program + 1) * share, BLOCK):
-        pair = start + lane
-        weight, found = (
-            tl.load(weights + pair, pair < sizes[0]),
-            groups_of(ids, pair, sizes, expert_map, MAPPED),
-        )
-        rank = tl.sum(((found[:, None] == found[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
-        place_pairs(pair, tl.gather(places, found, 0) + rank, pair < sizes[0], weight, results, sizes)
-        places += tl.histogram(found, GROUPS)
+        found = groups_of(ids, start + lane, sizes, expert_map, MAPPED)
+        keys, counts = tl.sort(found * BLOCK + lane), tl.histogram(found, GROUPS)
+        pair = start + keys % BLOCK
+        place = tl.gather(places - (tl.cumsum(counts, 0) - counts), keys // BLOCK, 0) + lane
+        place_pairs(pair, place, pair < sizes[0], tl.load(weights + pair, pair < sizes[0]), results, sizes)
+        places += counts
 
 
 @triton.jit
