@@ -16,7 +16,7 @@ from qgen.runtime.triton.facts import format_facts
 from qgen.runtime.triton.matmul_plan import result_facts
 from qgen.runtime.triton.small import Small, pointer
 
-FEW_PAIRS, SORTED_PAIRS, MOST_SHARES, SUMMED_COLUMNS = 1024, 1024, 64, 1024
+FEW_PAIRS, SORTED_PAIRS, MOST_SHARES, SUMMED_COLUMNS = 1024, 256, 128, 1024
 
 
 @functools.cache

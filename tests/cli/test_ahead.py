@@ -98,7 +98,7 @@ def test_real_calls_of_any_size_find_every_cuda_kernel(command, serving, monkeyp
 @pytest.mark.gpu
 def test_built_kernels_run_in_a_process_that_may_not_compile(command):
     ops = "--ops", "quantize,matmul,moe", "--activations", "fp8_group128", "--width", "256"
-    command("build", "fp8_block128", "--arch", arch_of(DEVICE), *ops, "--experts", "8,256", "--jobs", "4")
+    command("build", "fp8_block128", "--arch", arch_of(DEVICE), *ops, "--experts", "8,256")
     code = """
         import torch, qgen
 

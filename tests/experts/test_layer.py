@@ -131,10 +131,10 @@ def test_no_tokens(backend):  # noqa: F811
 @pytest.mark.parametrize(
     ("tokens", "mapped", "shares"),
     [
-        (341, True, 64),
-        (342, True, 64),
-        (342, False, 1),
-        pytest.param(30000, False, 64, marks=pytest.mark.gpu),
+        (341, True, 128),
+        (342, True, 128),
+        (342, False, 2),
+        pytest.param(30000, False, 128, marks=pytest.mark.gpu),
     ],
 )
 def test_the_sort_is_stable(tokens, mapped, shares, backend, monkeypatch):  # noqa: F811

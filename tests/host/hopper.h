@@ -89,7 +89,6 @@ inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline u8* shared_memory() { return blocks[rank()].memory; }
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
 inline Unit<16> load_from(u32 block, const void* pointer) { return *reinterpret_cast<Unit<16>*>(&blocks[block].memory[shared_address(pointer)]); }
-inline u32 load_and_keep(const u32* place) { return *place; }
 inline u32 twice(u32 pair, bool high) { return (pair >> 16 * high & 0xffff) * 0x10001; }
 template <int Count> void give_up_registers() {}
 template <int Count> void take_registers() {}

@@ -87,11 +87,15 @@ def check(a, b, layout, tiles, m, n, k):
 
 @pytest.mark.parametrize(("a", "b", "layout"), PAIRS, ids=str)
 def test_pairs(a, b, layout):
-    kernels = [lookup] if isinstance(a, torch.dtype) else [direct, narrow]
-    for kernel in kernels:
+    for kernel in [lookup] if isinstance(a, torch.dtype) else [direct, narrow]:
         check(a, b, layout, next(iter(kernel.SHAPES)), 5, 72, 416)
-        for tiles in kernel.SHAPES if HAS_GPU else ():
-            check(a, b, layout, tiles, 2500, 9000, 1696)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("a", "b", "layout"), PAIRS, ids=str)
+def test_large_pairs(a, b, layout):
+    for tiles in lookup.SHAPES if isinstance(a, torch.dtype) else (*direct.SHAPES, *narrow.SHAPES):
+        check(a, b, layout, tiles, 2500, 9000, 1696)
 
 
 @pytest.mark.parametrize("tiles", direct.TUNABLE, ids=lambda t: f"{t.rows}x{t.columns}")

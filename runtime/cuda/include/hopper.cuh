@@ -14,13 +14,6 @@ QG_FN u8* shared_memory() {
 
 QG_FN u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// The L1 cache gives this up last.
-QG_FN u32 load_and_keep(const u32* place) {
-  u32 word;
-  asm volatile("ld.global.L1::evict_last.u32 %0, [%1];" : "=r"(word) : "l"(place));
-  return word;
-}
-
 // From the same place in a block of the cluster.
 QG_FN Unit<16> load_from(u32 block, const void* pointer) {
   Unit<16> v;

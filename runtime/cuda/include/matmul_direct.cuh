@@ -67,6 +67,7 @@ struct DirectMatmul {
   }
 
   static QG_FN void release(const Ring& ring) {
+    if (every_lane_arrives) ring.empty().arrive();
     __syncwarp();
     if (threadIdx.x % 32 < 2) ring.empty().arrive_in(threadIdx.x % 32);
   }
@@ -179,11 +180,11 @@ struct DirectMatmul {
     const Ring ring;
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 32) hopper::prefetch(a_map), hopper::prefetch(b_map);
-    ring.initialize(StepScales::warps + 64 * Gathers, 2 * warps);  // each multiplying warp of both blocks empties a stage
+    ring.initialize(StepScales::warps * warp_arrivals + 64 * Gathers, warps * (2 + lane_arrivals));  // each multiplying warp of both blocks empties a stage
     hopper::sync_cluster();
     hw::follow_stream();
     if (warp >= warps) {
-      hopper::give_up_registers<Groups == 2 ? 40 : 32>();
+      hopper::give_up_registers<56>();
       const Walk walk(sizes, result);
       if (warp < warps + scalers) StepScales::stage(ring, walk, a, b);
       else if (Gathers) gather(ring, walk, warp % 2);
@@ -191,7 +192,7 @@ struct DirectMatmul {
       __syncwarp();
       hopper::sync_cluster();  // the other block still arrives at this one's barriers
     } else {
-      hopper::take_registers<Groups == 2 ? 232 : 160>();
+      hopper::take_registers<Groups == 2 ? 224 : 152>();
       consume(ring, Walk(sizes, result), warp);
       hopper::sync_cluster();
     }

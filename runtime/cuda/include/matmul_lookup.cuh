@@ -36,7 +36,7 @@ struct LookupSteps {
 
   template <class Walk>
   QG_FN void stage(const Ring& ring, const Walk& walk) const {
-    constexpr u32 batch = larger(1, smaller(4, 1024 / (columns * per_stage)));
+    constexpr u32 batch = larger(1, smaller(4, (Groups == 1 ? 2048 : 1024) / (columns * per_stage)));
     constexpr u32 apart = 32 * scalers / batch / per_stage, count = (columns + apart - 1) / apart;
     struct Fetched { u32 entries[count]; };
     const auto fetch = [&](const Work& work, u32 k, u32 slot) {
@@ -45,10 +45,10 @@ struct LookupSteps {
         const u32 row = work.first_column + slot / per_stage + i * apart, column = k + slot % per_stage * group;
         fetched.entries[i] = Format::cast_pair(Codes::scale(b.of(work.matrix), row, column), -Codes::offset(b.of(work.matrix), row, column));
       }
-      // Fine scales allow no batch, so each step would wait for memory.
+      // Fine scales allow only short batches, which would each wait for memory.
       QG_UNROLL for (u32 row = 0; row < columns * (per_stage > 2); row += 32 * scalers) {
         const u32 own = row + threadIdx.x % 128;
-        if (own < columns) b.of(work.matrix).template prefetch<Codes::spanning>(work.first_column + own, k + 3 * batch * Depth + slot % per_stage * group);
+        if (own < columns) b.of(work.matrix).template prefetch<Codes::spanning>(work.first_column + own, k + 2 * batch * Depth + slot % per_stage * group);
       }
       return fetched;
     };
@@ -58,7 +58,7 @@ struct LookupSteps {
         if ((i + 1) * apart <= columns || row < columns) reinterpret_cast<Unit<entry>*>(scales + scale_offset(row, slot % per_stage))->at[0] = fetched.entries[i];
       }
     };
-    stage_scales<batch>(ring, walk, fetch, put);
+    stage_scales<batch>(ring, walk, [](const Work& work, u32) { return work; }, fetch, put);
   }
 
   QG_FN float spanning(u32 matrix, u32 column) const { return Codes::factor(b.of(matrix), column, 0); }
@@ -125,7 +125,7 @@ struct LookupSteps {
         else hopper::await_products();
       }
       hopper::pin(sums);
-      release(ring);
+      arrive_as_warp(ring.empty());
     }
   }
 };

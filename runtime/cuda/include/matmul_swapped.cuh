@@ -27,7 +27,7 @@ struct SwappedMatmul {
       const Work work = walk.at(number);
       QG_ROLLED for (u32 step = 0, k = walk.start; step < walk.steps; ++step, k += depth, ring.advance()) {
         ring.empty().wait(ring.parity ^ 1);
-        ring.full().arrive_expecting(a_bytes + columns * depth * Steps::b_bits / 8);
+        ring.full().arrive_expecting(a_boxes * 128 * ::min(rows, sizes.m) + columns * depth * Steps::b_bits / 8);
         walk.copy_weights(b_map, k / (8 / Steps::b_bits), work, ring.data() + a_bytes, ring.full());
         QG_UNROLL for (u32 i = 0; i < a_boxes; ++i) {
           hopper::copy(a_map, k * (Steps::a_bits / 8) + 128 * i, work.first_row, ring.data() + i * rows * 128, ring.full());
@@ -120,7 +120,7 @@ struct SwappedMatmul {
       hopper::prefetch(a_map), hopper::prefetch(b_map);
       if constexpr (!Grouped) prefetch(Walk(sizes, result));
     }
-    ring.initialize(Steps::scalers, warps);
+    ring.initialize(Steps::scalers * warp_arrivals, warps * warp_arrivals);
     Steps::prepare();
     __syncthreads();
     hw::follow_stream();
@@ -137,12 +137,5 @@ struct SwappedMatmul {
     }
   }
 };
-
-// Lets the loaders fill a stage again.
-template <class Ring>
-QG_FN void release(const Ring& ring) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) ring.empty().arrive();
-}
 
 }  // namespace qg

@@ -35,14 +35,7 @@ struct Walk {
   QG_FN const Block& totals() const { return result.blocks[sizes.tiles_down]; }
 
   QG_FN Walk(const ProductSizes& sizes, const Result& result) : sizes(sizes), result(result) {
-    down = sizes.tiles_down;
-    if constexpr (Grouped) {
-      // Meanwhile the other lanes bring the start of each list into the L1 cache. With a short K, a miss outlasts a tile.
-      const u32 word = 8 * ::min(threadIdx.x - threadIdx.x / 32 - 1, 127u), row = ::min(word, sizes.m - 1);
-      u32 found = reinterpret_cast<const u32*>(result.blocks)[threadIdx.x % 32 ? ::min(word, 3 * down) : 3 * down];
-      if (threadIdx.x % 32) found ^= result.target<true>(row) ^ bits_of(result.factor<true>(row));
-      down = __shfl_sync(~0u, found, 0);
-    }
+    down = Grouped ? __shfl_sync(~0u, totals().group, 0) : sizes.tiles_down;
     count = sizes.clusters.quotient(down * sizes.tiles_across + sizes.halved + sizes.clusters.value - 1 - cluster());
     const u32 all_steps = (sizes.k + Depth - 1) / Depth, first = sizes.splits.quotient(all_steps * split());
     start = first * Depth, steps = sizes.splits.quotient(all_steps * (split() + 1)) - first;
@@ -85,6 +78,16 @@ struct Walk {
   }
 };
 
+// One lane arrives for its warp. compute-sanitizer cannot follow that, so for it every lane arrives as well.
+constexpr bool every_lane_arrives = false;
+constexpr u32 lane_arrivals = every_lane_arrives ? 32 : 0, warp_arrivals = 1 + lane_arrivals;
+
+QG_FN void arrive_as_warp(hopper::Barrier barrier) {
+  if (every_lane_arrives) barrier.arrive();
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier.arrive();
+}
+
 // In shared memory: the stages, `Spare` bytes for other uses, each stage's scales, and its two barriers.
 template <int Stages, u32 StageBytes, u32 Spare, u32 ScaleBytes>
 struct Ring {
@@ -107,19 +110,23 @@ struct Ring {
   }
 };
 
-// The first warps of the last warpgroup run this. To wait for memory less often, they fetch the scales of
-// `Batch` steps at once, which need not be of one tile. A thread serves one step, in its `slot` among those that do.
-template <u32 Batch, class Ring, class Walk, class Fetch, class Put>
-QG_FN void stage_scales(Ring ring, const Walk& walk, Fetch fetch, Put put) {
+// The first warps of the last warpgroup run this. To wait for memory less often, they fetch the scales of `Batch`
+// steps at once, which need not be of one tile. A thread serves one step, in its `slot` among those that do.
+// What it can `locate` from the tile alone, it keeps.
+template <u32 Batch, class Ring, class Walk, class Locate, class Fetch, class Put>
+QG_FN void stage_scales(Ring ring, const Walk& walk, Locate locate, Fetch fetch, Put put) {
   const u32 total = walk.count * walk.steps, own = threadIdx.x % Batch, slot = threadIdx.x % 128 / Batch;
-  QG_ROLLED for (u32 first = 0, number = 0, step = own; first < total; first += Batch, step += Batch) {
-    QG_ROLLED for (; step >= walk.steps; step -= walk.steps) ++number;
-    const auto fetched = fetch(walk.at(::min(number, walk.count - 1)), walk.start + step * Walk::depth, slot);
+  decltype(locate(Work{}, slot)) located;
+  QG_ROLLED for (u32 first = 0, number = ~0u, step = own + walk.steps; first < total; first += Batch, step += Batch) {
+    if (step >= walk.steps) {
+      QG_ROLLED for (; step >= walk.steps; step -= walk.steps) ++number;
+      located = locate(walk.at(::min(number, walk.count - 1)), slot);
+    }
+    const auto fetched = fetch(located, walk.start + step * Walk::depth, slot);
     QG_ROLLED for (u32 i = 0; i < ::min(Batch, total - first); ++i, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       if (i == own) put(ring.scales(), fetched, slot);
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) ring.full().arrive();
+      arrive_as_warp(ring.full());
     }
   }
 }
@@ -137,13 +144,17 @@ struct StepScales {
 
   template <class Ring, class Walk>
   static QG_FN void stage(const Ring& ring, const Walk& walk, const A& a, const B& b) {
+    struct Located { u32 matrix, first_column, rows[count]; };
     struct Fetched { float of_a[count], of_b[chunks]; };
-    const auto fetch = [&](const Work& work, u32 k, u32 slot) {
+    const auto locate = [&](const Work& work, u32 slot) {
+      Located located{work.matrix, work.first_column};
+      QG_UNROLL for (u32 i = 0; i < count; ++i) located.rows[i] = walk.result.template source<Walk::is_grouped>(work.nearest_row(slot + i * apart));
+      return located;
+    };
+    const auto fetch = [&](const Located& located, u32 k, u32) {
       Fetched fetched;
-      QG_UNROLL for (u32 i = 0; i < chunks; ++i) fetched.of_b[i] = B::by_step ? b.of(work.matrix).at(work.first_column + i * chunk, k) : 1.0f;
-      QG_UNROLL for (u32 i = 0; i < count; ++i) {
-        fetched.of_a[i] = A::by_step ? a.at(walk.result.template source<Walk::is_grouped>(work.nearest_row(slot + i * apart)), k) : 1.0f;
-      }
+      QG_UNROLL for (u32 i = 0; i < chunks; ++i) fetched.of_b[i] = B::by_step ? b.of(located.matrix).at(located.first_column + i * chunk, k) : 1.0f;
+      QG_UNROLL for (u32 i = 0; i < count; ++i) fetched.of_a[i] = A::by_step ? a.at(located.rows[i], k) : 1.0f;
       return fetched;
     };
     const auto put = [](u8* place, const Fetched& fetched, u32 slot) {
@@ -153,7 +164,7 @@ struct StepScales {
         reinterpret_cast<StepScales*>(place)->products[i % chunks][row] = fetched.of_a[i / chunks] * fetched.of_b[i % chunks];
       }
     };
-    if constexpr (bytes > 0) stage_scales<batch>(ring, walk, fetch, put);
+    if constexpr (bytes > 0) stage_scales<batch>(ring, walk, locate, fetch, put);
   }
 };
 

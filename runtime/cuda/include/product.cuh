@@ -102,13 +102,12 @@ struct Result {
     else return column < columns ? Bias::decode(reinterpret_cast<const Unit<Bias::bits / 8>*>(bias)[column].at[0]) : 0.0f;
   }
 
-  template <bool Grouped> QG_FN u32 source(u32 row) const { return Grouped && sources ? hopper::load_and_keep(sources + row) : row; }
+  template <bool Grouped> QG_FN u32 source(u32 row) const { return Grouped && sources ? sources[row] : row; }
   template <bool Grouped> QG_FN u32 target(u32 row) const { return Grouped && targets ? targets[row] : row; }
-  template <bool Grouped> QG_FN float factor(u32 row) const { return Grouped && factors ? factors[row] : 1.0f; }
 
   template <bool Grouped, class A>
   QG_FN Line line(const A& a, u32 row) const {
-    float scale = factor<Grouped>(row);
+    float scale = Grouped && factors ? factors[row] : 1.0f;
     if constexpr (A::spans) scale *= a.at(source<Grouped>(row), 0);
     return {scale, target<Grouped>(row)};
   }

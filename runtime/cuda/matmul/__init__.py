@@ -165,9 +165,14 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         skeleton.shared_bytes(matmul),
         cluster,
     )
+    a_box, b_box = skeleton.boxes(tiles)
+    boxes = (
+        (min(a_box[0], heights[0]), a_box[1]) if tiles.swapped else a_box,
+        b_box,
+    )  # filling in zeros is slow
     a_map, b_map = (
         (rows, width(job), pitch, box, device.index)
-        for job, rows, pitch, box in zip(jobs, heights, pitches(product), skeleton.boxes(tiles), strict=True)
+        for job, rows, pitch, box in zip(jobs, heights, pitches(product), boxes, strict=True)
     )
 
     def run(

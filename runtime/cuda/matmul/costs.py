@@ -22,24 +22,23 @@ class Times(NamedTuple):
     ends: float
     """Of a tile."""
     split: float = 0
-    """More where K is split."""
+    """More for each doubling of the splits of K."""
 
 
 def estimate(
     product: Product, tiles: Tiles, times: Times, grid: Grid, resident: int, processors: int
 ) -> float:
-    """About the larger of the time to read the weights, and that of the busiest multiprocessor."""
+    """The larger of the time to move the weights and the result, and the busiest multiprocessor's."""
     matrices, blocks = _expected_blocks(product, tiles.rows) if product.grouping else (1.0, grid.down)
     count, steps = blocks * grid.across, -(-product.k // (tiles.depth * tiles.splits))
     rounds = _turns(product, count / resident) - (1 - HALF_ROUND) * bool(grid.halved)
     load = _turns(product, count * tiles.splits / processors)
-    filled = (
-        1.0 if tiles.swapped else min(1, ((product.grouped_rows or product.rows) / blocks + 32) / tiles.rows)
-    )
+    rows = product.grouped_rows or product.rows
+    filled = 1.0 if tiles.swapped else min(1, (rows / blocks + 32) / tiles.rows)
     step = rounds * times.step + (load if tiles.swapped else rounds * filled) * times.shared_step
-    busy = steps * step + rounds * (times.ends + times.split * (tiles.splits > 1))
-    reading = matrices * product.n * width(product.b) / BYTES_A_MICROSECOND
-    return float(times.launch + (busy**SHARPNESS + reading**SHARPNESS) ** (1 / SHARPNESS))
+    busy = steps * step + rounds * (times.ends + times.split * math.log2(tiles.splits))
+    moving = product.n * (matrices * width(product.b) + 2 * rows) / BYTES_A_MICROSECOND
+    return float(times.launch + (busy**SHARPNESS + moving**SHARPNESS) ** (1 / SHARPNESS))
 
 
 def _expected_blocks(product: Product, height: int) -> tuple[float, float]:
