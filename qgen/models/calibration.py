@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,7 @@ def calibrate(
                 stack.enter_context(module.register_forward_pre_hook(functools.partial(watch_input, name)))
         model.eval()
         for batch in batches:
-            options = {"past_key_values": _watching_cache(model, watch), "use_cache": True} if kv else {}
+            options = {_cache_argument(model): _watching_cache(model, watch), "use_cache": True} if kv else {}
             model(**{**batch, **options}) if isinstance(batch, Mapping) else model(batch, **options)
     if not seen:
         raise ValueError(
@@ -77,6 +78,11 @@ def calibrate(
         for name in attention
     ]
     return Calibration(inputs, dict(zip(attention, scales, strict=True)))
+
+
+def _cache_argument(model: nn.Module) -> str:
+    """Its name depends on the version of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _watching_cache(model: nn.Module, watch: Any) -> Any:
