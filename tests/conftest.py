@@ -18,13 +18,6 @@ if not HAS_GPU:
 
     interpreter.install()
     host.install()
-elif os.environ.get("QGEN_TESTS_SANITIZER") == "racecheck":
-    from qgen.runtime.cuda import source
-
-    _header = source.header
-    source.header = lambda name: _header(name).replace(
-        "every_lane_arrives = false", "every_lane_arrives = true"
-    )
 
 
 def pytest_runtest_setup(item):

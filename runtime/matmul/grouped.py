@@ -133,9 +133,8 @@ def _empty(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) ->
     if out.ndim == 2:
         out.zero_()
     else:
-        out.masked_fill_(
-            torch.arange(out.shape[1], device=out.device)[:, None] < routes.counts[:, None, None], 0
-        )
+        valid = torch.arange(out.shape[1], device=out.device)[:, None] < routes.counts[:, None, None]
+        out.masked_fill_(valid, 0)
 
 
 @torch.no_grad()

@@ -17,16 +17,20 @@ from qgen.runtime.triton.matmul_plan import result_facts
 from qgen.runtime.triton.small import Small, pointer
 
 FEW_PAIRS, SORTED_PAIRS, MOST_SHARES, SUMMED_COLUMNS = 1024, 256, 128, 1024
+FEWEST_PAIRS = 64
+"""So many fit one warp, which needs no barrier."""
 
 
 @functools.cache
-def sorting(sort: Sort) -> tuple[Small, Small, Small]:
-    """The kernel for few pairs, and the two for more."""
+def sorting(sort: Sort) -> tuple[Small, ...]:
+    """The two kernels for few pairs, and the two for more."""
     ids, mapping = (f"*i{8 * (size or sort.id_size)}" for size in (sort.id_size, sort.map_size))
     results, sizes, mapped = (*["*i32"] * 3, "*fp32"), ("i32",) * 4, ("MAPPED", sort.map_size > 0)
     shared = mapped, ("BLOCK", SORTED_PAIRS), ("GROUPS", _groups(sort))
+    few = ids, "*fp32", mapping, results, sizes
     return (
-        Small(kernels.sort_few, (ids, "*fp32", mapping, results, sizes), (mapped, ("BLOCK", FEW_PAIRS))),
+        Small(kernels.sort_few, few, (mapped, ("BLOCK", FEWEST_PAIRS)), 32),
+        Small(kernels.sort_few, few, (mapped, ("BLOCK", FEW_PAIRS))),
         Small(kernels.count_shares, (ids, mapping, "*i32", sizes, "i32"), shared),
         Small(kernels.sort_shares, (ids, "*fp32", mapping, "*i32", results, sizes, "i32"), shared),
     )
@@ -46,11 +50,11 @@ def sort(
         round_up(-(-len(ids) // MOST_SHARES), SORTED_PAIRS),
     )
     programs = kind.experts + 1 if len(ids) <= FEW_PAIRS else -(-len(ids) // share)
-    few, count, many = (small.launcher(programs, ids.device) for small in sorting(kind))
+    fewest, few, count, many = (small.launcher(programs, ids.device) for small in sorting(kind))
     read, results = tuple(map(pointer, (ids, weights, mapped))), tuple(map(pointer, found))
     sizes = len(ids), kind.experts, len(mapped), choices
     if len(ids) <= FEW_PAIRS:
-        few(*read, results, sizes)
+        (fewest if len(ids) <= FEWEST_PAIRS else few)(*read, results, sizes)
     else:
         table = found[0].new_empty((programs, _groups(kind)))
         count(read[0], read[2], pointer(table), sizes, share)

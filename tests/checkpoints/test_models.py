@@ -49,7 +49,7 @@ def test_state_moves_casts_copies_and_compiles():
         )
 
     model, other = made(0), made(1).to("meta").to_empty(device=DEVICE)
-    assert model[0].input_scale == x.abs().max() / 448
+    assert model[0].input_scale.cpu() == x.cpu().abs().max() / 448
     other.load_state_dict(model.state_dict())
     torch.compiler.reset()
     for same in (other, copy.deepcopy(model), torch.compile(model, fullgraph=True, backend="aot_eager")):

@@ -107,10 +107,11 @@ def test_the_cuda_kernel_compiles():
 
 @pytest.mark.parametrize(("a", "b"), [((0, 8), (2, 4, 8)), ((3, 0), (2, 4, 0)), ((2, 3, 0), (2, 4, 0))])
 def test_empty(a, b, backend):
-    found = qgen.grouped_matmul(
-        normal(*a), qgen.quantize(normal(*b), "mxfp4"), tensor([3, 3]), backend=backend
+    found = torch.ones(*a[:-1], 4, device=DEVICE)
+    qgen.grouped_matmul(
+        normal(*a), qgen.quantize(normal(*b), "mxfp4"), tensor([3, 3]), backend=backend, out=found
     )
-    assert found.shape == (*a[:-1], 4) and not found.any()
+    assert not found.any()
 
 
 def test_fullgraph():

@@ -199,7 +199,11 @@ def test_more_than_two_billion_weights():
     for q, last in zip(large, (w13, w2), strict=True):
         q.codes[-1:], q.scale[-1:] = last.codes, last.scale
     found = qgen.moe(x, *large, factors, ids + 128, input_scheme="fp8_token")
-    assert error(found, expected(x, w13, w2, factors, ids, "fp8_token").sum(1)) < 0.02
+    alone = qgen.moe(x, w13, w2, factors, ids, input_scheme="fp8_token")
+    assert (
+        error(found, expected(x, w13, w2, factors, ids, "fp8_token").sum(1)) < 0.03
+    )  # bf16 moves some codes
+    assert error(found, alone.double()) < 0.005
 
 
 @pytest.mark.parametrize(

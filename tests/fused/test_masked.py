@@ -54,7 +54,8 @@ def test_valid_rows_are_as_with_zero_padding_and_the_rest_are_left_alone(name, l
 @pytest.mark.parametrize("name", ["fp8_group128", "fp8_tensor"])
 def test_gated(name, backend):
     x, counts = randn(8, 64, 256).clamp(-8, 8), torch.ones(8, dtype=torch.int64, device=DEVICE)
-    found = qgen.gated_quantize(padded(x, counts, torch.nan), name, valid_rows=counts, backend=backend)
+    found = poisoned(name, (8, 64, 128))
+    qgen.gated_quantize(padded(x, counts, torch.nan), name, valid_rows=counts, backend=backend, out=found)
     expected = qgen.quantize(oracle.gated(x[:, :1]), name, backend="torch")
     oracle.assert_close_codes(found.codes[:, :1], expected.codes)
     torch.testing.assert_close(qgen.dequantize(found)[:, :1], qgen.dequantize(expected), rtol=0.01, atol=0)

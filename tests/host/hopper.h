@@ -96,10 +96,10 @@ template <int Count> void take_registers() {}
 struct Barrier {
   u32 address;
 
-  struct State { int bytes; u8 arrivals, pending, parity; };
+  struct State { int bytes; u32 arrivals : 15, pending : 15, parity : 1; };
 
   State& in(u32 block) const { return reinterpret_cast<State&>(blocks[block].memory[address]); }
-  void initialize(u8 arrivals) const { in(rank()) = {0, arrivals, arrivals, 0}; }
+  void initialize(u32 arrivals) const { in(rank()) = {0, arrivals, arrivals, 0}; }
   void wait(u32 parity) const { while (in(rank()).parity == parity) pause(); }
   void arrive_expecting(u32 bytes) const { count(rank(), 1, bytes); }
   void arrive() const { count(rank(), 1, 0); }

@@ -49,7 +49,7 @@ def test_a_saved_table_is_used_by_nearest_rows(path, monkeypatch):
 @pytest.mark.parametrize("known", [True, False])
 def test_a_cuda_entry_is_used_if_there_is_such_a_kernel(path, monkeypatch, known):
     a, b = operand(torch.float16, 3, 256), operand("nf4", 40, 256)
-    tiles = replace(lookup.TUNABLE[-1], splits=2, depth=128 if known else 32)
+    tiles = replace(lookup.TUNABLE[-1], splits=2, **({} if known else {"depth": 32}))
     tuning.save(path, tuning.key_of(product_of(a, b)[0]), 4, tiles)
     launcher, used = cuda.launcher, []
     monkeypatch.setattr(

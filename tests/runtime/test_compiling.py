@@ -60,7 +60,7 @@ def shared_memory(arch):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_the_expert_layer_compiles_for_every_target_within_its_shared_memory(arch):
     sizes = output(python(f"from tests.experts.compiling import report; report({arch!r})")).split()
-    assert len(sizes) == 8 and max(map(int, sizes)) <= shared_memory(arch)
+    assert len(sizes) == 9 and max(map(int, sizes)) <= shared_memory(arch)
 
 
 @needs_compilers

@@ -67,9 +67,8 @@ struct DirectMatmul {
   }
 
   static QG_FN void release(const Ring& ring) {
-    if (every_lane_arrives) ring.empty().arrive();
-    __syncwarp();
-    if (threadIdx.x % 32 < 2) ring.empty().arrive_in(threadIdx.x % 32);
+    ring.empty().arrive();
+    if (threadIdx.x % 32 == 0) ring.empty().arrive_in(blockIdx.x % 2 ^ 1);
   }
 
   // The tensor cores idle unless one warpgroup's work between two products is shorter than the other's product.
@@ -180,7 +179,7 @@ struct DirectMatmul {
     const Ring ring;
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 32) hopper::prefetch(a_map), hopper::prefetch(b_map);
-    ring.initialize(StepScales::warps * warp_arrivals + 64 * Gathers, warps * (2 + lane_arrivals));  // each multiplying warp of both blocks empties a stage
+    ring.initialize(32 * StepScales::warps + 64 * Gathers, 33 * warps);  // each multiplying warp of the other block too
     hopper::sync_cluster();
     hw::follow_stream();
     if (warp >= warps) {

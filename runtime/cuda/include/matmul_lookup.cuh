@@ -36,7 +36,7 @@ struct LookupSteps {
 
   template <class Walk>
   QG_FN void stage(const Ring& ring, const Walk& walk) const {
-    constexpr u32 batch = larger(1, smaller(4, (Groups == 1 ? 2048 : 1024) / (columns * per_stage)));
+    constexpr u32 batch = larger(1, smaller(4, 1024 / (columns * per_stage)));
     constexpr u32 apart = 32 * scalers / batch / per_stage, count = (columns + apart - 1) / apart;
     struct Fetched { u32 entries[count]; };
     const auto fetch = [&](const Work& work, u32 k, u32 slot) {
@@ -48,7 +48,7 @@ struct LookupSteps {
       // Fine scales allow only short batches, which would each wait for memory.
       QG_UNROLL for (u32 row = 0; row < columns * (per_stage > 2); row += 32 * scalers) {
         const u32 own = row + threadIdx.x % 128;
-        if (own < columns) b.of(work.matrix).template prefetch<Codes::spanning>(work.first_column + own, k + 2 * batch * Depth + slot % per_stage * group);
+        if (own < columns) b.of(work.matrix).template prefetch<Codes::spanning>(work.first_column + own, k + 3 * batch * Depth + slot % per_stage * group);
       }
       return fetched;
     };
@@ -125,7 +125,7 @@ struct LookupSteps {
         else hopper::await_products();
       }
       hopper::pin(sums);
-      arrive_as_warp(ring.empty());
+      ring.empty().arrive();
     }
   }
 };

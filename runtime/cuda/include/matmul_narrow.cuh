@@ -29,7 +29,7 @@ struct NarrowSteps {
       QG_UNROLL for (u32 i = 0; i < rows / 2 * Promotes; ++i) {
         totals[i] = __fmaf_rn(float(sums[i]), scales.at(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, first_column), totals[i]);
       }
-      arrive_as_warp(ring.empty());
+      ring.empty().arrive();
     }
     QG_UNROLL for (u32 i = 0; i < rows / 2 * !Promotes; ++i) totals[i] = float(sums[i]);
   }

@@ -120,7 +120,7 @@ struct SwappedMatmul {
       hopper::prefetch(a_map), hopper::prefetch(b_map);
       if constexpr (!Grouped) prefetch(Walk(sizes, result));
     }
-    ring.initialize(Steps::scalers * warp_arrivals, warps * warp_arrivals);
+    ring.initialize(32 * Steps::scalers, multipliers);
     Steps::prepare();
     __syncthreads();
     hw::follow_stream();

@@ -78,16 +78,6 @@ struct Walk {
   }
 };
 
-// One lane arrives for its warp. compute-sanitizer cannot follow that, so for it every lane arrives as well.
-constexpr bool every_lane_arrives = false;
-constexpr u32 lane_arrivals = every_lane_arrives ? 32 : 0, warp_arrivals = 1 + lane_arrivals;
-
-QG_FN void arrive_as_warp(hopper::Barrier barrier) {
-  if (every_lane_arrives) barrier.arrive();
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier.arrive();
-}
-
 // In shared memory: the stages, `Spare` bytes for other uses, each stage's scales, and its two barriers.
 template <int Stages, u32 StageBytes, u32 Spare, u32 ScaleBytes>
 struct Ring {
@@ -104,6 +94,7 @@ struct Ring {
   QG_FN void advance() { if (++stage == Stages) stage = 0, parity ^= 1; }
 
   // One thread fills a stage through TMA, and so many `others` arrive when they have added to it.
+  // Each thread arrives for itself: it costs no more than one for the warp, and compute-sanitizer can follow it.
   QG_FN void initialize(u32 others, u32 emptiers) const {
     const Ring own{start, threadIdx.x};
     if (threadIdx.x < Stages) own.full().initialize(1 + others), own.empty().initialize(emptiers);
@@ -126,7 +117,7 @@ QG_FN void stage_scales(Ring ring, const Walk& walk, Locate locate, Fetch fetch,
     QG_ROLLED for (u32 i = 0; i < ::min(Batch, total - first); ++i, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       if (i == own) put(ring.scales(), fetched, slot);
-      arrive_as_warp(ring.full());
+      ring.full().arrive();
     }
   }
 }

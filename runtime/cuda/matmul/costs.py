@@ -9,6 +9,8 @@ from qgen.runtime.matmul.product import Product
 from qgen.runtime.matmul.tiles import Tiles
 
 BYTES_A_MICROSECOND, HALF_ROUND, SHARPNESS = 3.1e6, 0.6, 4
+READ_AGAIN = 0.3
+"""The share of a group's weights that its next block of rows does not find in the L2 cache."""
 
 
 class Times(NamedTuple):
@@ -36,8 +38,9 @@ def estimate(
     rows = product.grouped_rows or product.rows
     filled = 1.0 if tiles.swapped else min(1, (rows / blocks + 32) / tiles.rows)
     step = rounds * times.step + (load if tiles.swapped else rounds * filled) * times.shared_step
-    busy = steps * step + rounds * (times.ends + times.split * math.log2(tiles.splits))
-    moving = product.n * (matrices * width(product.b) + 2 * rows) / BYTES_A_MICROSECOND
+    busy = steps * step + rounds * (times.ends * filled + times.split * math.log2(tiles.splits))
+    reads = matrices + READ_AGAIN * (blocks - matrices) * bool(product.grouping)
+    moving = product.n * (reads * width(product.b) + 2 * rows) / BYTES_A_MICROSECOND
     return float(times.launch + (busy**SHARPNESS + moving**SHARPNESS) ** (1 / SHARPNESS))
 
 

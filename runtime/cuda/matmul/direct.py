@@ -1,6 +1,7 @@
 """The kernel for many rows of 8-bit codes."""
 
 from qgen.runtime.cuda.matmul import codes
+from qgen.runtime.cuda.matmul.rows import gathers_itself
 from qgen.runtime.cuda.matmul.skeleton import Box, Grid, Matmul, row_blocks
 from qgen.runtime.matmul.product import Product
 from qgen.runtime.matmul.tiles import Tiles
@@ -14,17 +15,19 @@ def _tiles(rows: int, columns: int, stages: int, warps: int = 8) -> Tiles:
 
 
 SHAPES = {
-    _tiles(128, 64, 8): (1.64, 0.11, 0.14, 0.55),
-    _tiles(128, 128, 6): (1.28, 0.1, 0.33, 1.02),
-    _tiles(128, 192, 5): (1.3, 0.11, 0.57, 1.21),
-    _tiles(192, 128, 4, 12): (1.22, 0.21, 0.36, 0.85),
-    _tiles(256, 128, 4): (1.89, 0.56, 0.21, 0.77),
+    _tiles(128, 64, 8): (1.85, 0.2, 0.07, 0.67),
+    _tiles(128, 128, 6): (1.43, 0.35, 0.09, 0.79),
+    _tiles(128, 192, 5): (1.15, 0.29, 0.35, 1.31),
+    _tiles(192, 128, 4, 12): (1.36, 0.17, 0.37, 1.6),
+    _tiles(256, 128, 4): (1.62, 0.54, 0.21, 2.29),
 }
 TUNABLE = (*SHAPES,)
 
 
 def candidates(product: Product) -> list[Tiles]:
-    return list(TUNABLE) if product.group_rows > 16 else []
+    """Beside three warpgroups that multiply, the warps that gather fall behind."""
+    usable = [tiles for tiles in TUNABLE if tiles.warps == 8 or not gathers_itself(product, tiles)]
+    return usable if product.group_rows > 16 else []
 
 
 def cluster(tiles: Tiles) -> int:
