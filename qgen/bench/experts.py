@@ -105,6 +105,6 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     if wrong := [name for name, found in errors.items() if not found <= TOLERANCE]:
         raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
     memory = {name: timing.temporary_bytes(functools.partial(run, sets[0])) for name, run in runs.items()}
-    times = {name: timing.device_time(run, sets, moved) for name, run in runs.items()}
+    times = {name: timing.rested_time(run, sets, moved) for name, run in runs.items()}
     least = max(limit(moved, device) or 0, arithmetic)
     return Result(case.label, "moe", (case.tokens, case.hidden), moved, least, times, errors, "qgen", memory)

@@ -115,7 +115,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     errors = {name: error(run(inputs[0])) for name, (run, inputs) in runs.items()}
     if wrong := [name for name, found in errors.items() if not found <= TOLERANCE]:
         raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
-    times = {name: timing.device_time(run, inputs, effort) for name, (run, inputs) in runs.items()}
+    times = {name: timing.rested_time(run, inputs, effort) for name, (run, inputs) in runs.items()}
     moved = a.nbytes + weights[0].nbytes + 2 * case.m * case.n
     return Result(case.label, "matmul", (case.m, case.k), moved, None, times, errors, default_for(product))
 
@@ -148,4 +148,4 @@ def search(case: Case, device: torch.device) -> Iterator[tuple[tiles.Tiles, floa
         except OutOfResources:
             continue
         if error(out) <= TOLERANCE:
-            yield each, timing.device_time(run, weights, _effort(case, weights[0]))
+            yield each, timing.rested_time(run, weights, _effort(case, weights[0]))

@@ -19,6 +19,7 @@ Input = TypeVar("Input")
 ROTATED_BYTES = 200_000_000
 MAX_SETS = 64
 REPLAYS = 11
+REST_SECONDS = 0.03
 
 
 def set_count(input_bytes: int) -> int:
@@ -48,6 +49,13 @@ def device_time(call: Callable[[Input], Any], inputs: Sequence[Input], moved_byt
     torch.cuda.synchronize()
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks))
     return float(1000 * milliseconds / (rounds * len(inputs)))
+
+
+def rested_time(call: Callable[[Input], Any], inputs: Sequence[Input], moved_bytes: int) -> float:
+    """Likewise after a pause. Busy tensor cores lower the clock, which would slow whatever is next."""
+    torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
+    return device_time(call, inputs, moved_bytes)
 
 
 @functools.cache

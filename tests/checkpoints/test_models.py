@@ -60,18 +60,18 @@ def test_state_moves_casts_copies_and_compiles():
 
 
 def test_generate(llama):
-    plain = qgen.load_model(llama, dtype=torch.float32)
+    plain, tokens = qgen.load_model(llama, dtype=torch.float32, device=DEVICE), TOKENS.to(DEVICE)
     assert plain.lm_head.weight is plain.model.embed_tokens.weight
-    expected = rounded(plain, "int4_group128").generate(TOKENS, max_new_tokens=4, do_sample=False)
+    expected = rounded(plain, "int4_group128").generate(tokens, max_new_tokens=4, do_sample=False)
     model = qgen.quantize_model(plain, weights="int4_group128")
     assert type(model.lm_head) is nn.Linear and isinstance(
         model.model.layers[1].mlp.gate_proj, qgen.QuantizedLinear
     )
-    assert torch.equal(model.generate(TOKENS, max_new_tokens=4, do_sample=False), expected)
+    assert torch.equal(model.generate(tokens, max_new_tokens=4, do_sample=False), expected)
     torch.compiler.reset()
     with torch.no_grad():
         assert_same_bytes(
-            torch.compile(model, fullgraph=True, backend="eager")(TOKENS).logits, model(TOKENS).logits
+            torch.compile(model, fullgraph=True, backend="eager")(tokens).logits, model(tokens).logits
         )
 
 
