@@ -67,7 +67,10 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
                     f"{case.label}: the {backend} backend does not {case.op} as the reference does"
                 )
             times |= _times(backend, run, inputs, moved, device)
-    for name, peer in peers.installed(case.label).items() if with_peers and case.op == "quantize" else ():
+    # The peers take only whole groups.
+    ragged = any(field.level.columns and case.shape[1] % field.level.columns for field in q.variant.fields)
+    compared = with_peers and case.op == "quantize" and not ragged
+    for name, peer in peers.installed(case.label).items() if compared else ():
         theirs = qgen.QuantizedTensor(case.scheme, case.shape, **peer(x, **given))  # type: ignore[arg-type]
         if not _error(theirs, x) <= 1.5 * _error(q, x):
             raise WrongResult(f"{case.label}: {name}'s result is not a quantization of its input")

@@ -10,12 +10,12 @@ QG_FN u32 among(u32 i, u64 a, u64 b, u64 c, u64 d) { return u16((i < 8 ? i < 4 ?
 
 // `Codes` has the 16 values in `Format`, the `group` that shares a scale, and the fields of b as three functions:
 // a group's `scale` and `offset`, and the `factor` of the `spanning` fields, which span K and are left to the sums.
-template <class B, class Codes, class Product, class Format, int Groups, int Depth, int Stages>
+template <class B, class Codes, class Product, class Format, int Groups, int Depth, int Slice, int Stages>
 struct LookupSteps {
   using A = NoScales;
   static constexpr u32 rows = Product::width, columns = 64 * Groups, depth = Depth, a_bits = 16, b_bits = 4, scalers = 3;
   static constexpr bool is_crowded = Groups == 4 && rows == 128;
-  static constexpr u32 slice = is_crowded ? 32 : Groups == 1 ? Depth : Groups == 3 ? 128 : 64, slices = Depth / slice;  // along K, multiplied at once
+  static constexpr u32 slice = Slice, slices = Depth / slice;  // along K, multiplied at once
   static constexpr u32 group = smaller(Codes::group, Depth), per_slice = larger(1, slice / group), per_stage = Depth / group;
   static constexpr u32 entry = Codes::has_offset ? 4 : 2, code_pitch = Depth / 2, a_bytes = rows * Depth * 2, table_bytes = 256 * 32 * 4;
   using Ring = qg::Ring<Stages, a_bytes + columns * code_pitch, table_bytes, columns * per_stage * entry>;

@@ -100,6 +100,14 @@ def shared_bytes(matmul: Matmul) -> int:
     return math.prod(_ring(matmul)) + TABLE_BYTES
 
 
+def _slice(matmul: Matmul) -> int:
+    """As much of K as there are registers to decode at once. A spill in this loop can halve the speed."""
+    rows, groups = matmul.tiles.rows, matmul.tiles.columns // 64
+    if (rows, groups) == (128, 4):
+        return 32
+    return 64 if matmul.grouped and rows > 16 else {1: matmul.tiles.depth, 3: 128}.get(groups, 64)
+
+
 def chosen(matmul: Matmul) -> tuple[str, str]:
     tiles, variant, dtype = matmul.tiles, _variant(matmul), matmul.a.dtype
     assert variant.linear is not None
@@ -112,7 +120,7 @@ def chosen(matmul: Matmul) -> tuple[str, str]:
     values = ", ".join(f"{bits % 2**64:#018x}" for bits in _values(variant, dtype).view(torch.int64).tolist())
     subtracted, factor = read(offset) if offset else "0.0f", " * ".join(map(read, spanning)) or "1.0f"
     format, name = source.FORMATS[dtype], source.FORMATS[dtype].lower()
-    shape = f"{tiles.columns // 64}, {tiles.depth}, {_ring(matmul)[0]}"
+    shape = f"{tiles.columns // 64}, {tiles.depth}, {_slice(matmul)}, {_ring(matmul)[0]}"
     text = f"""using B = Scales<Plan1, true>;
 
 struct Codes {{
