@@ -34,7 +34,7 @@ def draw(path: Path) -> None:
         gains = [min(peer[size] for peer in peers) / ours[size] for _, ours, peers in found]
         places = [names.index(name) + (size - 2) / 12 for name, _, _ in found]
         axes.scatter(gains, places, 22, [colormaps["viridis"](size / 4.4)], label=label, zorder=3)
-    ticks = [0.7, 1, 1.5, 2, 3, 4]
+    ticks = [0.9, 1, 1.5, 2, 3, 4]
     axes.set(xscale="log", xlabel="the fastest peer's time over qgen's, on an H100")
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(names)), names, fontsize=9)

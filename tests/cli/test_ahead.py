@@ -10,7 +10,8 @@ import qgen
 from qgen import kv
 from qgen.ahead import toolchain
 from qgen.runtime import cache, plans
-from qgen.runtime.cuda import backend, driver, matmul, nvrtc
+from qgen.runtime.cuda import backend, driver, nvrtc
+from qgen.runtime.cuda.matmul import kernels
 from qgen.runtime.devices import arch_of
 from tests.cli.test_build import contents, edit
 from tests.processes import needs_compilers, output, python
@@ -51,9 +52,9 @@ def serving(folder, monkeypatch):
         for remembered in (
             backend._function,
             backend._clear,
-            matmul._function,
-            matmul._load_all,
-            matmul._resident,
+            kernels.function_of,
+            kernels.load_all,
+            kernels.resident_clusters,
         ):
             remembered.cache_clear()
 

@@ -21,7 +21,7 @@ SHAPES = {
     _tiles(192, 128, 4, 12): (1.36, 0.17, 0.37, 1.6),
     _tiles(256, 128, 4): (1.62, 0.54, 0.21, 2.29),
 }
-TUNABLE = (*SHAPES,)
+TUNABLE = tuple(SHAPES)
 
 
 def candidates(product: Product) -> list[Tiles]:

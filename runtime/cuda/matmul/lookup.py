@@ -33,7 +33,7 @@ SHAPES = {
     _tiles(128, 128, 128, 4): (1.36, 0.7, 0.12, 2.09, 1.14),
     _tiles(128, 256, 128, 3): (1.43, 1.48, 0, 3.86, 1.42),
 }
-TUNABLE = (*SHAPES,)
+TUNABLE = tuple(SHAPES)
 
 
 def refusal(product: Product) -> str | None:
@@ -105,7 +105,8 @@ def _slice(matmul: Matmul) -> int:
     rows, groups = matmul.tiles.rows, matmul.tiles.columns // 64
     if (rows, groups) == (128, 4):
         return 32
-    return 64 if matmul.grouped and rows > 16 else {1: matmul.tiles.depth, 3: 128}.get(groups, 64)
+    most = {1: matmul.tiles.depth, 3: 128}.get(groups, 64)
+    return max(64, most // 2) if matmul.grouped and rows > 16 else most
 
 
 def chosen(matmul: Matmul) -> tuple[str, str]:

@@ -99,7 +99,8 @@ def describe(product: Product, tiles: Tiles) -> Matmul:
 def text_of(skeleton: Skeleton, matmul: Matmul) -> str:
     a, b = (len(kernel.operands) for kernel in (matmul.a, matmul.b))
     declarations, members = skeleton.chosen(matmul)
-    threads, headers = 32 * matmul.tiles.warps + 128, ("hopper", "product", "pipeline", *skeleton.HEADERS)
+    threads = 32 * matmul.tiles.warps + 128
+    headers = "hopper", "product", "pipeline", "staging", *skeleton.HEADERS
     resident = max(1, min(MOST_SHARED_BYTES // (skeleton.shared_bytes(matmul) + 1024), 768 // threads))
     included = "\n".join(map(source.header, headers))
     return f"""{source.definitions((matmul.a, 1), (matmul.b, 1))}
