@@ -101,7 +101,7 @@ def shared_bytes(matmul: Matmul) -> int:
 
 
 def _slice(matmul: Matmul) -> int:
-    """As much of K as there are registers to decode at once. A spill in this loop can halve the speed."""
+    """As much of K as there are registers to decode at once. A spill in this loop is costly."""
     rows, groups = matmul.tiles.rows, matmul.tiles.columns // 64
     if (rows, groups) == (128, 4):
         return 32
