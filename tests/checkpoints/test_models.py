@@ -73,8 +73,10 @@ def test_generate(llama):
         compiled, eager = (
             run(tokens).logits for run in (torch.compile(model, fullgraph=True, backend="eager"), model)
         )
-    slack = 1e-4 if HAS_GPU else 0  # there the whole model's last bits differ, though a layer's do not
-    torch.testing.assert_close(compiled, eager, rtol=slack, atol=slack)
+    if HAS_GPU:  # there the whole model's last bits differ, though a layer's do not
+        torch.testing.assert_close(compiled, eager, rtol=1e-4, atol=1e-4)
+    else:
+        assert_same_bytes(compiled, eager)
 
 
 def test_a_plain_checkpoint_runs_as_in_transformers(llama):

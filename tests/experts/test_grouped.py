@@ -105,8 +105,19 @@ def test_the_cuda_kernel_compiles():
     assert nvrtc.cubin(text, "sm90", "a matmul", specific=True).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize(("a", "b"), [((0, 8), (2, 4, 8)), ((3, 0), (2, 4, 0)), ((2, 3, 0), (2, 4, 0))])
-def test_empty(a, b, backend):
+empty = pytest.mark.parametrize(
+    ("a", "b"), [((0, 8), (2, 4, 8)), ((3, 0), (2, 4, 0)), ((2, 3, 0), (2, 4, 0))]
+)
+
+
+@empty
+def test_empty(a, b):
+    found = qgen.grouped_matmul(normal(*a), qgen.quantize(normal(*b), "mxfp4"), tensor([3, 3]))
+    assert found.shape == (*a[:-1], 4) and not found.any()
+
+
+@empty
+def test_empty_clears_out(a, b, backend):
     found = torch.ones(*a[:-1], 4, device=DEVICE)
     qgen.grouped_matmul(
         normal(*a), qgen.quantize(normal(*b), "mxfp4"), tensor([3, 3]), backend=backend, out=found

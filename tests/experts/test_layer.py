@@ -200,9 +200,8 @@ def test_more_than_two_billion_weights():
         q.codes[-1:], q.scale[-1:] = last.codes, last.scale
     found = qgen.moe(x, *large, factors, ids + 128, input_scheme="fp8_token")
     alone = qgen.moe(x, w13, w2, factors, ids, input_scheme="fp8_token")
-    assert (
-        error(found, expected(x, w13, w2, factors, ids, "fp8_token").sum(1)) < 0.03
-    )  # bf16 moves some codes
+    # bf16 between the products moves some codes, so that the reference too is 0.023 from the oracle.
+    assert error(found, expected(x, w13, w2, factors, ids, "fp8_token").sum(1)) < 0.03
     assert error(found, alone.double()) < 0.005
 
 
