@@ -1,12 +1,13 @@
 """Sorting a batch's (token, choice) pairs by expert, and adding up each token's results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qgen.runtime import backends, rehearsal
+from qgen.runtime import backends, plans, rehearsal
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,10 @@ def sort_pairs(
     """`ids` and `weights` are [tokens, choices]."""
     choices, ids, weights = ids.shape[1], ids.contiguous().view(-1), weights.float().contiguous().view(-1)
     kind = Sort(experts, ids.element_size(), 0 if expert_map is None else expert_map.element_size())
-    if _has_kernel(kind, backend, ids.device):
-        from qgen.runtime.triton import pairs as kernels
-
+    if sort := _kernel(kind, backend, ids.device):
         counts, pairs, tokens = (ids.new_empty(n, dtype=torch.int32) for n in (experts, len(ids), len(ids)))
         found = Sorted(counts, pairs, tokens, torch.empty_like(weights))
-        kernels.sort(
-            kind, ids, weights, expert_map if expert_map is None else expert_map.contiguous(), found, choices
-        )
+        sort(ids, weights, expert_map if expert_map is None else expert_map.contiguous(), found, choices)
         return found
     if expert_map is not None:
         ids = torch.where(
@@ -61,24 +58,23 @@ def sort_pairs(
 
 def add_choices(each: Tensor, out: Tensor, backend: str | None) -> None:
     """From [tokens, choices, width] to [tokens, 1, width], both contiguous."""
-    if (
-        each.shape[2] % 8 == 0
-        and _has_kernel(Sum(each.dtype), backend, each.device)
-        and out.data_ptr() % 16 == 0
-    ):
-        from qgen.runtime.triton import pairs as kernels
-
-        kernels.add(each, out)
+    add = _kernel(Sum(each.dtype), backend, each.device) if each.shape[2] % 8 == 0 else None
+    if add and out.data_ptr() % 16 == 0:
+        add(each, out)
     else:
         torch.sum(each, 1, keepdim=True, out=out)
 
 
-def _has_kernel(kind: Sort | Sum, backend: str | None, device: torch.device) -> bool:
+def _kernel(kind: Sort | Sum, backend: str | None, device: torch.device) -> Callable[..., None] | None:
     """Triton's, for the CUDA backend too."""
     if rehearsal.is_on():
         rehearsal.note(kind)
-        return False
+        return None
+    if plan := plans.find(key := (kind, backend, device)):
+        return plan
     if (backend or backends.default(device, without="cuda")) == "torch":
-        return False
+        return None
     backends.choose("triton", device)
-    return True
+    from qgen.runtime.triton.pairs import adder, sorter
+
+    return plans.keep(key, sorter(kind, device) if isinstance(kind, Sort) else adder(kind, device))

@@ -45,7 +45,7 @@ def prepare(product: Product) -> Callable[..., None]:
 def arranger(product: Product, height: int) -> Callable[..., tuple[Tensor, Tensor | None]]:
     """Gives the table of the groups' blocks, which `tables` keeps by height; and any `rows`, gathered."""
     count, blocks, device = product.grouped_rows, product.most_blocks(height), product.a.device
-    small, sizes = arranging(product), (product.b.size[0], count, height, blocks)
+    launch, sizes = arranging(product).launcher(device), (product.b.size[0], count, height, blocks)
 
     def run(routes: Any, tables: dict[int, Tensor], rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if rows is None and height in tables:
@@ -53,7 +53,7 @@ def arranger(product: Product, height: int) -> Callable[..., tuple[Tensor, Tenso
         table = tables[height] = torch.empty((blocks + 1, 3), dtype=torch.int32, device=device)
         listed = pointer(routes[0]), pointer(table), sizes
         if rows is None:
-            small.launcher(1, device)(*listed, *[pointer(table)] * 3, (0, 0))
+            launch(1, *listed, *[pointer(table)] * 3, (0, 0))
             return table, None
         pitch, width = (n * rows.element_size() for n in (rows.stride(0), rows.shape[1]))
         if rows.stride(1) != 1 or rows.data_ptr() % 16 or pitch % 16:
@@ -61,7 +61,7 @@ def arranger(product: Product, height: int) -> Callable[..., tuple[Tensor, Tenso
         found = table.new_empty((count, width // 4))
         tiles = -(-count // GATHERED_ROWS) * -(-found.shape[1] // GATHERED_WORDS)
         moved = (pointer(each, torch.int32) for each in (rows, routes[1], found))
-        small.launcher(1 + tiles, device)(*listed, *moved, (width // 16, pitch // 16))
+        launch(1 + tiles, *listed, *moved, (width // 16, pitch // 16))
         return table, found
 
     return run

@@ -1,8 +1,9 @@
 """Launching the kernels that sort an expert layer's pairs and add up their results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from qgen.runtime.devices import arch_of
@@ -41,24 +42,25 @@ def _groups(sort: Sort) -> int:
     return max(64, 1 << ceil_log2(sort.experts + 2))
 
 
-def sort(
-    kind: Sort, ids: Tensor, weights: Tensor, expert_map: Tensor | None, found: Sequence[Tensor], choices: int
-) -> None:
+def sorter(kind: Sort, device: torch.device) -> Callable[..., None]:
     """All the kernels are loaded, so that a new number of tokens causes no compile."""
-    mapped, share = (
-        ids if expert_map is None else expert_map,
-        round_up(-(-len(ids) // MOST_SHARES), SORTED_PAIRS),
-    )
-    programs = kind.experts + 1 if len(ids) <= FEW_PAIRS else -(-len(ids) // share)
-    fewest, few, count, many = (small.launcher(programs, ids.device) for small in sorting(kind))
-    read, results = tuple(map(pointer, (ids, weights, mapped))), tuple(map(pointer, found))
-    sizes = len(ids), kind.experts, len(mapped), choices
-    if len(ids) <= FEW_PAIRS:
-        (fewest if len(ids) <= FEWEST_PAIRS else few)(*read, results, sizes)
-    else:
-        table = found[0].new_empty((programs, _groups(kind)))
-        count(read[0], read[2], pointer(table), sizes, share)
-        many(*read, pointer(table), results, sizes, share)
+    fewest, few, count, many = (small.launcher(device) for small in sorting(kind))
+
+    def run(
+        ids: Tensor, weights: Tensor, expert_map: Tensor | None, found: Sequence[Tensor], choices: int
+    ) -> None:
+        mapped = ids if expert_map is None else expert_map
+        read, results = tuple(map(pointer, (ids, weights, mapped))), tuple(map(pointer, found))
+        sizes = len(ids), kind.experts, len(mapped), choices
+        if len(ids) <= FEW_PAIRS:
+            (fewest if len(ids) <= FEWEST_PAIRS else few)(kind.experts + 1, *read, results, sizes)
+            return
+        share = round_up(-(-len(ids) // MOST_SHARES), SORTED_PAIRS)
+        table = found[0].new_empty((programs := -(-len(ids) // share), _groups(kind)))
+        count(programs, read[0], read[2], pointer(table), sizes, share)
+        many(programs, *read, pointer(table), results, sizes, share)
+
+    return run
 
 
 @functools.cache
@@ -70,8 +72,12 @@ def adding(kind: Sum, runs_on: str | None) -> Small:
     )
 
 
-def add(each: Tensor, out: Tensor) -> None:
-    (tokens, choices, width), items = each.shape, SIGNED[each.element_size()]
-    small = adding(Sum(each.dtype), None if interpreting() else arch_of(each.device))
-    launch = small.launcher(tokens * -(-width // SUMMED_COLUMNS), each.device)
-    launch(pointer(each, items), pointer(out, items), choices, width // 8)
+def adder(kind: Sum, device: torch.device) -> Callable[..., None]:
+    launch = adding(kind, None if interpreting() else arch_of(device)).launcher(device)
+
+    def run(each: Tensor, out: Tensor) -> None:
+        (tokens, choices, width), items = each.shape, SIGNED[each.element_size()]
+        programs = tokens * -(-width // SUMMED_COLUMNS)
+        launch(programs, pointer(each, items), pointer(out, items), choices, width // 8)
+
+    return run

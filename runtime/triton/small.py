@@ -21,19 +21,18 @@ class Small(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     threads: int = 256
 
-    def launcher(self, programs: int, device: torch.device) -> Callable[..., None]:
+    def launcher(self, device: torch.device) -> Callable[..., None]:
+        """It takes the number of programs, and then the kernel's arguments."""
         if interpreting():
-            return functools.partial(self.kernel[(programs,)], **dict(self.constants), OVERLAPS=False)
-        binary = self.on(device)
+            fixed = dict(self.constants) | {"OVERLAPS": False}
+            return lambda programs, *arguments: self.kernel[(programs,)](*arguments, **fixed)
+        binary, unused = _loaded(self, device, dependent_launch(device)), [None] * (len(self.constants) + 1)
 
-        def launch(*arguments: Any) -> None:
+        def launch(programs: int, *arguments: Any) -> None:
             with matmul.on(device):
-                binary[programs, 1, 1](*arguments, *[None] * (len(self.constants) + 1))
+                binary[programs, 1, 1](*arguments, *unused)
 
         return launch
-
-    def on(self, device: torch.device) -> Any:
-        return _loaded(self, device, dependent_launch(device))
 
     def compile_for(self, arch: str, overlaps: bool | None = None) -> Any:
         """That GPU need not be present."""
