@@ -68,6 +68,12 @@ class Node:
     line: int = field(default=0, compare=False)
     file: str = field(default="", compare=False)
 
+    @property
+    def format(self) -> Format | None:
+        """The one that it casts to, or decodes from."""
+        found = self.detail.format if isinstance(self.detail, Cast) else self.detail
+        return found if isinstance(found, Format) else None
+
 
 @dataclass(frozen=True)
 class Program:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from qgen.dsl.formats import Cast, FloatFormat, Format, IntFormat, TableFormat
+from qgen.dsl.formats import Cast, FloatFormat, IntFormat, TableFormat
 from qgen.dsl.levels import ELEMENT
 from qgen.dsl.program import Node, Program, Reduction
 
@@ -55,8 +55,7 @@ class Analysis:
             while node.op == "mul" and sum(self.nodes[each].level == ELEMENT for each in node.args) == 1:
                 factor, inner = sorted(node.args, key=lambda each: self.nodes[each].level == ELEMENT)
                 node, factors = self.nodes[inner], [factor, *factors]
-            format = node.detail.format if isinstance(node.detail, Cast) else node.detail
-            if node.op in ("decode", "round") and isinstance(format, Format) and format.bits <= 8:
+            if node.op in ("decode", "round") and (format := node.format) and format.bits <= 8:
                 sizes = [size for code in range(1 << format.bits) if (size := abs(format.value(code))) > 0]
                 if sizes and max(sizes) < float("inf"):
                     found[index] = float(min(sizes)), float(max(sizes)), factors
@@ -162,8 +161,7 @@ def _is_narrow_cast(node: Node, only_integers: bool) -> bool:
 
 
 def _is_power_of_two(node: Node) -> bool:
-    format = node.detail.format if isinstance(node.detail, Cast) else node.detail
-    without_mantissa = isinstance(format, FloatFormat) and format.mantissa == 0
+    without_mantissa = isinstance(node.format, FloatFormat) and node.format.mantissa == 0
     return node.op in ("pow2", "pow2_floor", "pow2_ceil") or (
         node.op in ("decode", "round") and without_mantissa
     )
@@ -172,8 +170,7 @@ def _is_power_of_two(node: Node) -> bool:
 def _is_moderate(node: Node) -> bool:
     if isinstance(node.detail, float):
         return node.detail == 0 or 2.0**-10 <= abs(node.detail) <= 2.0**31
-    format = node.detail.format if isinstance(node.detail, Cast) else node.detail
-    return node.op in ("decode", "round") and isinstance(format, IntFormat)
+    return node.op in ("decode", "round") and isinstance(node.format, IntFormat)
 
 
 def _has_no_nan(node: Node) -> bool:

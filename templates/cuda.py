@@ -77,5 +77,5 @@ class CudaPrinter(Printer):
 
     def tables(self) -> list[str]:
         """Those that the program looks things up in."""
-        formats = (n.detail.format if isinstance(n.detail, Cast) else n.detail for n in self.program.nodes)
+        formats = (node.format for node in self.program.nodes)
         return list(dict.fromkeys(self.symbols.of(f) for f in formats if isinstance(f, TableFormat)))

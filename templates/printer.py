@@ -85,7 +85,7 @@ class Printer(ABC):
 
     def _bounds(self, index: int, texts: list[str]) -> list[str]:
         """The least and the largest of a division's numerators, where they are known and of use."""
-        if self._shortcut(index) != "bounded_division" or "bounded_division" not in self.spelling:
+        if self.shortcut(index) != "bounded_division" or "bounded_division" not in self.spelling:
             return []
         *sizes, factors = self.analysis.scaled_codes[index]
         return [" * ".join([self.constant(size), *(texts[factor] for factor in factors)]) for size in sizes]
@@ -105,8 +105,8 @@ class Printer(ABC):
         node = self.program.nodes[index]
         op, detail = node.op, node.detail
         bare = [_bare(text) for text in args]
-        if shortcut := self.spelling.get(self._shortcut(index)):
-            return shortcut.format(*bare, power=", BY_POWER=True" * (index in self.analysis.by_powers))
+        if shortcut := self.spelling.get(self.shortcut(index)):
+            return shortcut.format(*bare)
         if op in self.operators:
             return f"({args[0]} {self.operators[op]} {args[1]})"
         if isinstance(detail, float):
@@ -126,7 +126,7 @@ class Printer(ABC):
         pattern = self.spelling.get(op) or self.spelling["function"].replace("NAME", op)
         return pattern.format(*(bare if "(" in pattern[1:] else args), all=", ".join(bare))
 
-    def _shortcut(self, index: int) -> str:
+    def shortcut(self, index: int) -> str:
         """A faster form of the operation, for the targets that spell it."""
         if index in self.analysis.quotients:
             return "quotient_or_zero" if index in self.analysis.never_nan else "quotient"

@@ -42,11 +42,16 @@ class TritonPrinter(Printer):
         **{name: name + "({0})" for name in ("exponent", "pow2_floor", "pow2_ceil")},
         "shared_division": "divide_shared({0}, {1}, PLAN)",
         "bounded_division": "divide_bounded({0}, {1}, {2}, {3}, PLAN)",
-        "quotient": "quotient({0}, {1}, PLAN{power})",
-        "quotient_or_zero": "quotient({0}, {1}, PLAN, NOT_NAN=True{power})",
+        "quotient": "quotient({0}, {1}, PLAN)",
+        "quotient_or_zero": "quotient({0}, {1}, PLAN, NOT_NAN=True)",
+        "quotient_by_power": "quotient({0}, {1}, PLAN, BY_POWER=True)",
+        "quotient_or_zero_by_power": "quotient({0}, {1}, PLAN, NOT_NAN=True, BY_POWER=True)",
         "product_or_zero": "product_or_zero({0}, {1})",
         "function": "NAME({all}, PLAN)",
     }
+
+    def shortcut(self, index: int) -> str:
+        return super().shortcut(index) + ("_by_power" if index in self.analysis.by_powers else "")
 
     def constant(self, value: float) -> str:
         if f32_bits(value) == 0 or (math.isfinite(value) and 2.0**-125 <= abs(value) <= 2.0**127):

@@ -54,8 +54,9 @@ def run(kernel: Kernel) -> int:
 
 def threads(job: Job, tiling: Tiling, gathers: bool) -> int:
     slots, _, each = _shape(job, gathers)
-    light = (job.work <= LIGHT or tiling.slots >= MAX_THREADS * each) and not isinstance(job.source, Produced)
-    return min(MAX_THREADS, tiling.slots // (HELD if tiling.slots > slots and light else each))
+    holds_more = tiling.slots > slots and (job.work <= LIGHT or tiling.slots >= MAX_THREADS * each)
+    held = HELD if holds_more and not isinstance(job.source, Produced) else each
+    return min(MAX_THREADS, tiling.slots // held)
 
 
 def registers(kernel: Kernel, threads: int) -> int | None:

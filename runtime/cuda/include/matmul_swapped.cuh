@@ -99,6 +99,7 @@ struct SwappedMatmul {
   }
 
   QG_FN void consume(Ring ring, const Walk& walk) const {
+    // The blocks of a cluster take turns to add up eight rows. Here is a 16-bit mask for each number of blocks.
     const u32 turns = u32(0x1111'9249'5555'ffff >> 16 * (sizes.splits.value - 1)) << walk.split();
     walk.template clear_the_rest<warps>();
     QG_ROLLED for (u32 number = 0; number < walk.count; ++number) {

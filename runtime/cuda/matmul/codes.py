@@ -37,14 +37,14 @@ def ring_bytes(matmul: Matmul) -> int:
     return tiles.stages * ((tiles.rows + tiles.columns) * DEPTH + scales + 16)
 
 
-def declarations(matmul: Matmul, swapped: bool) -> str:
+def declarations(matmul: Matmul) -> str:
     """Of the types `A`, `B` and `Mma`."""
     a, b, tiles = matmul.method.a, matmul.method.b, matmul.tiles
-    types = ".".join(_spelled(side.format) for side in ((b, a) if swapped else (a, b)))
+    types = ".".join(_spelled(side.format) for side in ((b, a) if tiles.swapped else (a, b)))
     family = "INTEGER" if a.format == methods.INT8 else "FLOAT"
     return f"""using A = Scales<Plan0, {str(a.group != ALL).lower()}>;
 using B = Scales<Plan1, {str(b.group != ALL).lower()}>;
-QG_{family}_PRODUCT(Mma, {tiles.rows if swapped else tiles.columns}, "{types}")"""
+QG_{family}_PRODUCT(Mma, {tiles.rows if tiles.swapped else tiles.columns}, "{types}")"""
 
 
 def _spelled(format: Format) -> str:

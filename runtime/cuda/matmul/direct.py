@@ -25,7 +25,7 @@ TUNABLE = tuple(SHAPES)
 
 
 def candidates(product: Product) -> list[Tiles]:
-    """Beside three warpgroups that multiply, the warps that gather fall behind."""
+    # Beside three warpgroups that multiply, the warps that gather fall behind.
     usable = [tiles for tiles in TUNABLE if tiles.warps == 8 or not gathers_itself(product, tiles)]
     return usable if product.group_rows > 16 else []
 
@@ -53,6 +53,6 @@ def shared_bytes(matmul: Matmul) -> int:
 def chosen(matmul: Matmul) -> tuple[str, str]:
     tiles, flags = matmul.tiles, f"{matmul.method.promotes}, {matmul.grouped}, {matmul.gathers}".lower()
     shape = f"{tiles.warps // 4}, {tiles.rows // (16 * tiles.warps)}, {tiles.stages}"
-    text = f"""{codes.declarations(matmul, swapped=False)}
+    text = f"""{codes.declarations(matmul)}
 using Chosen = DirectMatmul<A, B, Mma, {matmul.result_formats}, {shape}, {flags}>;"""
     return text, "{a, a_sizes}, {b, b_sizes}"

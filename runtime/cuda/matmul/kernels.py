@@ -14,8 +14,6 @@ from qgen.runtime.job import Plain
 from qgen.runtime.matmul.product import Product
 from qgen.runtime.matmul.tiles import Tiles
 
-Kernel = tuple[Skeleton, Matmul]
-
 
 def skeletons_of(product: Product) -> list[Skeleton]:
     """They refuse alike."""
@@ -26,7 +24,7 @@ def skeleton_of(product: Product, tiles: Tiles) -> Skeleton:
     return skeletons_of(product)[-1 if tiles.swapped else 0]
 
 
-def kernels_of(product: Product, table: Iterable[Tiles]) -> dict[Tiles, Kernel]:
+def kernels_of(product: Product, table: Iterable[Tiles]) -> dict[Tiles, tuple[Skeleton, Matmul]]:
     return {tiles: (skeleton_of(product, tiles), describe(product, tiles)) for tiles in table}
 
 
@@ -37,7 +35,7 @@ def function_of(skeleton: Skeleton, matmul: Matmul, device: torch.device) -> Any
 
 
 @functools.cache
-def load_all(kernels: frozenset[Kernel], device: torch.device) -> None:
+def load_all(kernels: frozenset[tuple[Skeleton, Matmul]], device: torch.device) -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda each: function_of(*each, device), kernels))
 

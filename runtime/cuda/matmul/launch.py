@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qgen.runtime.cuda import backend, driver
 from qgen.runtime.cuda.matmul.kernels import function_of, resident_clusters, skeleton_of
-from qgen.runtime.cuda.matmul.rows import gathers_itself, pitch_of, pitches, width
-from qgen.runtime.cuda.matmul.skeleton import describe, part_of
+from qgen.runtime.cuda.matmul.rows import pitch_of, pitches, width
+from qgen.runtime.cuda.matmul.skeleton import Matmul, describe, part_of
 from qgen.runtime.matmul.product import Matrix, Product
 from qgen.runtime.matmul.tiles import Tiles
 from qgen.runtime.tiling import ceil_log2, divisor
@@ -17,11 +17,12 @@ from qgen.runtime.tiling import ceil_log2, divisor
 TALLEST_BAND = 8
 
 
-def _order(product: Product, tiles: Tiles) -> tuple[int, bool]:
+def _order(product: Product, matmul: Matmul) -> tuple[int, bool]:
     """The rows of tiles in a band, and whether b is read about once."""
+    tiles = matmul.tiles
     if product.grouping:
         blocks = -(-product.group_rows // tiles.rows)
-        if blocks == 1 and (tiles.swapped or gathers_itself(product, tiles)):
+        if blocks == 1 and (tiles.swapped or matmul.gathers):
             return 1, True
         return min(max(2, 1 << ceil_log2(blocks)), TALLEST_BAND), False
     return TALLEST_BAND, product.rows <= tiles.rows
@@ -42,7 +43,7 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
     fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
     heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
     a_pitch = pitch_of(product.a) if matmul.gathers else 0
-    band, streams = _order(product, tiles)
+    band, streams = _order(product, matmul)
     sizes = a_pitch, heights[0], product.n, product.k, down, across, halved, band, streams
     divisors = (n for each in (tiles.splits, clusters, band * across) for n in divisor(each))
     fixed += struct.pack("=Q18I64x", 2 * (product.out_row_stride or 0), *sizes, *divisors)

@@ -34,6 +34,6 @@ def boxes(tiles: Tiles) -> tuple[Box, Box]:
 
 def chosen(matmul: Matmul) -> tuple[str, str]:
     shape = f"{matmul.tiles.columns // 64}, {matmul.tiles.stages}, {str(matmul.method.promotes).lower()}"
-    text = f"""{codes.declarations(matmul, swapped=True)}
+    text = f"""{codes.declarations(matmul)}
 {swapped.chosen(matmul, f"NarrowSteps<A, B, Mma, {shape}>")}"""
     return text, "{{a, a_sizes}, {b, b_sizes}}"

@@ -188,7 +188,7 @@ def sigmoid(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def erf(v: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """As the CUDA kernels have it, at a third of the library's cost."""
+    """By the CUDA kernels' polynomial."""
     if PLAN.ptx:
         size = minimum(tl.abs(v), number(4.0), PLAN)
         p = tl.fma(tl.fma(size, 1.00218924e-4, -4.61560121e-4), size, -2.30226689e-3)
