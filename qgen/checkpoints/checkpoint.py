@@ -76,6 +76,7 @@ class Entry:
     activations: Callable[[Parts], Activations | None] = lambda parts: None
     to_run: Callable[[Any], Matrix] = field(default=lambda weight: weight)
     """The same weight in the form that multiplies fastest."""
+    transposed: bool = False
 
 
 class Checkpoint(Mapping[str, Matrix]):
@@ -133,6 +134,10 @@ class Checkpoint(Mapping[str, Matrix]):
     def to_run(self, name: str) -> Matrix:
         """A weight in the form that multiplies fastest. Its values may lack a last rounding to 16 bits."""
         return self._entries[name].to_run(self[name])
+
+    def transposed(self, name: str) -> bool:
+        """Whether this weight is the transpose, in its last two dimensions, of the model's parameter."""
+        return self._entries[name].transposed
 
     def activations(self, name: str) -> Activations | None:
         """How the input of this weight's layer is quantized, if it is."""

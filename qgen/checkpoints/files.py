@@ -61,7 +61,10 @@ class Source:
         """Another of its files, if it has one of this name."""
         if self.folder is None:
             return _from_hub(self.name, lambda: _hub_file(self.name, name))
-        return self.folder / name if (self.folder / name).is_file() else None
+        path = self.folder / name
+        if path.is_symlink() and not path.exists():
+            raise CheckpointError(f"{path} is a link to {path.readlink()}, which is not there")
+        return path if path.is_file() else None
 
     def settings(self, name: str) -> dict[str, Any]:
         """One of its JSON files, or nothing."""
@@ -74,15 +77,14 @@ class Source:
         return found
 
     def listing(self) -> list[str]:
-        """The names of the files at its top."""
+        """Its files, those in subfolders too, by their paths within it."""
         if self.folder is not None:
-            return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+            return sorted(
+                p.relative_to(self.folder).as_posix() for p in self.folder.rglob("*") if not p.is_dir()
+            )
         import huggingface_hub as hub
 
-        try:
-            return sorted(name for name in hub.list_repo_files(self.name) if "/" not in name)
-        except Exception:  # offline, the cache has what there is
-            return sorted(path.name for path in next(iter(self.files.values())).parent.iterdir())
+        return sorted(_from_hub(self.name, lambda: hub.list_repo_files(self.name)))
 
 
 def locate(model: str | os.PathLike[str]) -> Source:
