@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.scheme import Scheme, restore
 from qgen.runtime.tensor import QuantizedTensor, assemble, checked_shape, laid_out
 
-KEY, VERSION = "qgen", 1
+KEY, VERSION = "qgen", 2
+"""Version 2 has `transposed`, which a reader of version 1 would overlook. A file without it says 1."""
 PORTABLE = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8)
 """The other one-byte dtypes are stored as uint8, as older versions of safetensors lack them."""
 
@@ -28,7 +29,7 @@ def _stored_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def flatten(
-    tensors: Mapping[str, Matrix], inputs: Mapping[str, Activations]
+    tensors: Mapping[str, Matrix], inputs: Mapping[str, Activations], transposed: Container[str] = ()
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors and its metadata. That has one key, as safetensors writes several in any order."""
     flat, described, specs = [], {}, list[Scheme]()
@@ -49,6 +50,8 @@ def flatten(
             "scale_layout": q.scale_layout,
         }
         own["arch"], own["reordered"] = q.variant.arch, q is not value
+        if name in transposed:
+            own["transposed"] = True
         parts = laid_out(q).parts
         flat += [(f"{name}.{part}", each.view(_stored_dtype(each.dtype))) for part, each in parts.items()]
         flat += [(f"{name}.column-order", value.order)] if q is not value else []
@@ -61,7 +64,12 @@ def flatten(
             f"two tensors would be stored as {next(name for name in names if names.count(name) > 1)}"
         )
     listed = [{"name": scheme.name, "spec": scheme.text} for scheme in specs]
-    return found, {KEY: json.dumps({"version": VERSION, "schemes": listed, "tensors": described})}
+    version = version_for(any("transposed" in own for own in described.values()))
+    return found, {KEY: json.dumps({"version": version, "schemes": listed, "tensors": described})}
+
+
+def version_for(any_transposed: bool) -> int:
+    return VERSION if any_transposed else 1
 
 
 def _input_name(weight: str, field: str) -> str:
@@ -74,14 +82,16 @@ def entries(file: Path) -> dict[str, Entry] | None:
         return None
     try:
         header = json.loads(text)
-        if (version := setting(header, "version", int)) != VERSION:
+        if not 1 <= (version := setting(header, "version", int)) <= VERSION:
             raise ValueError(
-                f"its version is {version}, and this qgen reads {VERSION}: a later qgen wrote it"
+                f"its version is {version}, and this qgen reads 1 to {VERSION}: a later qgen wrote it"
             )
         specs = setting(header, "schemes", list)
         return {
             name: Entry(
-                functools.partial(_read, name, own, specs), functools.partial(_input, name, own, specs)
+                functools.partial(_read, name, own, specs),
+                functools.partial(_input, name, own, specs),
+                transposed=setting(own, "transposed", bool, False),
             )
             for name, own in setting(header, "tensors", dict).items()
         }
