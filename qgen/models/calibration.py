@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from qgen.checkpoints.slabs import ARCH
 from qgen.kv.scales import Scales
+from qgen.models.attention import call_layers, with_forward
+from qgen.models.experts import QuantizedExperts, plain_product, run_experts
 from qgen.models.linear import QuantizedLinear
-from qgen.models.swap import is_linear
+from qgen.models.structure import is_experts, is_linear, layer_name, weight_of
 from qgen.runtime.scheme import Scheme, resolve
 from qgen.sharding import shared_fields, tensor_scales
 
@@ -23,7 +25,7 @@ KV_SCHEME = "fp8_tensor"
 @dataclass(frozen=True)
 class Calibration:
     inputs: dict[str, dict[str, Tensor]]
-    """The activation scheme's per-tensor fields, by linear layer."""
+    """The activation scheme's per-tensor fields, by linear layer, or by experts' parameter."""
     kv: dict[str, Scales]
     """For an e4m3 cache, by attention module."""
 
@@ -36,7 +38,7 @@ def calibrate(
 
     Args:
         batches: each is the model's argument, or a mapping of its keyword arguments.
-        activations: a scheme with per-tensor fields, for the inputs of the linear layers.
+        activations: a scheme with per-tensor fields, for the inputs of the linear layers and experts.
         kv: find the scales of a transformers model's keys and values too.
     """
     if activations is not None and not shared_fields(resolve(activations).on(ARCH)):
@@ -48,15 +50,33 @@ def calibrate(
             ends = torch.stack(x.aminmax())
             seen[key] = torch.stack(torch.cat([ends, seen.get(key, ends)]).aminmax())
 
-    def watch_input(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        watch((name, "input"), arguments[0])
+    def watch_input(name: str, module: nn.Module, arguments: tuple[Tensor, ...], named: Any) -> None:
+        watch((name, "input"), (*arguments, *named.values())[0])
 
-    modules = dict(model.named_modules(remove_duplicate=False))
+    def multiply(module: nn.Module, weight: str, rows: Tensor, counts: Tensor) -> Tensor:
+        for name in names[module]:
+            watch((layer_name(name, weight), "input"), rows)
+        if isinstance(module, QuantizedExperts):
+            return module._grouped(weight, rows, counts)
+        return plain_product(rows, weight_of(module, weight), counts)
+
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    watched = names if activations is not None else {}
+    linear = {module for module in watched if is_linear(module) or isinstance(module, QuantizedLinear)}
     with contextlib.ExitStack() as stack:
-        for name, module in modules.items():
+        for module in names:
             stack.callback(setattr, module, "training", module.training)
-            if activations is not None and (is_linear(module) or isinstance(module, QuantizedLinear)):
-                stack.enter_context(module.register_forward_pre_hook(functools.partial(watch_input, name)))
+        for module in watched:
+            for name in names[module] if module in linear else ():
+                hook = functools.partial(watch_input, name)
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            if is_experts(module) or isinstance(module, QuantizedExperts):
+                kind = module._kind if isinstance(module, QuantizedExperts) else type(module)
+                run = functools.partial(run_experts, module, kind, functools.partial(multiply, module))
+                stack.enter_context(with_forward(module, run))
+        stack.enter_context(call_layers(model, linear))
         model.eval()
         for batch in batches:
             options = {_cache_argument(model): _watching_cache(model, watch), "use_cache": True} if kv else {}

@@ -1,28 +1,25 @@
 """A linear layer with a quantized weight."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qgen.runtime.dtypes import SIGNED
-from qgen.runtime.matmul.op import matmul
-from qgen.runtime.ops import dequantize, quantize
-from qgen.runtime.reordered import ReorderedTensor
-from qgen.runtime.scheme import Scheme, resolve
-from qgen.runtime.tensor import QuantizedTensor, assemble
+from qgen.models.module import QuantizedModule, restored_slot
+from qgen.runtime.scheme import Scheme
+from qgen.runtime.tensor import QuantizedTensor
 
 
-class QuantizedLinear(nn.Module):
-    """`x @ weight.T + bias` by `qgen.matmul`. A gradient reaches the input, straight through its quantizer.
+class QuantizedLinear(QuantizedModule, nn.Linear):
+    """`x @ weight.T + bias` by `qgen.matmul`. Gradients reach the bias and the input, but not the weight.
 
     The weight's parts are the buffers `weight_codes`, `weight_scale` and so on, and the input's static
     fields `input_scale` and so on. They follow the module to any device, but keep their dtypes.
 
     Args:
         activations: the input's scheme, if it is quantized too.
-        static: what to give that scheme.
+        static: what to give that scheme. An FP8 scale is that for e4m3fn, and is doubled for e4m3fnuz.
         dtype: that of `weight`.
     """
 
@@ -36,89 +33,45 @@ class QuantizedLinear(nn.Module):
         static: Mapping[str, Tensor] | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        super().__init__()
+        super().__init__(dtype)
         if not isinstance(weight, QuantizedTensor) or len(weight.shape) != 2:
             raise TypeError(f"weight must be a 2-D QuantizedTensor, not {weight!r}")
-        self.register_buffer("column_order", weight.order if isinstance(weight, ReorderedTensor) else None)
-        weight = weight.stored if isinstance(weight, ReorderedTensor) else weight
         self.out_features, self.in_features = weight.shape
-        self.activations = None if activations is None else resolve(activations)
-        self._form, self._static = (
-            (weight._key, weight._names, weight.shape, weight.scale_layout),
-            tuple(static or ()),
-        )
-        for name, part in weight.parts.items():
-            self.register_buffer(
-                f"weight_{name}", part if weight.scale_layout != "row_major" else part.contiguous()
-            )
-        for name, value in (static or {}).items():
-            self.register_buffer(f"input_{name}", value.to(weight.device, copy=True))
-        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
-        self.dtype = dtype
-
-    def _stored(self) -> QuantizedTensor:
-        key, names, shape, layout = self._form
-        return assemble(key, names, [getattr(self, f"weight_{name}") for name in names], shape, layout)
+        self._hold("weight", weight, activations, static)
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias.detach(), bias.requires_grad)
+        self.register_parameter("bias", bias)
 
     @property
     def quantized_weight(self) -> QuantizedTensor:
-        return (
-            self._stored()
-            if self.column_order is None
-            else ReorderedTensor(self._stored(), self.column_order)
-        )
+        return self._quantized("weight")
 
     @property
-    def weight(self) -> Tensor:
-        """Dequantized at each access, for code that reads a layer's weight instead of calling it."""
-        return dequantize(self.quantized_weight, self.dtype)
+    def activations(self) -> Scheme | None:
+        return self._slots["weight"].activations
+
+    @activations.setter
+    def activations(self, scheme: Scheme | str | None) -> None:
+        self._set_activations("weight", scheme)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Dequantized at each access. Writing to it quantizes the new values into the layer."""
+        return self._read("weight")
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad and torch.is_grad_enabled():
-            return _WithGradient.apply(x, self)  # type: ignore[no-any-return]
-        return self._product(x)
-
-    def _product(self, x: Tensor) -> Tensor:
-        rows = x if self.column_order is None else x.index_select(-1, self.column_order)
-        if self.activations is None:
-            return matmul(rows, self._stored(), self.bias, x.dtype)
-        static = {name: getattr(self, f"input_{name}") for name in self._static}
-        return matmul(quantize(rows, self.activations, **static), self._stored(), self.bias, x.dtype)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Casts such as `half()` leave integers alone, so the buffers pass as those."""
-        dtypes = {name: buffer.dtype for name, buffer in self._buffers.items() if buffer is not None}
-        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self._stored().device)).dtype
-        try:
-            self._buffers.update(
-                {n: getattr(self, n).view(SIGNED[dtype.itemsize]) for n, dtype in dtypes.items()}
-            )
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
-        finally:
-            self._buffers.update({name: getattr(self, name).view(dtype) for name, dtype in dtypes.items()})
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A key means something only in this process, but a scheme brings its spec."""
-        variant = self._stored().variant
-        return {**super().__getstate__(), "_branch": (variant.scheme, variant.arch)}
+        return self._multiply("weight", x, self.bias, None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        scheme, arch = state.pop("_branch")
-        super().__setstate__({**state, "_form": (scheme.on(arch).key, *state["_form"][1:])})
+        if "_form" in state:  # the first format of its pickle
+            form = (*state.pop("_branch"), *state.pop("_form")[1:])
+            slot = restored_slot(*form, state.pop("activations"), state.pop("_static"))
+            state |= {"_slots": {"weight": slot}, "_writes": 0}
+            state["_parameters"].setdefault("bias", state.pop("bias", None))
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "weight_scheme" not in self._buffers:
+            self.register_buffer("weight_scheme", self._label("weight"))
 
     def extra_repr(self) -> str:
-        sizes = (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        )
-        return f"{sizes}, weights={self._stored().scheme}, activations={self.activations}"
-
-
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
-        context.layer = layer
-        return layer._product(x)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ dequantize(context.layer.quantized_weight, gradient.dtype), None
+        schemes = f"weights={self.quantized_weight.scheme}, activations={self.activations}"
+        return f"{super().extra_repr()}, {schemes}"

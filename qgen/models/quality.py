@@ -1,6 +1,7 @@
 """What a scheme does to a language model's predictions."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 
 from qgen.checkpoints import slabs
 from qgen.fake import fake_quantize
-from qgen.models.swap import linear_layers, weight_of
+from qgen.models import offload
+from qgen.models.attention import call_layers, with_forward
+from qgen.models.experts import plain_product, run_experts
+from qgen.models.structure import targets, weight_of
 from qgen.runtime.scheme import Scheme
 
 KEPT_BYTES = 2 << 30
@@ -25,18 +29,18 @@ class Quality:
 
 
 class Judge:
-    """Rounds the linear layers' weights and inputs through schemes, and leaves the model as it was."""
+    """Rounds what `quantize_model` would quantize through schemes, and leaves the model as it was."""
 
     def __init__(self, model: nn.Module, windows: Sequence[Tensor], backend: str | None = None) -> None:
         self.model, self.windows, self.backend = model, windows, backend
-        self.layers = list(dict.fromkeys(linear_layers(model).values()))
+        self.layers = {model.get_submodule(name): own for name, own in targets(model).items()}
         self.tokens, self._kept = sum(window.shape[1] - 1 for window in windows), list[Tensor]()
 
     @torch.no_grad()
     def judge(
         self, scheme: Scheme | None, activations: Scheme | None, advance: Callable[[], None]
     ) -> Quality:
-        weights = [self._rounded(layer, scheme) for layer in self.layers] if scheme else []
+        weights = {layer: self._rounded(layer, scheme) for layer in self.layers} if scheme else {}
         surprise = divergence = 0.0
         for number, window in enumerate(self.windows):
             found = exact = self._exact(number)
@@ -61,22 +65,32 @@ class Judge:
             self._kept.append(found.cpu())
         return found
 
-    @staticmethod
-    def _rounded(layer: nn.Module, scheme: Scheme) -> Tensor:
-        """In the layer's own orientation."""
-        assert isinstance(layer.weight, Tensor)
-        weight = weight_of(layer)
-        found = slabs.values(slabs.quantized(weight, scheme, None), weight.dtype)
-        return found if isinstance(layer, nn.Linear) else found.T
+    def _rounded(self, layer: nn.Module, scheme: Scheme) -> dict[str, Tensor]:
+        with offload.onloaded(layer):
+            weights = {name: weight_of(layer, name) for name in self.layers[layer]}
+        rounded = {n: slabs.values(slabs.quantized(w, scheme, None), w.dtype) for n, w in weights.items()}
+        return {name: w.cpu() for name, w in rounded.items()} if offload.is_offloaded(layer) else rounded
 
     @contextlib.contextmanager
-    def _quantized(self, weights: list[Tensor], activations: Scheme | None) -> Iterator[None]:
-        def round_input(module: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
-            return fake_quantize(arguments[0], activations, backend=self.backend) if activations else None
+    def _quantized(
+        self, weights: dict[nn.Module, dict[str, Tensor]], activations: Scheme | None
+    ) -> Iterator[None]:
+        def round_input(x: Tensor) -> Tensor:
+            return fake_quantize(x, activations, backend=self.backend) if activations else x
+
+        def linear(layer: nn.Module, x: Tensor) -> Tensor:
+            weight = weights[layer]["weight"].to(x.device)
+            return nn.functional.linear(round_input(x), weight, layer._parameters.get("bias"))
+
+        def grouped(layer: nn.Module, name: str, rows: Tensor, counts: Tensor) -> Tensor:
+            return plain_product(round_input(rows), weights[layer][name].to(rows.device), counts)
 
         with contextlib.ExitStack() as stack:
-            for layer, weight in zip(self.layers, weights, strict=True):
-                stack.callback(setattr, layer, "weight", layer.weight)
-                stack.enter_context(layer.register_forward_pre_hook(round_input))
-                layer.weight = nn.Parameter(weight, requires_grad=False)
+            for layer, own in weights.items():
+                experts = functools.partial(
+                    run_experts, layer, type(layer), functools.partial(grouped, layer)
+                )
+                forward = functools.partial(linear, layer) if "weight" in own else experts
+                stack.enter_context(with_forward(layer, forward))
+            stack.enter_context(call_layers(self.model, weights))
             yield

@@ -1,6 +1,7 @@
-"""Replacing a model's linear layers with quantized ones."""
+"""Replacing a model's linear layers and experts with quantized ones."""
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -8,8 +9,12 @@ from torch import Tensor, nn
 
 from qgen.checkpoints import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
+from qgen.models import offload
+from qgen.models.attention import call_layers
+from qgen.models.experts import Inputs, QuantizedExperts
 from qgen.models.linear import QuantizedLinear
-from qgen.models.selection import check_patterns, is_skipped, is_usually_skipped
+from qgen.models.module import QuantizedModule
+from qgen.models.structure import is_linear, is_transposed, layer_name, targets, weight_names, weight_of
 from qgen.runtime.scheme import Scheme, resolve
 from qgen.runtime.tensor import QuantizedTensor
 
@@ -17,6 +22,11 @@ if TYPE_CHECKING:
     from qgen.models.calibration import Calibration
 
 Model = TypeVar("Model", bound=nn.Module)
+CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
+HOOKS = (
+    "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called", "_backward_pre_hooks", "_backward_hooks", "_is_full_backward_hook",
+)  # fmt: skip
 
 
 def quantize_model(
@@ -28,7 +38,7 @@ def quantize_model(
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
 ) -> Model:
-    """Swap the model's linear layers for `QuantizedLinear`, and return it. A failure changes nothing.
+    """Swap the model's linear layers and experts for quantized ones. A failure changes nothing.
 
     Args:
         weights: a scheme, or a checkpoint from `qgen.checkpoints.load`. A checkpoint gives every parameter,
@@ -46,113 +56,164 @@ def quantize_model(
             raise ValueError(
                 "skip and include are for a scheme: a checkpoint says itself which layers are quantized"
             )
-        return _load(model, weights, inputs, calibration)
-    scheme, made = resolve(weights), dict[nn.Module, QuantizedLinear]()
-    layers = linear_layers(model, skip, include)
-    for name, layer in layers.items():
-        if layer not in made:
-            weight = weight_of(layer)
-            q = slabs.quantized(weight, scheme, None)
-            made[layer] = QuantizedLinear(q, layer.bias, inputs, _static(calibration, name), weight.dtype)  # type: ignore[arg-type]
-    return _swapped(model, {name: made[layer] for name, layer in layers.items()})
+        plugin = _plugin(model)
+        if hasattr(plugin, "load_into"):
+            plugin.load_into(model, weights, inputs, calibration)
+            return model
+        return _attached(_load(model, weights, inputs, calibration))
+    scheme, chosen = resolve(weights), targets(model, skip, include)
+    static = {name: calibrated(name, own, inputs, calibration) for name, own in chosen.items()}
+    made: dict[tuple[nn.Module, tuple[str, ...]], QuantizedModule] = {}
+    layers = {}
+    for name, own in chosen.items():
+        if (key := (module := model.get_submodule(name), own)) not in made:
+            with offload.onloaded(module):
+                if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+                    raise ValueError(
+                        f"{name} has no values: it is on the meta device, or offloaded with its parent"
+                    )
+                found = {weight: slabs.quantized(weight_of(module, weight), scheme, None) for weight in own}
+                made[key] = replacement(module, found, static[name])
+        layers[name] = made[key]
+    return _attached(swap(model, layers))
 
 
-def is_linear(module: nn.Module) -> bool:
-    """A subclass with a forward of its own does something more."""
-    return type(module).forward is nn.Linear.forward or _is_transposed(module)
+def replacement(
+    module: nn.Module, weights: Mapping[str, QuantizedTensor], inputs: Inputs | None = None
+) -> QuantizedModule:
+    """The quantized layer that does what `module` does. It shares the other parameters, such as biases.
+
+    Args:
+        weights: by the names of `weight_names(module)`, as [..., N, K].
+        inputs: by the same names, the scheme of the weight's input and that scheme's static fields.
+    """
+    if not is_linear(module):
+        return QuantizedExperts(module, weights, inputs)
+    plain, q = weight_of(module), weights["weight"]
+    if q.shape != plain.shape:
+        raise ValueError(f"weight must have shape {list(plain.shape)}, not {list(q.shape)}")
+    scheme, static = (inputs or {}).get("weight") or (None, None)
+    bias = module._parameters.get("bias")
+    return QuantizedLinear(q, bias, scheme, static, plain.dtype).train(module.training)
 
 
-def _is_transposed(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
-
-
-def weight_of(layer: nn.Module) -> Tensor:
-    """As [N, K]."""
-    weight = layer.weight
-    assert isinstance(weight, Tensor)
-    return weight.detach().T if _is_transposed(layer) else weight.detach()
-
-
-def linear_layers(
-    model: nn.Module, skip: Iterable[str] = (), include: Iterable[str] = ()
-) -> dict[str, nn.Module]:
-    """Those to quantize, by name."""
-    skip, include = ([each] if isinstance(each, str) else list(each) for each in (skip, include))
-    modules = dict(model.named_modules(remove_duplicate=False))
-    check_patterns((*skip, *include), modules)
-    found = {
-        name: module
-        for name, module in modules.items()
-        if is_linear(module)
-        and not is_skipped(name, skip)
-        and (is_skipped(name, include) or not is_usually_skipped(name))
-    }
-    if not found:
-        raise ValueError("the model has no linear layer left to quantize")
-    return found
-
-
-def _static(calibration: "Calibration | None", name: str) -> dict[str, Tensor]:
-    if calibration is not None and name not in calibration.inputs:
-        raise ValueError(f"the calibration never reached {name}: use inputs that do, or skip it")
-    return calibration.inputs[name] if calibration else {}
-
-
-def _swapped(model: Model, layers: dict[str, QuantizedLinear]) -> Model:
+def swap(model: Model, layers: Mapping[str, QuantizedModule]) -> Model:
+    """Put the layers in, by name. Each takes over the hooks and the placement of the one it replaces."""
+    for layer, name in {layer: name for name, layer in layers.items()}.items():
+        plain = model.get_submodule(name)
+        vars(layer).update({hooks: vars(plain)[hooks] for hooks in HOOKS})
+        offload.place_like(layer, plain)
     if "" in layers:
         return layers[""]  # type: ignore[return-value]
     for name, layer in layers.items():
-        model.set_submodule(name, layer.train(model.get_submodule(name).training))
+        model.set_submodule(name, layer)
+    call_layers(model, set(layers.values()))
     return model
 
 
-def _own_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, str, Tensor]]:
-    """Each tensor of the state, with its module, its name there, and its whole name."""
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            module, _, own = name.rpartition(".")
-            yield model.get_submodule(module), own, name, tensor
+def calibrated(
+    module: str, weights: Iterable[str], scheme: Scheme | None, calibration: "Calibration | None"
+) -> Inputs:
+    """The `inputs` of the replacement for the module of this name."""
+    names = {weight: layer_name(module, weight) for weight in weights}
+    for name in names.values():
+        if calibration is not None and name not in calibration.inputs:
+            raise ValueError(f"the calibration never reached {name}: use inputs that do, or skip it")
+    return {
+        weight: (scheme, calibration.inputs[name] if calibration else {}) for weight, name in names.items()
+    }
+
+
+def _plugin(model: nn.Module) -> Any:
+    """qgen's quantizer for transformers, if this is one of that library's models."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if library is None or not isinstance(model, library.PreTrainedModel):
+        return None
+    try:
+        from qgen.plugins import transformers
+    except ImportError:  # PLUGIN
+        return None
+
+    return transformers
+
+
+def _attached(model: Model) -> Model:
+    if hasattr(plugin := _plugin(model), "attach"):  # PLUGIN
+        plugin.attach(model)
+    return model
 
 
 def _load(
     model: Model, checkpoint: Checkpoint, inputs: Scheme | None, calibration: "Calibration | None"
 ) -> Model:
-    base, tensors = f"{getattr(model, 'base_model_prefix', '')}.", list(_own_tensors(model))
-    stored = {
-        name: next((n for n in (name, name.removeprefix(base), base + name) if n in checkpoint), None)
-        for *_, name, _ in tensors
-    }
-    tied = {id(tensor): held for *_, name, tensor in tensors if (held := stored[name])}
+    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    for name, module in model.named_modules():
+        if offload.is_offloaded(module) or isinstance(module, QuantizedModule):
+            raise ValueError(f"{name or 'the model'} is offloaded or quantized: load into a plain model")
+    sources = _sources(model, state, checkpoint)
     plain: dict[tuple[str, int], Tensor] = {}
-    changes, quantized = [], dict[str, tuple[str, Any, torch.dtype]]()
-    for module, own, name, tensor in tensors:
-        if (source := stored[name] or tied.get(id(tensor))) is None:
-            raise ValueError(f"{checkpoint.source.name} lacks {name}")
-        if (found := checkpoint.meta(source)).shape != tensor.shape:
+    changes, weights = [], dict[str, dict[str, QuantizedTensor]]()
+    for name, tensor in state.items():
+        (parent, _, own), source = name.rpartition("."), sources[name]
+        module, found = model.get_submodule(parent), checkpoint.meta(source)
+        device = torch.device("cpu") if tensor.is_meta else tensor.device
+        flipped = isinstance(found, QuantizedTensor) and _is_flipped(checkpoint, source, module)
+        if found.shape != (tensor.mT if flipped else tensor).shape:
             raise ValueError(
                 f"{source} has shape {list(found.shape)}, but the model's {name} has {list(tensor.shape)}"
             )
-        device = torch.device("cpu") if tensor.is_meta else tensor.device
-        if (
-            isinstance(found, QuantizedTensor)
-            and own == "weight"
-            and is_linear(module)
-            and not _is_transposed(module)
-        ):
-            quantized[name.rpartition(".")[0]] = source, checkpoint.to_run(source).to(device), tensor.dtype
-            continue
+        if isinstance(found, QuantizedTensor):
+            if own in weight_names(module) and flipped == is_transposed(module):
+                weights.setdefault(parent, {})[own] = checkpoint.to_run(source).to(device)  # type: ignore[assignment]
+                continue
+            if checkpoint.activations(source):
+                raise ValueError(
+                    f"{source} has quantized inputs, which a {type(module).__name__} cannot take"
+                )
+        elif found.is_floating_point() and found.itemsize == 1 and found.dtype != tensor.dtype:
+            raise ValueError(f"{source} holds {found.dtype} codes, but nothing says what their scale is")
         if (key := (source, id(tensor))) not in plain:
             value = slabs.values(checkpoint[source], torch.float32).to(device, tensor.dtype)
+            value = value.mT.contiguous() if flipped else value
             plain[key] = (
                 nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
             )
         changes.append((module, own, plain[key]))
-    biases, layers = {module: value for module, own, value in changes if own == "bias"}, {}
-    for name, (source, q, dtype) in quantized.items():
-        scheme, static = (
-            (inputs, _static(calibration, name)) if inputs else checkpoint.activations(source) or (None, {})
+    layers, made = {}, dict[nn.Module, QuantizedModule]()
+    for name, held in weights.items():
+        if (module := model.get_submodule(name)) not in made:
+            stored = {own: checkpoint.activations(sources[f"{name}.{own}".lstrip(".")]) for own in held}
+            given = calibrated(name, held, inputs, calibration) if inputs else stored
+            made[module] = replacement(module, held, given)
+        layers[name] = made[module]
+    for module, own, value in changes:
+        setattr(made.get(module, module), own, value)
+    return swap(model, layers)
+
+
+def _is_flipped(checkpoint: Checkpoint, source: str, module: nn.Module) -> bool:
+    """Whether a quantized tensor is the transpose of its parameter."""
+    if getattr(checkpoint, "transposed", lambda _: False)(source):  # TRANSPOSED
+        return True
+    # GPTQ and AWQ store a Conv1D as the Linear that does the same.
+    return checkpoint.method in ("gptq", "awq") and is_transposed(module)
+
+
+def _sources(model: nn.Module, state: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, str]:
+    """The checkpoint's name for each tensor of the state. Neither may have a tensor left over."""
+    tied = {id(tensor): name for name, tensor in state.items() if name in checkpoint}
+    sources = {}
+    for name, tensor in state.items():
+        if name not in checkpoint and id(tensor) not in tied:
+            raise ValueError(f"{checkpoint.source.name} lacks {name}")
+        sources[name] = name if name in checkpoint else tied[id(tensor)]
+    computed = dict(model.named_buffers(remove_duplicate=False))
+    for name in checkpoint:
+        layer, _, own = name.rpartition(".")
+        # The checkpoint's settings say whether a layer's input scale counts, and no layer holds a KV cache.
+        of_inputs = own.startswith("input_") and isinstance(
+            f"{layer}.weight" in checkpoint and checkpoint.meta(f"{layer}.weight"), QuantizedTensor
         )
-        layers[name] = QuantizedLinear(q, biases.get(model.get_submodule(name)), scheme, static, dtype)
-    for change in changes:
-        setattr(*change)
-    return _swapped(model, layers)
+        if name not in state and name not in computed and not of_inputs and own not in CACHE_SCALES:
+            raise ValueError(f"{checkpoint.source.name} holds {name}, which the model has no place for")
+    return sources
