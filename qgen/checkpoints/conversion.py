@@ -1,5 +1,6 @@
 """Converting a checkpoint, a tensor at a time."""
 
+import functools
 import json
 import math
 import os
@@ -12,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from qgen.checkpoints import files, native, plan
+from qgen.checkpoints import companions, files, native, ownership, plan
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.checkpoints.plan import Format, Plan
-from qgen.checkpoints.read import OWN_CONFIGS, load
-from qgen.checkpoints.staging import Ranks, check_free, staged
+from qgen.checkpoints.read import load
+from qgen.checkpoints.staging import Ranks, clear_dead_drafts, staged
 from qgen.checkpoints.write import write_file
 from qgen.runtime.scheme import Scheme, resolve
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from qgen.models.calibration import Calibration
 
 SHARD_BYTES = 2 * 10**9
-COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md", ".py", "LICENSE", "NOTICE")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def convert(
         calibration: static scales from `qgen.calibrate`, or a function that the first rank calls for them.
         skip: patterns such as "*.down_proj", for weights to leave beside embeddings, heads and routers.
         format: "auto" is compressed-tensors where the schemes have such a form.
+        overwrite: replace an earlier result at `dest`, if it holds only what qgen wrote.
         group: a process group whose ranks all call this, and share out the shards.
         advance: told each tensor's name when it is done, and its share of this rank's work.
     """
@@ -72,18 +73,24 @@ def convert(
     )
     if (alone := dest.suffix == ".safetensors") and format == "compressed-tensors":
         raise ValueError("compressed-tensors needs a folder, for its config")
-    ranks.first(lambda: check_free(dest, overwrite))
-    checkpoint = source if isinstance(source, Checkpoint) else load(source)
     place = dest.resolve()
+    ranks.first(lambda: clear_dead_drafts(place.parent))
+    if not overwrite:  # before any download
+        ranks.first(lambda: ownership.check_free(dest, overwrite))
+    checkpoint = source if isinstance(source, Checkpoint) else load(source)
     if any(
         file.absolute().is_relative_to(place) or file.resolve().is_relative_to(place)
         for file in checkpoint.source.files.values()
     ):
         raise ValueError(f"{dest} holds the source, which is never overwritten")
+    copies, large = ranks.first(lambda: ({}, []) if alone else _companions(checkpoint, place))
+    check = functools.partial(ownership.check_free, dest, overwrite, copies)
+    ranks.first(check)
     skip = [skip] if isinstance(skip, str) else skip
     planned = plan.make(
         checkpoint, schemes[0], schemes[1] or None, calibration is not None, skip, "qgen" if alone else format
     )
+    planned.notes += [f"{name} is not copied, as it is too large for a companion file." for name in large]
     if calibration is not None:
         _calibrate(planned, ranks.first(calibration) if callable(calibration) else calibration)
     shards = plan.shards(planned, math.inf if alone else shard_bytes)
@@ -101,12 +108,12 @@ def convert(
         write_file(flat, metadata, draft if alone else draft / file)
         return {name: (file, tensor.nbytes) for name, tensor in flat.items()}
 
-    with staged(dest, overwrite, ranks) as draft:
+    with staged(dest, check, ranks) as draft:
         ranks.first(lambda: None if alone else draft.mkdir())
         written = ranks.each(lambda: [write(*each) for each in own])
         places = dict(sorted(item for of_rank in written for of_file in of_rank for item in of_file.items()))
         if not alone:
-            ranks.first(lambda: _describe(planned, places, draft))
+            ranks.first(lambda: _describe(planned, places, copies, draft))
     kind = native.KEY if planned.form is None else "compressed-tensors"
     return Converted(
         kind, list(planned.quantized), names, sum(size for _, size in places.values()), planned.notes
@@ -114,29 +121,37 @@ def convert(
 
 
 def _calibrate(planned: Plan, calibration: "Calibration") -> None:
-    dtype = planned.source.dtype
+    """It has the model's names for the modules, which may not be the file's."""
+    dtype, roles = planned.source.dtype, planned.weights.roles
+    parents = {role.target.rsplit(".", 2)[0]: name.rsplit(".", 2)[0] for name, role in roles.items()}
     for module, scales in calibration.kv.items():
         for name, value in scales._asdict().items():
-            planned.extra[f"{module}.{name}"] = torch.tensor(
+            planned.extra[f"{parents.get(module, module)}.{name}"] = torch.tensor(
                 [max(value, torch.finfo(dtype).tiny)], dtype=dtype
             )
-    if planned.static:
-        planned.inputs = calibration.inputs
-        if missed := [
-            name for name in planned.quantized if not planned.inputs.get(name.removesuffix(".weight"))
-        ]:
+    for name in planned.quantized if planned.static else ():
+        modules = (each.removesuffix(".weight") for each in (roles[name].target, name))
+        if not (given := next(filter(None, map(calibration.inputs.get, modules)), None)):
             raise ValueError(
-                f"the calibration has no input scale for {missed[0]}: use a text that reaches it, or skip it"
+                f"the calibration has no input scale for {name}: use a text that reaches it, or skip it"
             )
+        planned.inputs[name] = given
 
 
-def _describe(planned: Plan, places: dict[str, tuple[str, int]], folder: Path) -> None:
+def _companions(checkpoint: Checkpoint, place: Path) -> tuple[dict[str, Path], list[str]]:
+    """A file with no config beside it may lie anywhere, so its neighbours are none of its own."""
+    is_loose = not checkpoint.config and Path(checkpoint.source.name).expanduser().is_file()
+    return ({}, []) if is_loose else companions.find(checkpoint.source, place)
+
+
+def _describe(
+    planned: Plan, places: dict[str, tuple[str, int]], copies: dict[str, Path], folder: Path
+) -> None:
     """The config, the index and the source's other files, such as its tokenizer's."""
-    source, config = planned.source.source, dict(planned.source.config)
-    for name in source.listing() if config else ():
-        theirs = name == "config.json" or name in OWN_CONFIGS or name.endswith(".index.json")
-        if name.endswith(COMPANIONS) and not theirs and (found := source.find(name)):
-            shutil.copyfile(found, folder / name)
+    for name, file in copies.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
+    config = dict(planned.source.config)
     config.pop("compression_config", None)
     if isinstance(inner := config.get("text_config"), dict):
         config["text_config"] = {key: value for key, value in inner.items() if key != "quantization_config"}
@@ -148,3 +163,4 @@ def _describe(planned: Plan, places: dict[str, tuple[str, int]], folder: Path) -
         }
     for name, content in described.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    ownership.write_manifest(folder)

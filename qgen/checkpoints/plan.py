@@ -1,5 +1,6 @@
 """What a conversion will do with each tensor, decided from shapes alone so that every rank agrees."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from qgen import sharding
-from qgen.checkpoints import native, slabs, write_compressed
+from qgen.checkpoints import compressed_limits, native, slabs, structure, write_compressed
 from qgen.checkpoints.checkpoint import Activations, Checkpoint, non_finite_field
+from qgen.checkpoints.structure import Structure
+from qgen.checkpoints.weights import Weights
 from qgen.checkpoints.write_compressed import Form, form_of
-from qgen.dsl.levels import TENSOR
-from qgen.models.selection import check_patterns, is_skipped, is_usually_skipped
+from qgen.dsl.levels import TENSOR, Level
+from qgen.models.selection import check_patterns, is_skipped
 from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor, empty
@@ -21,8 +24,6 @@ from qgen.runtime.tensor import QuantizedTensor, empty
 Format = Literal["auto", "compressed-tensors", "qgen"]
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-"""Their layers hold [K, N], and are not `Linear`."""
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 """Engines join these layers, and then have room for one global scale."""
 INPUT_FIELD = re.compile(r"\.input_(global_scale|scale|zero_point)$")
@@ -32,6 +33,8 @@ KV_SCALE = re.compile(r"\.(k|v|kv)_scale$")
 @dataclass
 class Plan:
     source: Checkpoint
+    structure: Structure
+    weights: Weights
     scheme: Scheme
     activations: Scheme | None
     static: bool
@@ -39,10 +42,12 @@ class Plan:
     """None for qgen's own format."""
     quantized: dict[str, None]
     notes: list[str]
+    levels: dict[str, Level] = field(default_factory=dict)
+    """In compressed-tensors, that of each quantized weight."""
     extra: dict[str, Tensor] = field(default_factory=dict)
     """KV scales, by the names that they are saved under."""
     inputs: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    """Static fields, by module."""
+    """Static fields, by weight."""
     _joined: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     """The fields that fused layers share, by the first of them."""
 
@@ -50,21 +55,23 @@ class Plan:
     def names(self) -> list[str]:
         """The source's input scales belong to its own activations, and so stay behind."""
         replaced = INPUT_FIELD if not self.extra else re.compile(f"{INPUT_FIELD.pattern}|{KV_SCALE.pattern}")
-        return [name for name in self.source if not replaced.search(name)] + list(self.extra)
+        return [name for name in self.weights.roles if not replaced.search(name)] + list(self.extra)
 
     def size(self, name: str) -> int:
         """In bytes, nearly."""
-        x = self.extra[name] if name in self.extra else self.source.meta(name)
+        if name in self.extra:
+            return self.extra[name].nbytes
+        x, shape = self.source.meta(self.weights.origin(name)), self.weights.shape(name)
         if name in self.quantized:
-            return empty(self.scheme, x.shape, device="meta").nbytes
-        return x.nbytes if isinstance(x, Tensor) else x.shape.numel() * self.source.dtype.itemsize
+            return empty(self.scheme, shape, device="meta").nbytes
+        return shape.numel() * (x.dtype if isinstance(x, Tensor) else self.source.dtype).itemsize
 
     def converted(self, name: str, device: torch.device) -> Matrix:
         if name in self.extra:
             return self.extra[name]
         if name not in self.quantized:
-            return slabs.values(self.source[name], self.source.dtype)
-        x = self.source[name].to(device)
+            return self.weights.plain(name)
+        x = self.weights.matrix(name).to(device)
         q = slabs.quantized(x, self.scheme, given=self._shared(name, device)).to("cpu")
         if not all(end.isfinite() for slab in slabs.slabs(x) for end in slab.aminmax()):
             raise ValueError(f"{name} holds NaN or Inf: mend it, or skip it")
@@ -85,7 +92,7 @@ class Plan:
         ):
             return {}
         if siblings[0] not in self._joined:
-            present = (self.source[each].to(device) for each in siblings if each in self.quantized)
+            present = (self.weights.matrix(each).to(device) for each in siblings if each in self.quantized)
             self._joined[siblings[0]] = sharding.tensor_scales(
                 (slab for x in present for slab in slabs.slabs(x)), self.scheme, arch=slabs.ARCH
             )
@@ -93,21 +100,27 @@ class Plan:
 
     def flatten(self, tensors: dict[str, Matrix]) -> tuple[dict[str, Tensor], dict[str, str]]:
         inputs = {
-            name: Activations(self.activations, self.inputs.get(name.removesuffix(".weight"), {}))
+            name: Activations(self.activations, self.inputs.get(name, {}))
             for name in tensors
             if self.activations and name in self.quantized
         }
         if self.form is None:
-            return native.flatten(tensors, inputs)
+            return native.flatten(tensors, inputs, self._transposed)
         flat, dtype = {}, self.source.dtype
         for name in list(tensors):
             if isinstance(value := tensors.pop(name), Tensor):
                 flat[name] = value
             else:
-                flat |= write_compressed.flatten(name, value, self.form, self._format, dtype)
+                flat |= write_compressed.flatten(
+                    name, value, self.form, self.levels[name], self._format, dtype
+                )
             if name in inputs and self._input_form:
                 flat |= write_compressed.flatten_input(name, inputs[name], self._input_form, dtype)
         return flat, {"format": "pt"}
+
+    @property
+    def _transposed(self) -> set[str]:
+        return {name for name in self.quantized if self.weights.roles[name].transposed}
 
     @property
     def _input_form(self) -> Form | None:
@@ -120,19 +133,37 @@ class Plan:
 
     def config(self) -> dict[str, Any]:
         if self.form is None:
-            return {"quant_method": native.KEY, "version": native.VERSION}
-        matrices = {name: self.source.meta(name).shape for name in self.source if name.endswith(".weight")}
-        levels = {
-            name[:-7]: level for name in self.quantized if (level := self.form.level_for(matrices[name][-1]))
-        }
-        ignored = {
-            name[:-7] for name, shape in matrices.items() if len(shape) == 2 and name not in self.quantized
-        }
+            return {"quant_method": native.KEY, "version": native.version_for(bool(self._transposed))}
+        # transformers takes the first group for that of the experts.
+        roles = self.weights.roles
+        order = sorted(
+            self.levels, key=lambda name: (roles[name].kind != "expert", -self.levels[name].columns)
+        )
+        groups: dict[Level, list[str]] = {}
+        for name in order:
+            groups.setdefault(self.levels[name], []).extend(self._modules(name))
+        plain = [name for name in roles if name not in self.quantized and len(self.weights.shape(name)) == 2]
+        ignored = {module for name in plain for module in self._modules(name)}
+        ignored |= {alias for module in self.structure.linears for alias in self._aliases(module)}
+        ignored = (ignored | {"lm_head"}).difference(*groups.values())
+        if self.structure.whole:
+            groups[self.levels[order[0]]] = ["Linear"]
         inputs = write_compressed.input_arguments(self._input_form, self.static) if self._input_form else None
         has_kv = any(re.search(r"(?<!_proj)\.[kv]_scale$", name) for name in self.names)
-        return write_compressed.config(
-            self.form, self._format, levels, inputs, sorted({*ignored, "lm_head"}), has_kv
-        )
+        return write_compressed.config(self.form, self._format, groups, inputs, sorted(ignored), has_kv)
+
+    def _modules(self, name: str) -> list[str]:
+        """A layer's name in the file, which vLLM goes by, and its names in transformers."""
+        target = self.weights.roles[name].target
+        loaded = self._aliases(target.removesuffix(".weight")) if target.endswith(".weight") else []
+        return list(dict.fromkeys([name.removesuffix(".weight")] * name.endswith(".weight") + loaded))
+
+    def _aliases(self, module: str) -> list[str]:
+        """A model with a head loads into its base class too, and the other way round."""
+        if not self.structure.prefix:
+            return [module]
+        prefix = f"{self.structure.prefix}."
+        return [module, module.removeprefix(prefix) if self.structure.whole else prefix + module]
 
 
 def make(
@@ -146,52 +177,97 @@ def make(
     for each in filter(None, (scheme, activations)):
         if reason := each.variants[0].obstacle:
             raise ValueError(f"cannot convert with {each}: {reason}")
-    skip, notes = list(skip), []
-    check_patterns(skip, source)
-    floats = {
-        name: x.shape
-        for name in source
-        if isinstance(x := source.meta(name), QuantizedTensor) or x.dtype in FLOATS
-    }
-    named = any(name.endswith(".weight") for name in floats)
-    wanted = [
+    skip, notes, found = list(skip), list[str](), structure.of(source)
+    check_patterns(skip, [*source, *(role.target for role in found.roles.values())])
+    wanted = {
         name
-        for name, shape in floats.items()
-        if 0 not in shape
-        and not (is_usually_skipped(name) or is_skipped(name, skip))
-        and (len(shape) == 2 and name.endswith(".weight") if named else len(shape) > 1)
-    ]
+        for name, role in found.roles.items()
+        if role.kind != "other" and _has_floats(source, name) and not _is_skipped(name, role.target, skip)
+    }
     static = (
         calibrated
         and activations is not None
         and any(f.level == TENSOR for f in activations.variants[0].fields)
     )
-    form, reason = _form(source, scheme, activations, static, named) if format != "qgen" else (None, "")
+    if not wanted:
+        raise ValueError(f"{source.source.name} has no weights to quantize")
+    form, reason = (
+        _form(source, found, wanted, scheme, activations, static) if format != "qgen" else (None, "")
+    )
     if form is None and format == "compressed-tensors":
         raise ValueError(f"cannot write compressed-tensors: {reason}")
+    weights, levels = Weights(source, found.roles), {}
     if form is None:
         notes += [f"The format is qgen's own, as {reason}."] * bool(reason)
-        wanted += [
-            n
-            for n, shape in floats.items()
-            if named and len(shape) == 3 and ".experts." in n and not is_skipped(n, skip)
-        ]
     else:
         scheme = write_compressed.in_dtype(scheme, source.dtype)
-        if ragged := [name for name in wanted if form.level_for(floats[name][-1]) is None]:
-            notes.append(
-                f"{len(ragged)} weights stay plain, as their rows are not whole groups: {ragged[0]}, ..."
+        apart = [n for n, role in found.roles.items() if role.pieces and (n in wanted or role.needs_pieces)]
+        weights = Weights(source, found.roles, apart)
+        levels = _levels(
+            weights, [name for name in weights.roles if weights.origin(name) in wanted], form, notes
+        )
+        if not (wanted := set(levels)):
+            raise ValueError(f"{source.source.name} has no weights to quantize. {' '.join(notes)}")
+        packing = write_compressed.format_of(form, form_of(activations) if activations else None)
+        # Nor does "auto" turn to qgen's format: transformers alone would load that with random weights.
+        if obstacle := found.doubt or compressed_limits.obstacle(weights.roles, wanted, form, packing):
+            raise ValueError(
+                f"cannot write {scheme.name} as compressed-tensors: {obstacle}. "
+                "`--format qgen` writes any scheme, for `qgen.load_model`"
             )
-            wanted = [name for name in wanted if name not in ragged]
-    if not wanted:
-        raise ValueError(f"{source.source.name} has no weights to quantize. {' '.join(notes)}".strip())
+    if missed := [name for name, role in found.roles.items() if _is_missed(source, name, role, skip)]:
+        notes.append(
+            f"{len(missed)} tensors of experts stay plain, as their layout is not known: {missed[0]}, ..."
+        )
     if activations is None and any(INPUT_FIELD.search(name) for name in source):
         notes.append("The source's input scales are left out, as no activation scheme was named.")
-    return Plan(source, scheme, activations, static, form, dict.fromkeys(wanted), notes)
+    quantized = dict.fromkeys(name for name in weights.roles if name in wanted)
+    return Plan(source, found, weights, scheme, activations, static, form, quantized, notes, levels)
+
+
+def _has_floats(source: Checkpoint, name: str) -> bool:
+    x = source.meta(name)
+    return 0 not in x.shape and (isinstance(x, QuantizedTensor) or x.dtype in FLOATS)
+
+
+def _is_skipped(name: str, target: str, skip: list[str]) -> bool:
+    return is_skipped(name, skip) or is_skipped(target, skip)
+
+
+def _is_missed(source: Checkpoint, name: str, role: structure.Role, skip: list[str]) -> bool:
+    return (
+        role.kind == "other"
+        and ".experts." in name
+        and not name.endswith("bias")
+        and len(source.meta(name).shape) > 1
+        and not _is_skipped(name, role.target, skip)
+    )
+
+
+def _levels(weights: Weights, wanted: list[str], form: Form, notes: list[str]) -> dict[str, Level]:
+    """The granularity of each weight that compressed-tensors can hold."""
+    # transformers decodes all experts with one group size.
+    experts = math.gcd(*(weights.shape(name)[-1] for name in wanted if weights.roles[name].kind == "expert"))
+    levels, left = {}, dict[str, list[str]]()
+    for name in wanted:
+        role = weights.roles[name]
+        if role.kind == "linear" and role.reworked:
+            left.setdefault("transformers rearranges them as it loads", []).append(name)
+        elif level := form.level_for(experts if role.kind == "expert" else weights.shape(name)[-1]):
+            levels[name] = level
+        else:
+            left.setdefault("their rows are not whole groups", []).append(name)
+    notes += [f"{len(names)} weights stay plain, as {why}: {names[0]}, ..." for why, names in left.items()]
+    return levels
 
 
 def _form(
-    source: Checkpoint, scheme: Scheme, activations: Scheme | None, static: bool, named: bool
+    source: Checkpoint,
+    found: Structure,
+    wanted: set[str],
+    scheme: Scheme,
+    activations: Scheme | None,
+    static: bool,
 ) -> tuple[Form | None, str]:
     """Or why there is none."""
     if (form := form_of(scheme)) is None:
@@ -201,7 +277,12 @@ def _form(
             None,
             f"compressed-tensors has no {'' if static else 'uncalibrated '}activations like {activations}",
         )
-    if not named or source.method == "gguf" or source.config.get("model_type") in TRANSPOSED_MODELS:
+    linears = [
+        (name, role) for name in wanted if (role := found.roles[name]).kind == "linear" and not role.reworked
+    ]
+    if source.method == "gguf" or any(
+        role.transposed or not name.endswith(".weight") for name, role in linears
+    ):
         return None, "the weights are not those of transformers' linear layers"
     return form, ""
 

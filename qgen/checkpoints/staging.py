@@ -1,16 +1,24 @@
 """Writing a file or a folder whole or not at all, from one process or several."""
 
 import os
+import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from filelock import FileLock
 
 Result = TypeVar("Result")
+
+DRAFT = re.compile(r"\.(.+)\.partial-\w{8}")
+PARTS = re.compile(r"lock|started|new|old|\.tmp\w+")
+"""What a draft holds. The last is safetensors' own temporary file."""
+ABANDONED_SECONDS = 24 * 3600
 
 
 class Ranks:
@@ -44,37 +52,58 @@ class Ranks:
         return self.each(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
 
-def check_free(path: Path, overwrite: bool) -> None:
-    if not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir())):
-        return
-    if not overwrite:
-        raise FileExistsError(f"{path} exists: choose another place, or ask to overwrite it")
-    if path.is_dir() and not any(path.glob("*.safetensors")):
-        raise FileExistsError(f"{path} is a folder with no checkpoint in it, which is never overwritten")
-
-
 @contextmanager
-def staged(path: Path, overwrite: bool, ranks: Ranks) -> Iterator[Path]:
-    """Yields a hidden place beside `path` to write to, and moves that there once all have finished."""
+def staged(path: Path, check: Callable[[], None], ranks: Ranks) -> Iterator[Path]:
+    """Yields a hidden place beside `path` to write to, and moves that there once all have finished.
+
+    `check` raises if what is at `path` may not be replaced.
+    """
     path = path.resolve()
 
     def start() -> Path:
-        check_free(path, overwrite)
+        clear_dead_drafts(path.parent)
+        check()
         path.parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=f".{path.name}.partial-", dir=path.parent))
+        draft = Path(tempfile.mkdtemp(prefix=f".{path.name}.partial-", dir=path.parent))
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        stack.enter_context(FileLock(draft / "lock"))
+        stack.callback(_empty, draft, path)
+        (draft / "started").touch()
+        return draft
 
     def finish() -> None:
-        check_free(path, overwrite)
+        check()
         if os.path.lexists(path):
-            path.rename(scratch / "old")
-        (scratch / "new").rename(path)
+            path.rename(draft / "old")
+        (draft / "new").rename(path)
 
-    scratch = ranks.first(start)
-    try:
-        yield scratch / "new"
+    with ExitStack() as stack:
+        draft = ranks.first(start)
+        yield draft / "new"
         ranks.first(finish)
-    finally:
-        if ranks.rank == 0:
-            if os.path.lexists(scratch / "old") and not os.path.lexists(path):
-                (scratch / "old").rename(path)
-            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def clear_dead_drafts(folder: Path) -> None:
+    """A live writer holds its draft's lock, which the system frees however the writer ends."""
+    for draft in folder.glob(".*.partial-*"):
+        if not (match := DRAFT.fullmatch(draft.name)) or draft.is_symlink():
+            continue
+        with suppress(OSError):  # it is locked, another user's, or gone already
+            inside = {each.name for each in draft.iterdir()}
+            if any(not PARTS.fullmatch(name) for name in inside):
+                continue
+            if "started" not in inside:  # no lock speaks for it, so only its age can
+                changed = max(each.lstat().st_mtime for each in (draft, *draft.rglob("*")))
+                if time.time() - changed < ABANDONED_SECONDS:
+                    continue
+            with FileLock(draft / "lock", timeout=0):
+                _empty(draft, folder / match[1])
+            shutil.rmtree(draft)
+
+
+def _empty(draft: Path, path: Path) -> None:
+    """If the writer stopped between its two moves, the draft has the only copy of what was at `path`."""
+    if os.path.lexists(draft / "old") and os.path.lexists(draft / "new") and not os.path.lexists(path):
+        (draft / "old").rename(path)
+    for name in ("old", "new"):
+        shutil.rmtree(draft / name, ignore_errors=True)

@@ -9,16 +9,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from qgen.checkpoints import native
+from qgen.checkpoints.ownership import check_free
 from qgen.checkpoints.staging import Ranks, staged
 from qgen.runtime.matmul.product import Matrix
 
 
 def save(tensors: Mapping[str, Matrix], path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Write plain and quantized tensors to one safetensors file, which holds their schemes' specs too."""
-    if Path(path).is_dir():
+    """Write plain and quantized tensors to one safetensors file, which holds their schemes' specs too.
+
+    `overwrite` replaces only a file that qgen wrote.
+    """
+    if (place := Path(path)).is_dir():
         raise IsADirectoryError(f"{path} is a folder: name a .safetensors file")
     flat, metadata = native.flatten(tensors, {})
-    with staged(Path(path), overwrite, Ranks()) as draft:
+    with staged(place, lambda: check_free(place, overwrite), Ranks()) as draft:
         write_file(flat, metadata, draft)
 
 

@@ -137,15 +137,15 @@ def format_of(form: Form, inputs: Form | None) -> str:
     )
 
 
-def flatten(name: str, q: QuantizedTensor, form: Form, format: str, dtype: torch.dtype) -> dict[str, Tensor]:
+def flatten(
+    name: str, q: QuantizedTensor, form: Form, level: Level, format: str, dtype: torch.dtype
+) -> dict[str, Tensor]:
     if form.kind in ("nvfp4", "mx"):
         found = {f"{name}_packed" if form.bits == 4 else name: q.codes}
         if form.kind == "mx":
             return found | {f"{name}_scale": q.scale.view(torch.uint8)}
         divisor = q.global_scale.float() if form.divides else 1 / q.global_scale.float()
         return found | {f"{name}_scale": q.scale, f"{name}_global_scale": divisor}
-    level = form.level_for(q.shape[-1])
-    assert level is not None
 
     def cut(field: Tensor) -> Tensor:
         if level == form.level:
@@ -213,17 +213,15 @@ def flatten_input(name: str, inputs: Activations, form: Form, dtype: torch.dtype
 def config(
     form: Form,
     format: str,
-    levels: dict[str, Level],
+    targets: dict[Level, list[str]],
     inputs: dict[str, Any] | None,
     ignored: list[str],
     has_kv: bool,
 ) -> dict[str, Any]:
-    """`levels` has that of each quantized module."""
     groups = {}
-    for number, level in enumerate(dict.fromkeys(sorted(levels.values(), key=lambda each: -each.columns))):
-        targets = [module for module, own in levels.items() if own == level] if number else ["Linear"]
+    for number, level in enumerate(targets):
         groups[f"group_{number}"] = {
-            "targets": targets,
+            "targets": targets[level],
             "format": format,
             "weights": form.arguments(level),
             "input_activations": inputs,

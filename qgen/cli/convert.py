@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--format", choices=("auto", "compressed-tensors", "qgen"), default="auto")
     add("--shard-size", type=_size, default=SHARD_BYTES, metavar="SIZE", help="such as 500MB; default: 2GB")
-    add("--overwrite", action="store_true", help="replace a checkpoint at DEST, with all in its folder")
+    add("--overwrite", action="store_true", help="replace DEST, if it holds only what qgen wrote")
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
 
 

@@ -32,7 +32,7 @@ def test_version_1_opens():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"version": 2}, "a later qgen wrote it"),
+        ({"version": 3}, "a later qgen wrote it"),
         ({"schemes": []}, "w: the file has no scheme 0"),
         (
             {"tensors": {"w": {"scheme": 0, "shape": [2, 4], "scale_layout": "row_major"}}},
