@@ -1,7 +1,9 @@
 """Writing generated packages: the built-ins', a user's into a folder, and a user's into the cache."""
 
+import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -13,10 +15,11 @@ from types import ModuleType
 from qgen.dsl import library
 from qgen.dsl.lower import lower
 from qgen.dsl.program import Lowered
-from qgen.runtime import cache
+from qgen.runtime import cache, eviction
 from qgen.templates.render import STAMP, Unit, render, render_index
 
 BUILT_INS = (Path(__file__).parent / "generated").resolve()
+INDEX = Path("__init__.py")
 
 Files = dict[Path, str]
 """Text by path within an output folder."""
@@ -30,7 +33,7 @@ class BuildError(ValueError):
 
 def built_in_files() -> Files:
     found = library.builtins()
-    return _files(_units(found)) | {Path("__init__.py"): render_index(found.names, found.producer_names)}
+    return _files(_units(found)) | {INDEX: render_index(found.names, found.producer_names)}
 
 
 def spec_files(specs: Iterable[str | os.PathLike[str]]) -> Files:
@@ -62,7 +65,7 @@ def write(files: Files, folder: Path) -> list[Path]:
     """Bring `folder` up to date, and return what changed. If a file cannot be written, none is replaced."""
     changed = stale(files, folder)
     for path in changed:
-        if (folder / path).exists() and not _is_generated(folder / path):
+        if os.path.lexists(folder / path) and not _is_generated(folder / path):
             raise BuildError(f"{folder / path} was not made by qgen build: move it, or choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".build") as scratch:
@@ -74,18 +77,23 @@ def write(files: Files, folder: Path) -> list[Path]:
             draft.replace(folder / path)
     for path in set(changed) - set(files):
         (folder / path).unlink()
-        shutil.rmtree(folder / path.parent / "__pycache__", ignore_errors=True)
-        if not any((folder / path.parent).iterdir()):
-            (folder / path.parent).rmdir()
+        bytecode = folder / path.parent / "__pycache__"
+        for compiled in bytecode.glob(f"{path.stem}.*.pyc"):
+            compiled.unlink()
+        for emptied in (bytecode, bytecode.parent):
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
     return changed
 
 
 def _left_over(files: Files, folder: Path) -> list[Path]:
-    """Only a folder with an index belongs to one build; several specs may share any other."""
-    if Path("__init__.py") not in files:
+    """Those of former built-ins that the folder's index lists. Other builds may share the folder."""
+    if INDEX not in files or not _is_generated(folder / INDEX):
         return []
-    present = (path.relative_to(folder) for path in sorted(folder.glob("*/*")) if path.is_file())
-    return [path for path in present if path not in files and _is_generated(folder / path)]
+    listed = re.findall(r'^ +"(\w+)",$', (folder / INDEX).read_text("utf-8", "replace"), re.MULTILINE)
+    names = sorted({path.name for path in files})
+    paths = (Path(each, name) for each in listed if not (folder / each).is_symlink() for name in names)
+    return [path for path in paths if path not in files and _is_generated(folder / path)]
 
 
 def _read(path: Path) -> bytes | None:
@@ -96,8 +104,8 @@ def _read(path: Path) -> bytes | None:
 
 
 def _is_generated(path: Path) -> bool:
-    text = _read(path)
-    return text is not None and (not text or STAMP.encode() in text[:80])
+    stamps = tuple(f"{comment} {STAMP}".encode() for comment in ("#", "//"))
+    return not path.is_symlink() and (_read(path) or b"").startswith(stamps)
 
 
 def build_and_import(lowered: Unit) -> ModuleType:
@@ -107,7 +115,8 @@ def build_and_import(lowered: Unit) -> ModuleType:
     with _importing:
         if name not in sys.modules:
             try:
-                folder = _fill(cache.folder() / "schemes" / name, files)
+                eviction.hold(folder := cache.folder() / "schemes" / name)
+                folder = _fill(folder, files)
             except OSError:
                 folder = _fill(cache.scratch() / name, files)
             spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
@@ -122,5 +131,6 @@ def _fill(folder: Path, files: Mapping[str, str]) -> Path:
     for name, text in files.items():
         if _read(folder / name) != text.encode():
             cache.write_atomically(folder / name, text.encode())
+            cache.grew(len(text))
     shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # Python would trust damaged bytecode
     return folder.resolve()

@@ -12,6 +12,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from qgen.runtime import eviction
+
 log = logging.getLogger("qgen")
 
 BUILT = "compiled-kernels"
@@ -88,7 +90,9 @@ def built(key: str) -> bytes | None:
 def cached(key: str, make: Callable[[], bytes], what: str = "a kernel") -> bytes:
     """The bytes kept under `key`. A damaged entry is made again, and a disk that refuses is done without."""
     path = folder() / "kernels" / key
-    if (data := built(key) or read_entry(path)) is None:
+    if (data := built(key)) is None and (data := read_entry(path)) is not None:
+        eviction.touch(path)
+    if data is None:
         check_may_compile(what)
         log.info("compiling %s", what)
         data = make()
@@ -96,9 +100,16 @@ def cached(key: str, make: Callable[[], bytes], what: str = "a kernel") -> bytes
             write_entry(path, data)
         except OSError as error:
             log.info("could not cache a kernel: %s", error)
+        grew(len(data))
     if (recorded := _recorded.get()) is not None:
         recorded[key] = data
     return data
+
+
+def grew(size: int) -> None:
+    """Keeps the cache within its limit, unless it is also one of QGEN_KERNELS, which lose nothing."""
+    if os.path.realpath(folder() / "kernels") not in map(os.path.realpath, built_folders()):
+        eviction.grew(folder(), size)
 
 
 def check_may_compile(what: str) -> None:

@@ -27,6 +27,9 @@ def build(
     advance: Callable[[str, float], None],
 ) -> Built:
     """Adds to what `folder` has. `advance` is told a label and a share of the work."""
+    script = folder / "nvcc" / "build.ninja"  # every other file is named by a digest
+    if script.exists() and not script.read_bytes().startswith(b"rule nvcc\n"):
+        raise BuildError(f"{script} was not made by qgen build: move it, or choose another --out")
     tasks = [kernels.Task(each, tuple(uses), arch, folder.absolute()) for each in schemes for arch in archs]
     sources: dict[str, kernels.Source] = {}
     entries: dict[str, bytes] = {}

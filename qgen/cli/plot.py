@@ -10,12 +10,18 @@ from qgen.runtime.cache import write_atomically
 Point = tuple[str, float, float]
 """A scheme's name, its bits per value, and its figure."""
 KINDS = (".png", ".svg", ".pdf")
+CREATOR = "Drawn by qgen eval"
+"""In the file's metadata, which all three kinds keep as plain text."""
 
 
 def check(path: Path) -> None:
     extra("matplotlib", "plot")
     if path.suffix.lower() not in KINDS or not path.parent.is_dir():
         raise ValueError(f"cannot plot to {path}: name a {' or '.join(KINDS)} file in a folder that exists")
+    if path.is_symlink() or (
+        path.exists() and not (path.is_file() and CREATOR.encode() in path.read_bytes())
+    ):
+        raise ValueError(f"{path} was not made by qgen eval: move it, or give --plot another name")
 
 
 def draw(points: list[Point], title: str, measure: str, logarithmic: bool, path: Path) -> None:
@@ -43,5 +49,7 @@ def draw(points: list[Point], title: str, measure: str, logarithmic: bool, path:
             "parse_math": False,
         }
         axes.annotate(name, (x, y), (22, height - up), **style)
-    figure.savefig(image := io.BytesIO(), format=path.suffix.lower()[1:], dpi=130, bbox_inches="tight")
+    image, kind = io.BytesIO(), path.suffix.lower()[1:]
+    figure.savefig(image, format=kind, dpi=130, bbox_inches="tight", metadata={"Creator": CREATOR})
+    check(path)  # again, as the measuring may have taken hours
     write_atomically(path, image.getvalue())

@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from qgen.cli import arguments, facts, standalone
+from qgen.cli import arguments, facts, saving, standalone
 from qgen.cli.output import say, warn
 from qgen.dsl.program import Field
 from qgen.runtime import backends
@@ -51,11 +51,10 @@ def run(args: argparse.Namespace) -> int:
     if len(schemes) > 1:
         names = ", ".join(scheme.name for scheme in schemes)
         raise ValueError(f"{args.scheme} has {names}: name one, as in {args.scheme}:{schemes[0].name}")
-    files = _files(schemes[0], args)
+    files = {name: saving.signed(name, text) for name, text in _files(schemes[0], args).items()}
     if args.out:
-        args.out.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (args.out / name).write_text(text, encoding="utf-8")
+        saving.save(files, args.out)
+        for name in files:
             say(str(args.out / name))
     elif len(files) == 1:
         sys.stdout.write(*files.values())

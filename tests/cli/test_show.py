@@ -78,3 +78,15 @@ def test_a_fused_triton_file_stands_alone(command, without_qgen):
 def test_a_fused_cuda_file_holds_both_parts(command):
     out = command("show", "nvfp4", "--producer", "add_rms_norm", "--target", "cuda").out
     assert qgen.producer("add_rms_norm").digest in out and qgen.scheme("nvfp4").digest in out
+
+
+def test_out_replaces_only_its_own_unedited_files(command):
+    words = "show", "examples/fp5.qg", "--target", "cuda", "--arch", "sm90", "--out", "o"
+    first, second = map(Path, command(*words).out.split())
+    before = first.read_text()
+    command(*words, "--shape", "8,512")
+    assert (after := first.read_text()) != before
+    for mine in ("// tuned\n" + second.read_text(), ""):
+        second.write_text(mine)
+        assert "was not made by qgen show, or was edited" in command(*words, status=1).err
+        assert (first.read_text(), second.read_text()) == (after, mine)
