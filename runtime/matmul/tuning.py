@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import re
 import warnings
 from dataclasses import asdict
@@ -71,11 +72,16 @@ def _checked(tiles: Tiles) -> Tiles:
 
 
 def save(path: Path, key: str, rows: int, tiles: Tiles) -> None:
-    """Adds to the file. One that cannot be read is left as it is."""
-    table = read(path)
-    table.setdefault(key, {})[rows] = tiles
-    products = {name: {n: asdict(entries[n]) for n in sorted(entries)} for name, entries in table.items()}
-    cache.write_atomically(path, json.dumps({"format": FORMAT, "products": products}, indent=1).encode())
+    """Adds to the file, in turn with other writers. One that cannot be read is left as it is."""
+    from filelock import FileLock  # slow to import, and only `qgen tune` saves
+
+    path = Path(os.path.realpath(path))  # a link to a shared table stays one
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        table = read(path)
+        table.setdefault(key, {})[rows] = tiles
+        products = {name: {n: asdict(entries[n]) for n in sorted(entries)} for name, entries in table.items()}
+        cache.write_atomically(path, json.dumps({"format": FORMAT, "products": products}, indent=1).encode())
     _loaded.cache_clear()
 
 

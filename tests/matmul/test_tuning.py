@@ -16,6 +16,7 @@ from qgen.runtime.devices import arch_of
 from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.tiles import Tiles
 from tests.matmul.test_products import check, error, operand, values
+from tests.processes import output, python
 from tests.support import DEVICE, HAS_GPU
 
 FORMAT_1 = """{"format": 1, "products": {"int8_token x int8_token, N=40, K=256": {
@@ -90,3 +91,19 @@ def test_the_command(path, capsys):
         None,
         2e-7,
     )
+
+
+def test_processes_and_threads_that_save_at_once_lose_nothing(path):
+    code = f"""
+        import pathlib
+        from concurrent.futures import ThreadPoolExecutor
+        from qgen.runtime.matmul import tuning
+
+        def save(rows):
+            tuning.save(pathlib.Path({str(path)!r}), "key", rows, tuning.Tiles(16, 16, 32, 4, 2, False, 1))
+
+        list(ThreadPoolExecutor(4).map(save, range(FIRST, 61, 2)))
+    """
+    for process in [python(code.replace("FIRST", first)) for first in "12"]:
+        output(process)
+    assert sorted(json.loads(path.read_text())["products"]["key"], key=int) == list(map(str, range(1, 61)))
