@@ -10,6 +10,7 @@ from functools import cached_property
 
 _SHOWN = 120
 """Characters of a source line that an error quotes."""
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -96,3 +97,13 @@ def repeated(what: str, at: Location, first: Location) -> SpecError:
 
 def beyond_limit(what: str, limit: int, at: Location, hint: str) -> SpecError:
     return SpecError(f"{what}: the limit is {limit:,}", at, hint)
+
+
+def not_text(at: Location) -> SpecError:
+    return SpecError("this is not UTF-8 text, or UTF-16 with a byte-order mark", at, "save the file as UTF-8")
+
+
+def check_decoded(at: Location) -> None:
+    """Refuses what a file in another encoding turns into."""
+    if found := _UNDECODED.search(at.source.text, at.start, at.end):
+        raise not_text(Location(at.source, *found.span()))

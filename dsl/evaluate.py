@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
 
-from qgen.dsl import vocabulary
+from qgen.dsl import commas, vocabulary
 from qgen.dsl.errors import SpecError, unknown
 from qgen.dsl.expressions import Call, Expr, FormatValue, Name, Number, Operation, head
 from qgen.dsl.graph import Graph, finest
@@ -151,6 +151,8 @@ class Evaluator:
             return reduce(lambda a, b: self.apply(op, a, b), [self.number(arg) for arg in args])
         signature = _SIGNATURES.get(name, ("v",))
         if call.keywords or len(args) != len(signature):
+            if len(args) > len(signature):
+                commas.refuse_any([arg.at for arg in args])
             raise SpecError(f"wrong arguments for {name}", call.at, f"write {name}({', '.join(signature)})")
         if name == "where":
             condition, a = self.truth(args[0]), self.value(args[1])

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from qgen.dsl import limits, syntax, terms, vocabulary
+from qgen.dsl import commas, limits, syntax, terms, vocabulary
 from qgen.dsl.errors import SpecError, beyond_limit, blaming, listing, unknown
 from qgen.dsl.expressions import Call, Expr, FormatValue, Items, Keyword, Name, Operation, arguments, head
 from qgen.dsl.formats import Format
@@ -39,6 +39,8 @@ def bind(
     use: Expr,
 ) -> Scope:
     """The scope of a declaration's body. A default sees the parameters before it."""
+    if head(use) == declaration.name:
+        refuse_split_numbers(use, declaration)
     bound: dict[str, Bound] = {}
     for parameter in declaration.parameters:
         if parameter.name in given:
@@ -49,6 +51,16 @@ def bind(
             hint = f"write {head(use)}({parameter.name}=...)"
             raise SpecError(f"{head(use)} needs the parameter {parameter.name}", use.at, hint)
     return Scope(namespace, bound)
+
+
+def refuse_split_numbers(
+    use: Expr | None, declaration: syntax.RuleDeclaration | syntax.SchemeDeclaration
+) -> None:
+    """`f(v, 0,5)` is ambiguous only if `f` would do with an argument fewer."""
+    if isinstance(use, Call) and use.args:
+        last = declaration.parameters[len(use.args) - 1 :]
+        if not last or last[0].default is not None:
+            commas.refuse_ambiguous([arg.at for arg in (*use.args, *use.keywords)])
 
 
 def used_rule(expr: Expr, scope: Scope) -> tuple[syntax.RuleDeclaration, Scope] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from qgen.dsl import commas
 from qgen.dsl.errors import Location, SpecError, listing, repeated, unknown
 from qgen.dsl.formats import Format
 
@@ -96,6 +97,7 @@ def arguments(expr: Expr, names: tuple[str, ...], required: int = 0) -> dict[str
     what = head(expr) or "rounding"
     takes = f"it takes {listing(names, 'and') if names else 'none'}"
     if len(args) > len(names):
+        commas.refuse_any([arg.at for arg in args])
         raise SpecError(f"too many arguments for {what}", args[len(names)].at, takes)
     found = dict(zip(names, args, strict=False))
     for keyword in keywords:

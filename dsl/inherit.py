@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qgen.dsl import limits, syntax
 from qgen.dsl.errors import SpecError, beyond_limit, unknown
-from qgen.dsl.expand import Bound, Scope, bind, used_rule
+from qgen.dsl.expand import Bound, Scope, bind, refuse_split_numbers, used_rule
 from qgen.dsl.expressions import Expr, Name, arguments, head
 from qgen.dsl.namespace import Namespace
 
@@ -79,6 +79,8 @@ def parameter_scopes(ancestors: list[Ancestor], given: dict[str, Bound], use: Ex
     scopes = []
     passed: dict[str, Bound] = {}
     for position, (declaration, namespace) in enumerate(ancestors):
+        if position:
+            refuse_split_numbers(ancestors[position - 1].declaration.parent, declaration)
         scope = bind(declaration, namespace, passed | given, use)
         scopes.append(scope)
         given = {name: value for name, value in given.items() if name not in scope.parameters}

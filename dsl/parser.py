@@ -14,9 +14,9 @@ from lark import Lark, Token, Transformer_NonRecursive, Tree, v_args
 from lark.exceptions import UnexpectedCharacters, UnexpectedToken, VisitError
 from lark.lark import PostLex
 
-from qgen.dsl import sizing, syntax, vocabulary
-from qgen.dsl.errors import Location, Source, SpecError, listing
-from qgen.dsl.expressions import Call, Expr, Items, Keyword, Name, Number, Operation
+from qgen.dsl import commas, sizing, syntax, vocabulary
+from qgen.dsl.errors import Location, Source, SpecError, check_decoded, listing
+from qgen.dsl.expressions import Call, Expr, Items, Keyword, Name, Number, Operation, head
 from qgen.dsl.formats import f32
 
 Typed = tuple[Expr, Expr | None, Expr | None]
@@ -34,7 +34,15 @@ def parse(source: Source) -> tuple[syntax.Declaration, ...]:
 
 def parse_part(part: str, text: str, source: Source, offsets: Sequence[int]) -> Any:
     """One rule of the grammar. `offsets` has the place in `source` of each character, and of the end."""
-    return _parse(text.replace("\n", " "), part, _Builder(source, offsets))
+    bare = re.sub("#.*|\n", lambda skipped: " " * len(skipped[0]), text)
+    return _parse(bare, part, _Builder(source, offsets))
+
+
+def listed(items: tuple[Expr, ...], at: Location) -> Items:
+    places = [item.at for item in items]
+    commas.refuse_padded(places)
+    commas.refuse_ambiguous(places)
+    return Items(items, at=at)
 
 
 class _LineJoiner(PostLex):
@@ -73,6 +81,7 @@ def _parse(text: str, start: str, builder: "_Builder") -> Any:
 
 
 def _stray(char: str, at: Location) -> SpecError:
+    check_decoded(at)
     hints = {
         '"': "close the description on the same line",
         "'": "a description goes in double quotes",
@@ -93,6 +102,7 @@ def _unexpected(error: UnexpectedToken, text: str, builder: "_Builder") -> SpecE
         closing = ")" if text[opening] == "(" else "}"
         return SpecError(f"this {text[opening]} is never closed", builder.span(opening, 1), f"add {closing}")
     at = builder.span(start, len(token))
+    commas.refuse_at(at.source, at.start - (token.type != "COMMA"))
     if "NUMBER" in expected:
         hint = "expected a value"
     else:
@@ -245,10 +255,17 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
 
     def call(self, function: Expr, *rest: Any) -> Call:
         *given, close = rest
+        places = [arg.at.to(arg.value.at) if isinstance(arg, Keyword) else arg.at for arg in given]
+        commas.refuse_padded(places)
+        if head(function) in ("min", "max", "table"):
+            commas.refuse_ambiguous(places)
+        if head(function) in ("min", "max"):
+            commas.refuse_thousands(places)
         args = tuple(arg for arg in given if not isinstance(arg, Keyword))
         keywords = tuple(given[len(args) :])
         for keyword in keywords:
             if not isinstance(keyword, Keyword):
+                commas.refuse_at(self._source, keyword.at.start - 1)
                 raise SpecError("an argument without a name follows a named one", keyword.at, "name it too")
         return Call(function, args, keywords, at=function.at.to(self.at(close)))
 
@@ -256,4 +273,4 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
         return replace(inner, at=self.at(opening).to(self.at(close)))
 
     def list(self, opening: Token, *rest: Any) -> Items:
-        return Items(rest[:-1], at=self.at(opening).to(self.at(rest[-1])))
+        return listed(rest[:-1], self.at(opening).to(self.at(rest[-1])))

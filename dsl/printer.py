@@ -1,13 +1,14 @@
 """A model as spec text that stands alone."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 
-from qgen.dsl import model, terms
+from qgen.dsl import model, terms, vocabulary
 from qgen.dsl.expressions import Call, Expr, FormatValue, Items, Name, Number, Operation
 from qgen.dsl.formats import F32, Format, IntFormat, TableFormat, f32
 from qgen.dsl.levels import Level
+from qgen.dsl.program import Input
 
 _BINARY = {
     "..": 0, "or": 1, "and": 2, "<": 4, "<=": 4, ">": 4, ">=": 4, "==": 4, "!=": 4,
@@ -18,7 +19,7 @@ _ATOM = 9
 
 
 def to_text(scheme: model.Scheme) -> str:
-    printer = _Printer(scheme)
+    printer = _Printer({each.name for variant in scheme.variants for each in variant.definitions})
     default, *others = (printer.statements(variant) for variant in scheme.variants)
     lines = [json.dumps(scheme.description)] if scheme.description else []
     lines += default
@@ -26,9 +27,18 @@ def to_text(scheme: model.Scheme) -> str:
     for variant, statements in zip(scheme.variants[1:], others, strict=True):
         changed = [f"    {statement}" for statement in statements if statement not in unchanged]
         lines += [f"on {', '.join(variant.archs)} {{", *changed, "}"]
-    body = "".join(f"    {line}\n" for line in lines)
-    formats = "".join(f"format {name} = {format_text(format)}\n" for format, name in printer.declared.items())
-    return f"{formats}\nscheme {scheme.name} {{\n{body}}}\n".lstrip()
+    return printer.block(f"scheme {scheme.name}", lines)
+
+
+def producer_text(name: str, description: str, inputs: Iterable[Input], values: Mapping[str, Expr]) -> str:
+    """`values` are its inputs' defaults, its lets and its results, with functions and constants expanded."""
+    printer, levels = _Printer(set(values)), {each.name: each.level for each in inputs}
+    lines = [json.dumps(description)] if description else []
+    for own in {**levels, **values}:
+        start = f"input {own}: {printer.format(F32)}{_per(levels[own])}" if own in levels else f"let {own}"
+        start = own if own in vocabulary.RESULTS else start
+        lines.append(f"{start} = {printer.expr(values[own])}" if own in values else start)
+    return printer.block(f"producer {name}", lines)
 
 
 def number_text(value: float) -> str:
@@ -81,9 +91,9 @@ def expression_text(expr: Expr, spell: Callable[[Format], str] = format_text, bi
 
 
 class _Printer:
-    def __init__(self, scheme: model.Scheme) -> None:
+    def __init__(self, values: set[str]) -> None:
         self.declared: dict[Format, str] = {}
-        self._values = {definition.name for variant in scheme.variants for definition in variant.definitions}
+        self._values = values
         self._taken = {"f32", *self._values}
         self._suffixes = count(2)
 
@@ -99,6 +109,14 @@ class _Printer:
             self._taken.add(name)
             self.declared[format] = name
         return self.declared[format]
+
+    def block(self, heading: str, lines: list[str]) -> str:
+        """After the formats that the lines name."""
+        formats = "".join(
+            f"format {name} = {format_text(format)}\n" for format, name in self.declared.items()
+        )
+        body = "".join(f"    {line}\n" for line in lines)
+        return f"{formats}\n{heading} {{\n{body}}}\n".lstrip()
 
     def expr(self, expr: Expr) -> str:
         return expression_text(expr, self.format)

@@ -12,6 +12,7 @@ from qgen.dsl.formats import F32
 from qgen.dsl.graph import Graph
 from qgen.dsl.levels import COLUMN, ELEMENT, ROW, TENSOR
 from qgen.dsl.namespace import Namespace
+from qgen.dsl.printer import producer_text
 from qgen.dsl.program import APPROXIMATE, Input, LoweredProducer, Op, Statistic
 
 _APPROXIMATE: dict[str, Op] = {op: op for op in APPROXIMATE}
@@ -63,7 +64,9 @@ class _Lowering(Evaluator):
         if "x" not in read:
             read |= {"gate", "up"}
         used = tuple(declared for declared in inputs if declared.name in read)
-        return LoweredProducer(declaration.name, declaration.description, used, program)
+        heading = declaration.name, declaration.description
+        text = producer_text(*heading, inputs[len(vocabulary.TENSORS) :], self.expressions)
+        return LoweredProducer(*heading, text, used, program)
 
     def _load(self, declared: Input) -> Value:
         default = self.graph.const(math.nan if declared.default is None else declared.default)

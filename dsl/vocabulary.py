@@ -4,7 +4,7 @@ import keyword
 import re
 
 from qgen.dsl import limits
-from qgen.dsl.errors import Location, SpecError, beyond_limit, unknown
+from qgen.dsl.errors import Location, SpecError, beyond_limit, check_decoded, unknown
 
 SETTINGS = ("dtype", "granularity", "qmax", "qmin", "scale_rule", "scale_format", "encode", "decode")
 SPELLINGS = {"fp8_max": "qmax", "fp8_min": "qmin", "scale_dtype": "scale_format"}
@@ -49,6 +49,7 @@ def check_name(kind: str, name: str, at: Location) -> str:
     if len(name) > limits.NAME_LENGTH:
         raise beyond_limit("too many characters in a name", limits.NAME_LENGTH, at, "shorten it")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        check_decoded(at)
         hint = "a name starts with a letter, and has only ASCII letters, digits and _"
         raise SpecError(f"{name!r} cannot be a name", at, hint)
     if keyword.iskeyword(name):
@@ -73,6 +74,7 @@ def check_arch(name: str, at: Location) -> str:
 
 
 def check_description(text: str, at: Location) -> str:
+    check_decoded(at)
     if re.search("[\ud800-\udfff]", text):
         raise SpecError("this description holds half of a surrogate pair", at, "write the character itself")
     return text.strip()

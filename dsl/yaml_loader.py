@@ -1,16 +1,15 @@
 """YAML nodes to syntax."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from qgen.dsl import syntax, vocabulary
+from qgen.dsl import commas, syntax, vocabulary
 from qgen.dsl.errors import Location, Source, SpecError, repeated, unknown
 from qgen.dsl.expressions import Call, Expr, Items, Name
-from qgen.dsl.parser import Heading, parse_part
-from qgen.dsl.yaml_nodes import compose
+from qgen.dsl.parser import Heading, listed, parse_part
+from qgen.dsl.yaml_nodes import compose, unfolded
 
 _Kind = Literal["let", "store", "input", "choose"]
 _Entries = dict[str, tuple[ScalarNode, Node]]
@@ -101,10 +100,10 @@ class _Reader:
         return self.parse("heading", key) if "(" in key.value else (Name(key.value, at=self.at(key)), ())
 
     def parameters(self, entries: _Entries) -> tuple[syntax.Parameter, ...]:
-        listed = self.entries(entries.pop("parameters")[1], "parameters") if "parameters" in entries else {}
+        declared = self.entries(entries.pop("parameters")[1], "parameters") if "parameters" in entries else {}
         return tuple(
             syntax.Parameter(name, None if _is_null(node) else self.expr(node), at=self.at(key))
-            for name, (key, node) in listed.items()
+            for name, (key, node) in declared.items()
         )
 
     def statements(self, entries: _Entries) -> tuple[syntax.Statement, ...]:
@@ -112,8 +111,8 @@ class _Reader:
         for name, (key, node) in entries.items():
             at = self.at(key)
             if name in _SECTIONS:
-                listed = self.entries(node, name).values()
-                found += [self.definition(_SECTIONS[name], *entry) for entry in listed]
+                section = self.entries(node, name).values()
+                found += [self.definition(_SECTIONS[name], *entry) for entry in section]
             elif name == "on":
                 found += [self.on(*entry) for entry in self.entries(node, name).values()]
             elif name == "record":
@@ -150,8 +149,8 @@ class _Reader:
         parts = {"items": node}
         if isinstance(node, MappingNode):
             parts = self.keyed(key, node, ("items",), ("per",))
-        listed = parts["items"].value if isinstance(parts["items"], SequenceNode) else [parts["items"]]
-        items = tuple(item for entry in listed for item in self.parse("items", entry))
+        nodes = parts["items"].value if isinstance(parts["items"], SequenceNode) else [parts["items"]]
+        items = tuple(item for entry in nodes for item in self.parse("items", entry))
         level = self.expr(parts["per"]) if "per" in parts else None
         return syntax.RecordStatement(level, items, at=self.at(key))
 
@@ -175,6 +174,8 @@ class _Reader:
         found: _Entries = {}
         for key, value in node.value:
             name = self.scalar(key).value
+            if _is_null(value):  # YAML reads {a: 0,5} as two keys
+                commas.refuse_at(self.source, key.start_mark.index - 1)
             if name in found:
                 raise repeated(f"the key {name!r}", self.at(key), self.at(found[name][0]))
             found[name] = key, value
@@ -190,7 +191,7 @@ class _Reader:
         if isinstance(node, SequenceNode):
             if len(node.value) < 2:
                 raise SpecError("a list needs at least two values", self.at(node), "drop the brackets")
-            return Items(tuple(self.parse("expr", item) for item in node.value), at=self.at(node))
+            return listed(tuple(self.parse("expr", item) for item in node.value), self.at(node))
         return self.parse("expr", node)
 
     def scalar(self, node: Node) -> ScalarNode:
@@ -202,9 +203,9 @@ class _Reader:
         scalar = self.scalar(node)
         if _is_null(scalar):
             raise SpecError("a value is missing", self.at(node), "give one, or remove the key")
-        # Comments in a block scalar end with their line, which the parser will not see.
-        text = re.sub("#.*", lambda comment: " " * len(comment[0]), scalar.value)
-        return parse_part(part, text, self.source, self.offsets(scalar))
+        if "#" in scalar.value:
+            scalar = unfolded(scalar, self.source)
+        return parse_part(part, scalar.value, self.source, self.offsets(scalar))
 
     def offsets(self, node: ScalarNode) -> list[int]:
         """Where each character of a scalar was typed, through quotes, indentation and folded lines."""

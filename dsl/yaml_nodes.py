@@ -8,14 +8,25 @@ import yaml
 from yaml import Node, ScalarNode, SequenceNode
 
 from qgen.dsl import limits, sizing
-from qgen.dsl.errors import Location, Source, SpecError, beyond_limit
+from qgen.dsl.errors import Location, Source, SpecError, beyond_limit, check_decoded
 
 _COLLECTIONS = ("formats", "rules", "schemes", "producers")
 
 
-def _spaced(source: Source) -> str:
-    """YAML forbids tabs where people type them. One space for each keeps every column true."""
-    return re.sub("[\t\xa0]", " ", source.text)
+def _spaced(text: str) -> str:
+    """YAML forbids tabs, and what a code page leaves in a comment. Every column stays true."""
+    return re.sub("[\x80-\x84\x86-\x9f\udc80-\udcff]", "\ufffd", re.sub("[\t\xa0]", " ", text))
+
+
+def unfolded(node: ScalarNode, source: Source) -> ScalarNode:
+    """The scalar with the line ends that close its comments, which YAML folds into spaces."""
+    typed = _spaced(source.text[node.start_mark.index : node.end_mark.index])
+    typed = re.sub(r"\A(?:[&!]\S*\s+|#.*\s+)*", "", typed)  # an anchor or a tag
+    if node.style in ("|", ">"):
+        typed = typed.partition("\n")[2]
+    elif node.style:  # a blank line survives folding
+        typed = yaml.load(re.sub("#.*", "\\g<0>\n", typed), yaml.BaseLoader)
+    return ScalarNode(node.tag, typed, node.start_mark, node.end_mark, node.style)
 
 
 def _refuse_runaways(source: Source) -> None:
@@ -28,7 +39,7 @@ def _refuse_runaways(source: Source) -> None:
         return Location(source, start, start + 1)
 
     with contextlib.suppress(yaml.YAMLError, UnicodeError, OverflowError):
-        for event in yaml.parse(_spaced(source), getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+        for event in yaml.parse(_spaced(source.text), getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > limits.ANCESTRY:
                 raise _too_deep(place())
@@ -48,7 +59,7 @@ class _Composer(yaml.BaseLoader):
     """Measures each node as if its aliases were written out."""
 
     def __init__(self, source: Source) -> None:
-        super().__init__(_spaced(source))
+        super().__init__(_spaced(source.text))
         self._source, self._depth, self._aliased = source, 0, 0
         self._measures: dict[Node, tuple[int, int]] = {}
 
@@ -101,6 +112,7 @@ def compose(source: Source) -> list[Node]:
         raise SpecError(f"not valid YAML: {error.problem}", at, hint) from None
     except yaml.reader.ReaderError as error:
         at = Location(source, error.position, error.position + 1)
+        check_decoded(at)
         raise SpecError(f"unexpected character {source.text[error.position]!r}", at, "remove it") from None
     except SpecError:
         raise

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from qgen.dsl.formats import Cast, Format, f32
+from qgen.dsl.formats import F32, Cast, Format, f32
 from qgen.dsl.levels import ELEMENT, NAMED, Level
 from qgen.dsl.program import Branch, Lowered, LoweredProducer
 
@@ -80,8 +80,14 @@ class Symbols:
 
 def shortest(value: float) -> str:
     """The fewest digits that read back as this finite fp32 value."""
-    spellings = (float(f"{value:.{digits}g}") for digits in range(1, 18))
-    return repr(next(spelling for spelling in spellings if f32(spelling) == value))
+
+    def reads_back(spelling: float) -> bool:
+        # C++ rounds the digits once and Python twice, so they may part at a tie.
+        # torch refuses a number past the largest fp32, even one that rounds to it.
+        around = (math.nextafter(spelling, side) for side in (-math.inf, math.inf))
+        return abs(spelling) <= F32.max and all(f32(each) == value for each in around)
+
+    return repr(next(filter(reads_back, (float(f"{value:.{digits}g}") for digits in range(1, 18)))))
 
 
 def string(text: str) -> str:

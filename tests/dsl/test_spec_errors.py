@@ -183,9 +183,15 @@ def test_bad_references(reference, message):
 
 
 def test_bad_files(tmp_path):
-    (tmp_path / "latin.qg").write_bytes(b"\n# gr\xf6\xdfe\n")
+    (tmp_path / "latin.qg").write_bytes(b'\nscheme s { "gr\xf6\xdfe" }\n')
+    (tmp_path / "latin.yaml").write_bytes(b"s:\n  description: gr\xf6\xdfe\n")
+    (tmp_path / "unmarked.qg").write_bytes("# a\nscheme s {}".encode("utf-16-le"))
+    (tmp_path / "wide.yaml").write_bytes("s: {}".encode("utf-32"))
+    (tmp_path / "cut.qg").write_bytes("scheme s {}\uff01".encode("utf-16")[:-1])
     for name, message in [
-        ("latin.qg", ":2:5: this is not UTF-8"),
+        ("latin.qg", ":2:15: this is not UTF-8"),
+        ("latin.yaml", ":2:18: this is not UTF-8"),
+        *((name, "this is not UTF-8") for name in ("unmarked.qg", "wide.yaml", "cut.qg")),
         ("no.qg", "cannot read"),
         ("a.txt", ".yml"),
     ]:

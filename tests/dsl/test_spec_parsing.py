@@ -102,13 +102,13 @@ def test_yaml_anchors_and_merges():
     assert library.scheme("s") == model(SHORT.replace("e4m3fn", "e5m2"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(
     ("name", "text"), [("a.qg", EVERYTHING), ("a.YML", EVERYTHING_IN_YAML)], ids=["qg", "yml"]
 )
 def test_files_as_editors_save_them(tmp_path, encoding, name, text):
     path = tmp_path / name
-    path.write_bytes(text.replace("  ", "\t").replace("\n", "\r\n").encode(encoding))
+    path.write_bytes(("\ufeff" + text).replace("  ", "\t").replace("\n", "\r\n").encode(encoding))
     assert load(path).scheme("s") == model(EVERYTHING)
 
 
