@@ -4,3 +4,7 @@ Every value is a tensor of [rows, chunks, elements of a chunk], with 1 wherever 
 Stored bits are int32. Memory is addressed as a flat list of runs, each a few neighbouring elements: Triton
 then gives each thread whole runs, and nothing moves between threads from the load to the store.
 """
+
+from qgen.runtime.triton.device._interpreter import mend
+
+mend()

@@ -103,7 +103,8 @@ def sort_shares(
         theirs = tl.load(aligned_table + other * GROUPS + group[None, :], other < tl.num_programs(0), 0)
         everyone, earlier = everyone + theirs, earlier + tl.where(other < program, theirs, 0)
     counts = tl.sum(everyone, 0)
-    tl.store(results[0] + group, counts, (group < sizes[1]) & (program == 0))
+    # Here and below, no scalar condition joins a mask: Triton 3.9's interpreter would spread it as integers.
+    tl.store(results[0] + group, counts, group < tl.where(program == 0, sizes[1], 0))
     places = tl.cumsum(counts, 0) - counts + tl.sum(earlier, 0)
     for start in range(program * share, (program + 1) * share, BLOCK):
         found = groups_of(ids, start + lane, sizes, expert_map, MAPPED)
@@ -134,7 +135,7 @@ def add_choices(
     for first in range(0, choices, 8):
         for i in tl.static_range(8):
             row = token * choices + first + i
-            exists = (column < width) & (first + i < choices)
+            exists = column < tl.where(first + i < choices, width, 0)
             bits = tl.load(aligned_each + row * width + column, exists, 0, eviction_policy="evict_first")
             total += decode(bits.to(tl.int32), FORMAT, OUT)
     tl.store(aligned_out + token * width + column, result_bits(total, aligned_out, OUT), column < width)
