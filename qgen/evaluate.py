@@ -1,18 +1,22 @@
 """Measuring schemes on a model's weights: their size, their error and their speed."""
 
 import math
+import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from qgen.checkpoints.files import Weight
+from qgen.checkpoints.checkpoint import Checkpoint
+from qgen.checkpoints.settings import FLOATS
+from qgen.checkpoints.stored import DTYPES
 from qgen.runtime.ops import dequantize, quantize
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor
 
-FLOATS = ("BF16", "F16", "F32", "F64")
+SCALE = re.compile(r"[._](scales?(_inv|_2)?|zero_point)$")
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 GPU_REPEATS = 10
 """One call on a GPU can take less time than waiting for it does."""
@@ -75,39 +79,46 @@ class Evaluation:
 
 def evaluate(
     schemes: Sequence[Scheme],
-    weights: Iterable[Weight],
+    checkpoint: Checkpoint,
     device: torch.device,
     backend: str | None = None,
     advance: Callable[[str, float], None] = lambda name, values: None,
 ) -> Evaluation:
-    """Holds one weight at a time. `advance` is told each weight's name and size when it is done."""
+    """Holds one weight at a time. `advance` is told each weight's name and size when it is done.
+
+    A quantized weight is measured by the values that it stands for.
+    """
     result = Evaluation([Score(scheme) for scheme in schemes])
     warm: set[tuple[torch.Size, torch.dtype]] = set()
-    for weight in weights:
-        x = _load(weight, device)
+    for name in checkpoint:
+        x = _load(checkpoint, name, device)
         if isinstance(x, str):
-            result.skipped[weight.name] = x
+            result.skipped[name] = x
         else:
             for score in result.scores:
                 if (x.shape, x.dtype) not in warm:
                     quantize(x, score.scheme, backend=backend)
-                score.tensors.append(_measure(weight.name, x, score.scheme, backend))
+                score.tensors.append(_measure(name, x, score.scheme, backend))
             warm.add((x.shape, x.dtype))
-        advance(weight.name, weight.size)
+        advance(name, checkpoint.meta(name).shape.numel())
     return result
 
 
-def _load(weight: Weight, device: torch.device) -> torch.Tensor | str:
-    """The tensor, or the reason to skip it."""
-    if weight.dtype not in FLOATS:
-        return f"dtype {weight.dtype}"
-    if len(weight.shape) < 2:
+def _load(checkpoint: Checkpoint, name: str, device: torch.device) -> torch.Tensor | str:
+    """The values, or the reason to skip them."""
+    described = checkpoint.meta(name)
+    if isinstance(described, torch.Tensor) and described.dtype not in (*FLOATS, torch.float64):
+        return f"dtype {DTYPE_NAMES[described.dtype]}"
+    if len(described.shape) < 2:
         return "fewer than 2 dimensions"
-    if weight.size == 0:
+    if described.shape.numel() == 0:
         return "no values"
-    # A copy, since a file's mapping may be misaligned, and its page faults would be timed.
-    x = weight.read()
-    x = x.to(device, torch.float32 if weight.dtype == "F64" else x.dtype, copy=True)
+    if isinstance(described, torch.Tensor) and SCALE.search(name) and (checkpoint.method or "weight" in name):
+        return "scales, not weights"
+    x = checkpoint[name].to(device)
+    if isinstance(x, QuantizedTensor):
+        x = dequantize(x)
+    x = x.float() if x.dtype == torch.float64 else x
     return x if all(end.isfinite() for end in x.aminmax()) else "NaN or Inf among the values"
 
 

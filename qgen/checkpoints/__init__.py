@@ -2,7 +2,7 @@
 
 from qgen.checkpoints.checkpoint import Activations, Checkpoint
 from qgen.checkpoints.conversion import Converted, convert
-from qgen.checkpoints.files import CheckpointError
+from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.read import load
 from qgen.checkpoints.write import save
 

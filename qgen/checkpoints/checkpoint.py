@@ -8,21 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qgen.checkpoints.files import CheckpointError, Source, Weight
+from qgen.checkpoints.codes import STATIC_SCALE as STATIC_SCALE
+from qgen.checkpoints.codes import check_plain
+from qgen.checkpoints.errors import CheckpointError
+from qgen.checkpoints.files import Source
+from qgen.checkpoints.stored import DTYPES, Weight
 from qgen.dsl.formats import FloatFormat
 from qgen.kv.scales import Scales, checked_scales, resolve_scales
 from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor
-
-DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz, "C64": torch.complex64,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
-    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
-}  # fmt: skip
-STATIC_SCALE = re.compile(r"(^|\.)((?:[qkv]|kv|prob)_scale|input_(?:global_)?scale)$")
 
 
 class Activations(NamedTuple):
@@ -55,11 +50,8 @@ class Parts:
         if shape is not None and [n for n in weight.shape if n != 1] != [n for n in shape if n != 1]:
             raise ValueError(f"{name} has shape {list(weight.shape)}, where the config implies {list(shape)}")
         self.used.add(name)
-        # A copy, since a file's mapping may be misaligned, or change.
         tensor = (
-            torch.empty(weight.shape, dtype=found, device="meta")
-            if self.dry and not now
-            else weight.read().clone()
+            torch.empty(weight.shape, dtype=found, device="meta") if self.dry and not now else weight.read()
         )
         return tensor if shape is None else tensor.view(shape)
 
@@ -99,14 +91,28 @@ class Checkpoint(Mapping[str, Matrix]):
         dry = Parts(stored, dry=True)
         self._layouts = {name: _naming(name, entry.build, dry) for name, entry in entries.items()}
         self._entries = dict(entries)
-        for name in sorted(stored.keys() - dry.used):
+        left = {name: stored[name] for name in sorted(stored.keys() - dry.used)}
+        if method != "qgen":  # which says of each tensor whether it is quantized
+            check_plain(left, method)
+        for name in left:
             if name in entries:
                 raise CheckpointError(f"{name} is stored both plain and quantized")
             self._entries[name] = Entry(lambda parts, name=name: parts.get(name))  # type: ignore[misc]
             self._layouts[name] = _naming(name, self._entries[name].build, dry)
         self._names = sorted(self._entries)
         for name in filter(STATIC_SCALE.search, self._names):
-            _naming(name, lambda scale, name=name: checked_scales("sm90", **{name: scale}), self[name])  # type: ignore[misc]
+            _naming(name, self._check_static_scale, name)
+
+    def _check_static_scale(self, name: str) -> None:
+        """Attention may have one for each head."""
+        if not isinstance(scale := self[name], Tensor):
+            return
+        text = self.config.get("text_config")
+        sizes = text if isinstance(text, dict) else self.config
+        heads = [sizes.get(f"num_{kind}_heads") for kind in ("key_value", "attention")]
+        several = self.method in ("compressed-tensors", "qgen") or scale.numel() in heads
+        for each in scale.flatten() if several else [scale]:
+            checked_scales("sm90", **{name: each})
 
     def __getitem__(self, name: str) -> Matrix:
         found: Matrix = _naming(name, self._entries[name].build, Parts(self._stored, dry=False))
@@ -147,15 +153,15 @@ class Checkpoint(Mapping[str, Matrix]):
         return found
 
     def kv_scales(self, arch: str | None = None) -> dict[str, Scales]:
-        """By attention module, as `qgen.kv.resolve_scales` would give them."""
+        """By attention module, as `qgen.kv.resolve_scales` would give them.
+
+        Where each head has its own scales, they are fp32 tensors of shape [heads].
+        """
         found: dict[str, dict[str, Any]] = {}
         for name in self:
             if match := re.fullmatch(r"(.*?)(?:\.[kv]_proj)?\.(k|v|kv)_scale", name):
                 found.setdefault(match[1], {"k": None, "v": None})[match[2][0]] = self[name]
-        return {
-            module: resolve_scales(own["k"], own["v"], arch, cache_dtype="auto")  # no cache yet to warn of
-            for module, own in found.items()
-        }
+        return {module: _resolved(own["k"], own["v"], arch) for module, own in found.items()}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -168,6 +174,15 @@ class Checkpoint(Mapping[str, Matrix]):
         return (
             named if isinstance(named, torch.dtype) and named in sizes else max(sizes, key=sizes.__getitem__)
         )
+
+
+def _resolved(k: Tensor | None, v: Tensor | None, arch: str | None) -> Scales:
+    keys, values = ([None] if each is None else each.flatten().tolist() for each in (k, v))
+    heads = max(len(keys), len(values))
+    pairs = zip(*(each * heads if len(each) == 1 else each for each in (keys, values)), strict=True)
+    found = [resolve_scales(*pair, arch, cache_dtype="auto") for pair in pairs]  # no cache yet to warn of
+    each_head: Any = torch.tensor(found, dtype=torch.float32).T.contiguous()
+    return found[0] if heads == 1 else Scales(*each_head)
 
 
 def non_finite_field(q: QuantizedTensor) -> str | None:

@@ -1,6 +1,8 @@
 """Reading compressed-tensors checkpoints."""
 
 import functools
+import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +12,12 @@ from torch import Tensor
 from qgen.catalog import scheme
 from qgen.checkpoints import words
 from qgen.checkpoints.checkpoint import Activations, Entry, Parts
-from qgen.checkpoints.files import Weight
 from qgen.checkpoints.read_gptq import in_group_order
-from qgen.checkpoints.settings import FLOATS, block_level, family, group_level, matches, setting
+from qgen.checkpoints.settings import FLOATS, block_level, compiled, family, group_level, setting
+from qgen.checkpoints.stored import Weight
 from qgen.dsl.levels import ROW, TENSOR, Level
 from qgen.runtime.dtypes import VALUE_FORMATS
+from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.shapes import cells_shape
 from qgen.runtime.tensor import QuantizedTensor
 
@@ -23,6 +26,35 @@ FORMATS = (
     "float-quantized", "int-quantized", "naive-quantized", "pack-quantized",
     "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
 )  # fmt: skip
+ATTENTION = re.compile(r"(attention|attn)\w*\W*$", re.IGNORECASE)
+
+
+class _Groups:
+    """Finds a module's group as compressed-tensors does.
+
+    A name comes before the patterns, in alphabetical order, and those before a class. A target that
+    two groups list is the last one's. The model is not at hand to tell classes.
+    """
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.format, groups = config.get("format"), setting(config, "config_groups", dict, {}).values()
+        self.by_target = {str(each): group for group in groups for each in setting(group, "targets", list)}
+        self.patterns = [(compiled(each[3:]), each) for each in sorted(self.by_target) if each[:3] == "re:"]
+        classes = (each for each in sorted(self.by_target) if each.isidentifier() and each[0].isupper())
+        self.classes = [each for each in classes if self.by_target[each].get("weights")]
+        for target, group in self.by_target.items():
+            # Attention's own scales, like the KV cache's, are for whoever keeps a cache.
+            if not group.get("weights") and not ATTENTION.search(target):
+                for key in filter(group.get, ("input_activations", "output_activations")):
+                    raise ValueError(f"{target} has {key} beside plain weights, which qgen does not apply")
+
+    def of(self, module: str) -> dict[str, Any]:
+        kind = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
+        matching = (target for pattern, target in self.patterns if pattern.match(module))
+        for target in itertools.chain([module], matching, [kind], self.classes):
+            if target in self.by_target:
+                return dict(self.by_target[target])
+        raise ValueError("it is stored quantized, but no group of the config targets it")
 
 
 def entries(config: dict[str, Any], stored: Mapping[str, Weight]) -> dict[str, Entry]:
@@ -30,33 +62,18 @@ def entries(config: dict[str, Any], stored: Mapping[str, Weight]) -> dict[str, E
         raise ValueError("its weights are stored sparse, which qgen does not read")
     if setting(config, "transform_config", dict, {}):
         raise ValueError("its layers need transforms, which qgen does not apply")
-    found = {}
+    if config.get("moe_sparsity_config"):
+        raise ValueError("its config has a moe_sparsity_config, which qgen does not apply")
+    found, groups = {}, _Groups(config)
     for name, weight in stored.items():
         module, _, kind = name.rpartition(".")
         if kind == "weight_packed" or (kind == "weight" and weight.dtype in ("F8_E4M3", "I8")):
             found[f"{module}.weight"] = Entry(
-                functools.partial(_weight, config, module),
-                functools.partial(_activations, config, module),
+                functools.partial(_weight, groups, module),
+                functools.partial(_activations, groups, module),
                 _to_run,
             )
     return found
-
-
-def _group_of(config: dict[str, Any], module: str) -> dict[str, Any]:
-    """A name comes before a pattern, and that before a class. The model is not at hand to tell classes."""
-    groups = setting(config, "config_groups", dict).values()
-    targets = [(str(target), group) for group in groups for target in setting(group, "targets", list)]
-    tests = (
-        lambda target: target == module,
-        lambda target: target.startswith("re:") and matches(target[3:], module),
-        lambda target: target == ("Embedding" if "embed" in module.rpartition(".")[2] else "Linear"),
-        lambda target: target.isidentifier() and target[0].isupper(),
-    )
-    for test in tests:
-        for target, group in targets:
-            if test(target):
-                return dict(group)
-    raise ValueError("it is stored quantized, but no group of the config targets it")
 
 
 def level_of(arguments: dict[str, Any]) -> Level:
@@ -80,9 +97,11 @@ def _kind(arguments: dict[str, Any]) -> tuple[str, int, bool]:
     return kind, bits, setting(arguments, "symmetric", bool, True)
 
 
-def _weight(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTensor:
-    group = _group_of(config, module)
-    format = setting(group, "format", str, config.get("format"))
+def _weight(groups: _Groups, module: str, parts: Parts) -> QuantizedTensor:
+    group = groups.of(module)
+    if group.get("output_activations"):
+        raise ValueError("its group has output_activations, which qgen does not apply")
+    format = setting(group, "format", str, groups.format)
     if format not in (*FORMATS, "mixed-precision"):
         raise ValueError(f"its format, {format}, is unknown; qgen reads {', '.join(FORMATS)}")
     return read(setting(group, "weights", dict), f"{module}.weight", parts)
@@ -90,8 +109,24 @@ def _weight(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTenso
 
 def read(arguments: dict[str, Any], name: str, parts: Parts) -> QuantizedTensor:
     (kind, bits, symmetric), level = _kind(arguments), level_of(arguments)
-    if (kind, bits) == ("float", 4):
-        return _four_bit_floats(name, level, parts)
+    if kind == "float" and not symmetric:
+        raise ValueError("its floats are not symmetric, which qgen does not read")
+    if symmetric and f"{name}_zero_point" in parts:  # older versions save zeros
+        zeros = parts.get(f"{name}_zero_point")
+        if not parts.dry and zeros.dtype != torch.int32 and zeros.float().any():
+            raise ValueError(f"{name}_zero_point is not zero, though the config says symmetric")
+    q = (
+        _four_bit_floats(name, level, parts)
+        if (kind, bits) == ("float", 4)
+        else _coded(arguments, name, parts)
+    )
+    if f"{name}_g_idx" in parts or arguments.get("actorder") in (True, "group", "dynamic"):
+        return in_group_order(q, f"{name}_g_idx", parts)
+    return q
+
+
+def _coded(arguments: dict[str, Any], name: str, parts: Parts) -> QuantizedTensor:
+    (kind, bits, symmetric), level = _kind(arguments), level_of(arguments)
     packed = kind == "int" and f"{name}_packed" in parts
     if packed:
         shape = tuple(
@@ -120,10 +155,7 @@ def read(arguments: dict[str, Any], name: str, parts: Parts) -> QuantizedTensor:
         found = family("ct_packed", level, format=format, precision=precision)
     else:
         found = family("ct", level, format=format, divisor=127.5, precision=precision)
-    if symmetric and f"{name}_zero_point" in parts:
-        parts.get(f"{name}_zero_point")  # older versions save zeros
-    q = QuantizedTensor(found, shape, codes=codes, **fields)  # type: ignore[arg-type]
-    return in_group_order(q, f"{name}_g_idx", parts) if packed and f"{name}_g_idx" in parts else q
+    return QuantizedTensor(found, shape, codes=codes, **fields)  # type: ignore[arg-type]
 
 
 def _zero_points(name: str, cells: tuple[int, ...], packed_bits: int, parts: Parts) -> Tensor:
@@ -152,16 +184,22 @@ def _four_bit_floats(name: str, level: Level, parts: Parts) -> QuantizedTensor:
 
 
 def _to_run(q: QuantizedTensor) -> QuantizedTensor:
-    if q.scheme.name != "ct_nvfp4":
+    if q.scheme.name != "ct_nvfp4" or isinstance(q, ReorderedTensor):
         return q
     return QuantizedTensor("nvfp4", q.shape, codes=q.codes, scale=q.scale, global_scale=1 / q.global_scale)
 
 
-def _activations(config: dict[str, Any], module: str, parts: Parts) -> Activations | None:
-    if (arguments := setting(_group_of(config, module), "input_activations", dict, None)) is None:
+def _activations(groups: _Groups, module: str, parts: Parts) -> Activations | None:
+    if (arguments := setting(groups.of(module), "input_activations", dict, None)) is None:
         return None
     (kind, bits, symmetric), level = _kind(arguments), level_of(arguments)
+    if kind == "float" and not symmetric:
+        raise ValueError("its input_activations are floats that are not symmetric, which have no scheme here")
     if (kind, bits, level.columns) == ("float", 4, 16):
+        if not arguments.get("dynamic", True):
+            raise ValueError(
+                "its input_activations have static scales for each group, which qgen does not apply"
+            )
         divisor = parts.get(f"{module}.input_global_scale", (1,), FLOATS).float()
         return Activations(scheme("nvfp4"), {"global_scale": 1 / divisor})
     if (
@@ -170,6 +208,8 @@ def _activations(config: dict[str, Any], module: str, parts: Parts) -> Activatio
         and (bits == 4 or arguments.get("scale_dtype") == "torch.uint8")
     ):
         return Activations(scheme(f"mxfp{bits}"), {})
+    if (rounded := arguments.get("scale_dtype")) not in (None, *map(str, FLOATS)):
+        raise ValueError(f"the scale_dtype of its input_activations, {rounded}, has no scheme here")
     if bits == 8 and symmetric:
         found = family("fp8" if kind == "float" else "int8", level)
     elif (kind, bits) == ("int", 8) and level in (TENSOR, ROW):

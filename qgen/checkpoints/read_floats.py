@@ -1,4 +1,4 @@
-"""Reading the FP8 method's checkpoints, and ModelOpt's. All their scales multiply."""
+"""Reading the FP8 method's checkpoints. Their scales multiply, even those named as inverses."""
 
 import functools
 from collections.abc import Mapping
@@ -8,34 +8,34 @@ import torch
 
 from qgen.catalog import scheme
 from qgen.checkpoints.checkpoint import Activations, Entry, Parts
-from qgen.checkpoints.files import Weight
+from qgen.checkpoints.codes import may_be_codes
 from qgen.checkpoints.settings import FLOATS, block_level, family, setting
-from qgen.dsl.levels import ROW, TENSOR, Level
+from qgen.checkpoints.stored import Weight
+from qgen.dsl.levels import TENSOR, Level
 from qgen.runtime.shapes import cells_shape
 from qgen.runtime.tensor import QuantizedTensor
 
 FP8 = torch.float8_e4m3fn
-MODELOPT_LEVELS = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": ROW}
 
 
-def fp8_entries(config: dict[str, Any], stored: Mapping[str, Weight]) -> dict[str, Entry]:
-    sizes, static = (
+def entries(config: dict[str, Any], stored: Mapping[str, Weight]) -> dict[str, Entry]:
+    sizes, inputs = (
         config.get("weight_block_size"),
-        setting(config, "activation_scheme", str, "dynamic") == "static",
+        setting(config, "activation_scheme", str, "dynamic").lower(),
     )
+    if inputs not in ("static", "dynamic", "none"):
+        raise ValueError(f"its activation_scheme, {inputs}, is unknown")
     level = TENSOR if sizes is None else block_level(sizes, "weight_block_size")
-    exponents = config.get("scale_fmt") == "ue8m0" and level.columns == 128
-    return {
-        name: Entry(
-            functools.partial(_fp8, name, level),
-            functools.partial(_fp8_input, name, level, static, exponents),
-        )
-        for name, weight in stored.items()
-        if weight.dtype == "F8_E4M3"
-    }
+    exponents, found = config.get("scale_fmt") == "ue8m0", {}
+    for name, weight in stored.items():
+        if weight.dtype == "F8_E4M3" and may_be_codes(weight):
+            build = functools.partial(fp8_weight, name, level)
+            activations = functools.partial(fp8_input, name, level, inputs == "static", exponents)
+            found[name] = Entry(build) if inputs == "none" else Entry(build, activations)
+    return found
 
 
-def _fp8(name: str, level: Level, parts: Parts) -> QuantizedTensor:
+def fp8_weight(name: str, level: Level, parts: Parts) -> QuantizedTensor:
     codes = parts.matrix(name, FP8)
     usual, other = (f"{name}_scale", f"{name}_scale_inv")[:: 1 if level.columns == 0 else -1]
     stored = other if other in parts and usual not in parts else usual
@@ -43,52 +43,17 @@ def _fp8(name: str, level: Level, parts: Parts) -> QuantizedTensor:
     return QuantizedTensor(family("fp8", level), codes.shape, codes=codes, scale=scale.float())
 
 
-def _fp8_input(name: str, level: Level, static: bool, exponents: bool, parts: Parts) -> Activations:
+def fp8_input(name: str, level: Level, static: bool, exponents: bool, parts: Parts) -> Activations:
     if static:
-        return Activations(scheme("fp8_tensor"), {"scale": _input_scale(name, parts)})
+        return Activations(scheme("fp8_tensor"), {"scale": input_scale(name, parts)})
+    if exponents and level.columns != 128:
+        raise ValueError("its scale_fmt, ue8m0, has a scheme for inputs only in groups of 128")
     return Activations(
         scheme("fp8_group128_ue8m0") if exponents else family("fp8", Level(1, 1, level.columns)), {}
     )
 
 
-def _input_scale(name: str, parts: Parts) -> torch.Tensor:
-    return parts.get(f"{name.rpartition('.')[0]}.input_scale", (1,), FLOATS).float()
-
-
-def modelopt_entries(config: dict[str, Any], stored: Mapping[str, Weight]) -> dict[str, Entry]:
-    config = setting(config, "quantization", dict, config)
-    algorithm = setting(config, "quant_algo", str, None)
-    if algorithm in MODELOPT_LEVELS:
-        level, names = (
-            MODELOPT_LEVELS[algorithm],
-            [name for name in stored if stored[name].dtype == "F8_E4M3"],
-        )
-        return {
-            name: Entry(
-                functools.partial(_fp8, name, level),
-                functools.partial(_fp8_input, name, level, level == TENSOR, False),
-            )
-            for name in names
-        }
-    names = [name for name, weight in stored.items() if weight.dtype == "U8" and name.endswith("weight")]
-    if names and (algorithm not in ("NVFP4", "W4A16_NVFP4") or setting(config, "group_size", int, 16) != 16):
-        known = ", ".join(("NVFP4 in groups of 16", *MODELOPT_LEVELS))
-        raise ValueError(f"{names[0]}: its quant_algo, {algorithm}, is unknown; qgen reads {known}")
-    if algorithm not in (None, "NVFP4", "W4A16_NVFP4"):
-        raise ValueError(f"its quant_algo, {algorithm}, is unknown")
-    return {
-        name: Entry(functools.partial(_nvfp4, name), functools.partial(_nvfp4_input, name)) for name in names
-    }
-
-
-def _nvfp4(name: str, parts: Parts) -> QuantizedTensor:
-    codes = parts.matrix(name, torch.uint8)
-    shape = (*codes.shape[:-1], 2 * codes.shape[-1])
-    scale = parts.get(f"{name}_scale", cells_shape(shape, Level(1, 1, 16)), FP8)
-    whole = parts.get(f"{name}_scale_2", (1,), FLOATS).float()
-    return QuantizedTensor("nvfp4", shape, codes=codes, scale=scale, global_scale=whole)
-
-
-def _nvfp4_input(name: str, parts: Parts) -> Activations | None:
-    present = f"{name.rpartition('.')[0]}.input_scale" in parts
-    return Activations(scheme("nvfp4"), {"global_scale": _input_scale(name, parts)}) if present else None
+def input_scale(name: str, parts: Parts) -> torch.Tensor:
+    """transformers has a name of its own for it."""
+    usual, other = (f"{name.rpartition('.')[0]}.{kind}_scale" for kind in ("input", "activation"))
+    return parts.get(other if other in parts and usual not in parts else usual, (1,), FLOATS).float()

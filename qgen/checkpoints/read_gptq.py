@@ -1,6 +1,7 @@
 """Reading GPTQ and AWQ checkpoints, which hold each weight as [K, N]."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 
 from qgen.checkpoints import words
 from qgen.checkpoints.checkpoint import Entry, Parts
-from qgen.checkpoints.files import Weight
-from qgen.checkpoints.settings import FLOATS, family, group_level, matches, setting
+from qgen.checkpoints.settings import FLOATS, compiled, family, group_level, setting
+from qgen.checkpoints.stored import Weight
 from qgen.dsl.levels import Level
 from qgen.runtime.dtypes import VALUE_FORMATS
 from qgen.runtime.reordered import ReorderedTensor
@@ -18,12 +19,17 @@ from qgen.runtime.tensor import QuantizedTensor
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where each of a word's columns lies."""
 
+WORD_OFFSETS = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
+"""What GPTQModel takes from each word of zero points, in turn. At 3 bits that is not 1 from each."""
+
 
 def _entries(
     read: Callable[[dict[str, Any], str, Parts], QuantizedTensor],
     config: dict[str, Any],
     stored: Mapping[str, Weight],
 ) -> dict[str, Entry]:
+    for key in filter(config.get, ("adapter", "is_marlin_format")):
+        raise ValueError(f"its config has {key}, which qgen does not apply")
     modules = (name.removesuffix(".qweight") for name in stored if name.endswith(".qweight"))
     return {f"{module}.weight": Entry(functools.partial(read, config, module)) for module in modules}
 
@@ -32,7 +38,7 @@ def _gptq(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTensor:
     for pattern, own in setting(config, "dynamic", dict, {}).items():
         if (
             not pattern.startswith("-:")
-            and matches(pattern.removeprefix("+:"), module)
+            and compiled(pattern.removeprefix("+:")).match(module)
             and isinstance(own, dict)
         ):
             config = config | own
@@ -46,10 +52,14 @@ def _gptq(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTensor:
     stream = _matrix(parts, f"{module}.qweight")
     rows, columns = stream.shape[1], stream.shape[0] * 32 // bits
     groups = level.cells(1, rows, columns)[2]
-    zeros = words.unpack(
-        parts.get(f"{module}.qzeros", (groups, words.count(rows, bits)), torch.int32), rows, bits
-    )
-    zeros += version == "gptq"
+    stored = parts.get(f"{module}.qzeros", (groups, words.count(rows, bits)), torch.int32)
+    if version == "gptq_v2":
+        zeros = words.unpack(stored, rows, bits)
+    elif _offsets_whole_words(config, bits) and not parts.dry:
+        offsets = torch.tensor(WORD_OFFSETS[bits]).repeat(stored.shape[1])[: stored.shape[1]]
+        zeros = words.unpack((stored + offsets).int(), rows, bits)
+    else:  # each is stored less 1, so that 0 wraps round
+        zeros = words.unpack(stored, rows, bits) + 1 & (1 << bits) - 1
     q = _wrapped(words.as_bytes(stream.T, columns, bits), zeros, columns, bits, level, module, parts)
     return (
         in_group_order(q, f"{module}.g_idx", parts)
@@ -58,10 +68,17 @@ def _gptq(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTensor:
     )
 
 
+def _offsets_whole_words(config: dict[str, Any], bits: int) -> bool:
+    """GPTQModel does, so that a zero point of 0 borrows from its neighbour; from version 7 not at 3 bits."""
+    writers = str(setting(config, "meta", dict, {}).get("quantizer"))
+    found = re.search(r"gptqmodel:(\d+)", writers, re.IGNORECASE)
+    return found is not None and (bits != 3 or int(found[1]) < 7)
+
+
 def _awq(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTensor:
     bits, version = (
         setting(config, "bits", int, config.get("w_bit", 4)),
-        setting(config, "version", str, "gemm"),
+        setting(config, "version", str, setting(config, "format", str, "gemm")),
     )
     if bits != 4 or version.lower() != "gemm" or not setting(config, "zero_point", bool, True):
         raise ValueError(
@@ -110,7 +127,9 @@ def in_group_order(q: QuantizedTensor, name: str, parts: Parts) -> QuantizedTens
         raise ValueError(
             f"{name} does not put {q.variant.levels[0].columns or columns} columns in each group"
         )
-    codes = words.pack(words.unpack(words.from_bytes(q.codes), columns, bits)[..., order], bits)
+    codes = words.pack(
+        words.unpack(words.from_bytes(q.codes.view(torch.uint8)), columns, bits)[..., order], bits
+    )
     fields: dict[str, Any] = q.parts | {"codes": words.as_bytes(codes, columns, bits)}
     return ReorderedTensor(QuantizedTensor(q.scheme, q.shape, **fields), order)
 

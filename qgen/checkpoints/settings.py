@@ -58,8 +58,10 @@ def group_level(size: int) -> Level:
     return Level(1, 1, max(size, 0))
 
 
-def matches(pattern: str, name: str) -> bool:
+@functools.cache
+def compiled(pattern: str) -> re.Pattern[str]:
+    """A config may have more patterns than `re` keeps."""
     try:
-        return re.match(pattern, name) is not None
+        return re.compile(pattern)
     except re.error as error:
         raise ValueError(f"the config's pattern {pattern!r} is not a regular expression: {error}") from None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from qgen import checkpoints, evaluate
-from qgen.checkpoints.files import weights_of
+from qgen.checkpoints import files, read
 from qgen.cli import arguments, plot
 from qgen.cli.output import counted, progress, say, table, warn
 from qgen.evaluate import Evaluation, Measurement, Score
@@ -30,7 +30,12 @@ THROUGHPUT = "bytes that quantize reads and writes, over the time of warm eager 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("schemes", nargs="+", metavar="SCHEME", help=arguments.SCHEME_HELP)
-    add("--on", required=True, metavar="MODEL", help="a Hugging Face name, a folder or a .safetensors file")
+    add(
+        "--on",
+        required=True,
+        metavar="MODEL",
+        help="a Hugging Face name, a folder, or a safetensors or GGUF file",
+    )
     add("--text", metavar="FILE", help="also measure perplexity and KL divergence on this text")
     add("--activations", metavar="SCHEME", help="with --text, quantize the linear layers' inputs too")
     add("--context", type=arguments.positive, default=512, metavar="TOKENS", help="of the text, at a time")
@@ -68,13 +73,15 @@ def run(args: argparse.Namespace) -> int:
         plot.check(args.plot)
     judge = args.text and _judge(args, device)
 
-    weights = weights_of(args.on)
-    with progress(sum(weight.size for weight in weights)) as advance:
+    weights = read.opened(files.locate(args.on), repeats=True)
+    with progress(sum(weights.meta(name).shape.numel() for name in weights)) as advance:
         result = evaluate.evaluate(schemes, weights, device, backend, advance)
     if not result.scores[0].tensors:
         raise ValueError("\n".join([f"{args.on} has no weights to quantize.", *_skipped(result)]))
 
     setting: dict[str, Any] = {"model": args.on, "device": arguments.device_name(device), "backend": backend}
+    quantized = any(not isinstance(weights.meta(name), torch.Tensor) for name in weights)
+    setting["quantized_as"] = weights.method if quantized else None
     qualities: Qualities = {}
     if judge:
         with progress((len(schemes) + 1) * len(judge.windows)) as advance:
@@ -133,6 +140,10 @@ def _print(result: Evaluation, qualities: Qualities, setting: dict[str, Any]) ->
     rows = (_row(score, qualities.get(score.scheme)) for score in result.scores)
     table(headings, rows, numeric={*headings} - {"scheme", "worst tensor"})
     say(f"\nGB/s: {THROUGHPUT}.")
+    if setting["quantized_as"]:
+        say(
+            f"The model is quantized ({setting['quantized_as']}): errors are against its dequantized weights."
+        )
     if qualities:
         inputs = f", and their inputs to {setting['activations']}" if setting["activations"] else ""
         say(f"Perplexity and KL: over {setting['tokens']:,} tokens, with linear layers rounded{inputs}.")

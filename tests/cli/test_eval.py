@@ -89,7 +89,8 @@ def test_a_hub_that_fails(command, monkeypatch):
         ("[]", "is not an index"),
         ('{"weight_map": {"a": "../model/model.safetensors"}}', "outside its folder"),
         ('{"weight_map": {"a": "gone.safetensors"}}', "gone.safetensors: No such file"),
-        ('{"weight_map": {"a": "bias.safetensors"}}', "has no weights to quantize"),
+        ('{"weight_map": {"a": "bias.safetensors"}}', "a is in the index of shards, but in none"),
+        ('{"weight_map": {"bias": "bias.safetensors"}}', "has no weights to quantize"),
     ],
 )
 def test_a_bad_index(command, weights, index, message):

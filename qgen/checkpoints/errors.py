@@ -1,0 +1,5 @@
+"""The error of a checkpoint that cannot be read."""
+
+
+class CheckpointError(ValueError):
+    pass
