@@ -1,5 +1,7 @@
 """qgen: quantization kernels from short specs, with the same bits on every backend."""
 
+from typing import TYPE_CHECKING, Any
+
 from qgen import checkpoints, experts, kv
 from qgen.catalog import Spec, load_spec, parse_spec, producer, producers, scheme, schemes
 from qgen.dsl.errors import SpecError
@@ -8,6 +10,7 @@ from qgen.fake import fake_quantize
 from qgen.fnuz import to_fnuz
 from qgen.fused import gated_quantize, layer_norm_quantize, rms_norm_quantize
 from qgen.models.calibration import Calibration, calibrate
+from qgen.models.experts import QuantizedExperts
 from qgen.models.linear import QuantizedLinear
 from qgen.models.pretrained import load_model
 from qgen.models.swap import quantize_model
@@ -22,10 +25,15 @@ from qgen.runtime.scheme import Scheme
 from qgen.runtime.tensor import QuantizedTensor, empty
 from qgen.sharding import cat, split, tensor_scales
 
+if TYPE_CHECKING:
+    from qgen.plugins.transformers import QgenConfig as QgenConfig
+
+# QgenConfig is left out, or `from qgen import *` would need transformers.
 __all__ = [
     "Calibration",
     "NotCompiled",
     "Producer",
+    "QuantizedExperts",
     "QuantizedLinear",
     "QuantizedTensor",
     "ReorderedTensor",
@@ -61,3 +69,11 @@ __all__ = [
     "tensor_scales",
     "to_fnuz",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "QgenConfig":
+        raise AttributeError(f"module 'qgen' has no attribute {name!r}")
+    from qgen.plugins.transformers import QgenConfig
+
+    return QgenConfig

@@ -1,21 +1,15 @@
-"""Language models and their tokenizers, from transformers."""
+"""Models and their tokenizers, from transformers."""
 
 import os
-import threading
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import webencodings
+from torch import Tensor
 
 from qgen.checkpoints import Checkpoint, load
 from qgen.extras import extra
-from qgen.models.swap import quantize_model
-
-
-def _transformers() -> ModuleType:
-    return extra("transformers", "models")
 
 
 def load_model(
@@ -24,33 +18,17 @@ def load_model(
     dtype: torch.dtype | None = None,
     device: torch.device | str = "cpu",
 ) -> Any:
-    """A causal language model from a checkpoint, whose quantized weights stay so.
+    """The transformers model of a checkpoint, whose quantized weights stay so.
 
     No code from the checkpoint's folder is run.
+
+    Raises:
+        ValueError: a tensor is missing, or would change the result and has no place in the model.
     """
-    checkpoint, library = path if isinstance(path, Checkpoint) else load(path), _transformers()
-    settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-    if (kind := settings.pop("model_type", None)) is None:
-        raise ValueError(
-            f"{checkpoint.source.name} has no config.json with a model_type, which a model is built from"
-        )
-    if not isinstance(kind, str) or kind not in library.CONFIG_MAPPING:
-        raise ValueError(f"transformers does not know the model_type {kind!r} of {checkpoint.source.name}")
-    thread = threading.current_thread()
+    checkpoint = path if isinstance(path, Checkpoint) else load(path)
+    from qgen.plugins.transformers import from_checkpoint
 
-    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        """Buffers that no checkpoint holds, such as rotary frequencies, must still be computed."""
-        ours = threading.current_thread() is thread and not parameter.is_meta
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad) if ours else None
-
-    config = library.AutoConfig.for_model(kind, **settings)
-    with nn.modules.module.register_module_parameter_registration_hook(without_memory):
-        model = library.AutoModelForCausalLM.from_config(
-            config, dtype=dtype or checkpoint.dtype, trust_remote_code=False
-        )
-    if generation := checkpoint.source.settings("generation_config.json"):
-        model.generation_config = library.GenerationConfig.from_dict(generation)
-    return quantize_model(model, checkpoint).to(device).eval()
+    return from_checkpoint(checkpoint, dtype or checkpoint.dtype, device)
 
 
 def model_and_windows(
@@ -63,13 +41,8 @@ def model_and_windows(
 
 
 def read_text(file: str | os.PathLike[str]) -> str:
-    data = Path(file).read_bytes()
-    try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace(
-            "\r\n", "\n"
-        )
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text ({error})") from None
+    text: str = webencodings.decode(Path(file).read_bytes(), "utf-8", errors="replace")[0]
+    return text.replace("\r\n", "\n")
 
 
 def windows(checkpoint: Checkpoint, text: str, length: int) -> list[Tensor]:
@@ -82,7 +55,7 @@ def windows(checkpoint: Checkpoint, text: str, length: int) -> list[Tensor]:
         )
     ):
         raise ValueError(f"{source.name} has no tokenizer, which a text needs")
-    tokenizer = _transformers().AutoTokenizer.from_pretrained(
+    tokenizer = extra("transformers", "models").AutoTokenizer.from_pretrained(
         source.folder or source.name, trust_remote_code=False
     )
     limits = (checkpoint.config.get(key) for key in ("max_position_embeddings", "n_positions"))

@@ -1,0 +1,1 @@
+"""qgen inside other libraries. Importing a plugin registers it."""

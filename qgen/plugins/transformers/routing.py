@@ -1,0 +1,112 @@
+"""Where a checkpoint's tensors go in a model. transformers' own conversions decide it."""
+
+import copy
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+TRACER = 12
+"""The columns of a stand-in for a weight: enough to show a conversion that splits or interleaves them."""
+
+
+class Rows(NamedTuple):
+    """A parameter as rows of its sources, which are counted through all of them."""
+
+    numbers: Tensor
+    transposed: bool
+
+
+@dataclass
+class Route:
+    """Stored tensors that make one parameter together, or several."""
+
+    target: str
+    converter: Any
+    sources: dict[str, str | None] = field(default_factory=dict)
+    """With the converter's pattern that each one matched."""
+
+    def convert(self, model: Any, tensors: Iterable[Tensor], transposes: bool = True) -> dict[str, Tensor]:
+        if self.converter is None:
+            return {self.target: next(iter(tensors))}
+        converter = copy.deepcopy(self.converter)
+        if not transposes:
+            converter.operations = [op for op in converter.operations if not getattr(op, "check_dims", False)]
+            if not converter.operations:
+                return {self.target: next(iter(tensors))}
+        for (name, pattern), tensor in zip(self.sources.items(), tensors, strict=True):
+            converter.add_tensor(self.target, name, pattern, tensor)
+        found = converter.convert(self.target, model=model, config=model.config)
+        return {name: x[0] if isinstance(x, list) else x for name, x in found.items()}
+
+    def trace(self, model: Any, shapes: list[torch.Size], transposed: list[bool]) -> dict[str, Rows] | None:
+        """Convert stand-ins that number their elements. None if that does more than move whole rows."""
+        ends = itertools.accumulate((shape[:-1].numel() * TRACER for shape in shapes), initial=0)
+        tracers = [
+            torch.arange(*span).view(*shape[:-1], TRACER)
+            for span, shape in zip(itertools.pairwise(ends), shapes, strict=True)
+        ]
+        tracers = [x.mT.contiguous() if flag else x for x, flag in zip(tracers, transposed, strict=True)]
+        # Some conversions transpose only what does not fit, which a stand-in never does.
+        fits = flipped(shapes[0], transposed[0]) == model.get_parameter_or_buffer(self.target).shape
+        try:
+            converted = self.convert(model, tracers, transposes=not fits)
+        except (RuntimeError, ValueError):  # it needs the true width, or the true values
+            return None
+        found = {name: rows for name, x in converted.items() if (rows := _rows(x))}
+        return found if len(found) == len(converted) else None
+
+
+def flipped(shape: torch.Size, transposed: bool) -> torch.Size:
+    return torch.Size((*shape[:-2], shape[-1], shape[-2])) if transposed else shape
+
+
+def _rows(tracer: Tensor) -> Rows | None:
+    for transposed in (False, True) if tracer.ndim > 1 else ():
+        x = tracer.mT if transposed else tracer
+        if torch.equal(x, x[..., :1] // TRACER * TRACER + torch.arange(TRACER)):
+            return Rows(x[..., 0] // TRACER, transposed)
+    return None
+
+
+def routes(model: Any, conversions: list[Any], names: Iterable[str]) -> tuple[list[Route], dict[str, str]]:
+    """Also the names that have no place, with what transformers renames them to."""
+    state, prefix = model.state_dict(), model.base_model_prefix
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    found, left = dict[str, Route](), {}
+    for name in sorted(names, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        if target in state:
+            found.setdefault(target, Route(target, by_pattern.get(pattern))).sources[name] = pattern
+        else:
+            left[name] = target
+    return list(found.values()), left
+
+
+def joining_experts(model: Any) -> list[Any]:
+    """Quantized checkpoints of Llama 4 hold its experts apart, which transformers has no conversion for."""
+    if not any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+        return []
+    gate, up, down = (f"experts.*.{each}_proj.weight" for each in ("gate", "up", "down"))
+    return [
+        WeightConverter(
+            [gate, up], "experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), Transpose(1, 2)]
+        ),
+        WeightConverter(down, "experts.down_proj", [MergeModulelist(0), Transpose(1, 2)]),
+    ]
