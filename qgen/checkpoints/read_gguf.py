@@ -5,7 +5,6 @@ does not know. So the header is walked here, and the package gives only the type
 """
 
 import functools
-import itertools
 import math
 import mmap
 import struct
@@ -124,25 +123,31 @@ def _described(header: _Header) -> tuple[int, list[_Described]]:
     if len({each.name for each in tensors}) < count:
         raise ValueError("two of its tensors have one name")
     start = header.at + -header.at % alignment
-    if header.data[header.at : min(start, header.at + 64)].strip(b"\0"):
+    if not _is_padding(header.data, header.at, start):
         raise ValueError("its header is damaged: it goes on after its last tensor")
-    _check_places(tensors, alignment, len(header.data) - start)
+    _check_places(tensors, alignment, header.data, start)
     return start, tensors
 
 
-def _check_places(tensors: list[_Described], alignment: int, room: int) -> None:
-    """Tensors lie end to end, bar padding, as ggml requires. So a wrong shape, type or offset shows."""
-    ordered = sorted(tensors, key=lambda each: (each.offset, each.size != 0))
+def _check_places(tensors: list[_Described], alignment: int, data: mmap.mmap, start: int) -> None:
+    """Only padding lies between tensors, so a wrong shape, type or offset shows."""
+    ordered, room = sorted(tensors, key=lambda each: (each.offset, each.size != 0)), len(data) - start
     for each in ordered:
         if each.offset + (each.size or 0) > room:
             raise ValueError(f"it is cut off within {each.name}")
-    if ordered and ordered[0].offset:
-        raise ValueError(f"its header is damaged: no tensor comes before {ordered[0].name}")
-    for each, following in itertools.pairwise([*ordered, None]):
-        assert each is not None
-        gap = (following.offset if following else room) - each.offset - (each.size or 0)
-        if each.offset % alignment or (each.size is not None and not 0 <= gap < alignment):
+    places = [*(each.offset for each in ordered), room]
+    if ordered and not _is_padding(data, start, start + places[0]):
+        raise ValueError(f"its header is damaged: no tensor has the data before {ordered[0].name}")
+    for each, following in zip(ordered, places[1:], strict=True):
+        end = following if each.size is None else each.offset + each.size
+        fits = 0 <= following - end < alignment or _is_padding(data, start + end, start + following)
+        if each.offset % alignment or not fits:
             raise ValueError(f"its header is damaged: the size of {each.name} does not fit its place")
+
+
+def _is_padding(data: mmap.mmap, start: int, end: int) -> bool:
+    """Judged by its first page."""
+    return start <= end and not any(data[start : min(end, start + mmap.PAGESIZE)])
 
 
 def _read(tensor: _Described, span: Span, parts: Parts) -> Matrix:

@@ -1,38 +1,17 @@
 """Each format as its documents lay it out, packed here bit by bit."""
 
-import json
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import qgen
 from qgen.checkpoints import CheckpointError, load
+from tests.checkpoints.formats import E2M1, FP8, packed, written
 from tests.matmul.test_products import error
 from tests.support import assert_same_bytes
-
-FP8 = torch.float8_e4m3fn
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-
-
-def written(tensors, settings, file="config.json"):
-    Path("model").mkdir(exist_ok=True)
-    save_file({name: each.contiguous() for name, each in tensors.items()}, "model/model.safetensors")
-    if settings is not None:
-        Path("model", file).write_text(
-            json.dumps({"quantization_config": settings} if file == "config.json" else settings)
-        )
-    return "model"
-
-
-def packed(values, bits):
-    """Each row as a little-endian stream of int32 words."""
-    size = -(-values.shape[1] * bits // 32) * 4
-    rows = [sum(v << i * bits for i, v in enumerate(row)).to_bytes(size, "little") for row in values.tolist()]
-    return torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.int32).view(len(values), -1)
 
 
 def integers(bits, size):

@@ -11,6 +11,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 import qgen
+from tests.checkpoints.formats import fp8, nvfp4, written
 
 
 def figures(command, model, scheme="int8_group128"):
@@ -97,3 +98,21 @@ def test_a_bad_index(command, weights, index, message):
     shard(weights, "shards")
     Path("shards/model.safetensors.index.json").write_text(index)
     assert message in command("eval", "nf4", "--on", "shards", status=1).err
+
+
+@pytest.mark.parametrize(("make", "algorithm"), [(fp8, "FP8"), (nvfp4, "NVFP4")])
+def test_a_quantized_model_is_measured_by_its_weights(command, make, algorithm):
+    tensors, values = make("up")
+    save_file({"up.weight": values}, "values.safetensors")
+    written(tensors | {"a.k_scale": torch.ones(1, 1, 1)}, {"quant_algo": algorithm})
+    found, wanted = (figures(command, model, "nf4") for model in ("model", "values.safetensors"))
+    assert [each["name"] for each in found["schemes"][0]["tensors"]] == ["up.weight"]
+    assert found["schemes"][0]["sqnr_db"] == wanted["schemes"][0]["sqnr_db"]
+    assert (found["quantized_as"], wanted["quantized_as"]) == ("modelopt", None)
+
+
+def test_the_parts_of_a_pipeline_may_share_names(command):
+    for part in ("encoder", "decoder"):
+        Path("pipeline", part).mkdir(parents=True)
+        save_file({"up.weight": torch.ones(2, 32)}, f"pipeline/{part}/model.safetensors")
+    assert len(figures(command, "pipeline")["schemes"][0]["tensors"]) == 2
