@@ -130,7 +130,10 @@ def _calibrate(planned: Plan, calibration: "Calibration") -> None:
                 [max(value, torch.finfo(dtype).tiny)], dtype=dtype
             )
     for name in planned.quantized if planned.static else ():
-        modules = (each.removesuffix(".weight") for each in (roles[name].target, name))
+        modules = (
+            each.removesuffix(".weight")
+            for each in (planned.structure.roles[planned.weights.origin(name)].target, name)
+        )
         if not (given := next(filter(None, map(calibration.inputs.get, modules)), None)):
             raise ValueError(
                 f"the calibration has no input scale for {name}: use a text that reaches it, or skip it"
@@ -151,11 +154,7 @@ def _describe(
     for name, file in copies.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / name)
-    config = dict(planned.source.config)
-    config.pop("compression_config", None)
-    if isinstance(inner := config.get("text_config"), dict):
-        config["text_config"] = {key: value for key, value in inner.items() if key != "quantization_config"}
-    described: dict[str, Any] = {"config.json": config | {"quantization_config": planned.config()}}
+    described: dict[str, Any] = {"config.json": _config(planned)}
     if len({file for file, _ in places.values()}) > 1:
         described[files.INDEX] = {
             "metadata": {"total_size": sum(size for _, size in places.values())},
@@ -164,3 +163,22 @@ def _describe(
     for name, content in described.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     ownership.write_manifest(folder)
+
+
+def _config(planned: Plan) -> dict[str, Any]:
+    config, settings = dict(planned.source.config), planned.config()
+    config.pop("compression_config", None)
+    if isinstance(inner := config.get("text_config"), dict):
+        config["text_config"] = {key: value for key, value in inner.items() if key != "quantization_config"}
+    dtype = str(planned.source.dtype).removeprefix("torch.")
+    # compressed-tensors decodes these to bf16, which transformers cannot multiply by another dtype.
+    if (
+        planned.form
+        and planned.form.kind in ("nvfp4", "mx")
+        and "model_type" in config
+        and dtype != "bfloat16"
+    ):
+        settings["source_dtype"], dtype = dtype, "bfloat16"
+        config["dtype"] = dtype
+    config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+    return config | {"quantization_config": settings}

@@ -85,7 +85,7 @@ def _written(folder: Path) -> set[str]:
     if not isinstance(settings, dict):
         return set()
     is_native = settings.get("quant_method") == native.KEY
-    if not is_native and settings.keys() != OWN_SETTINGS:
+    if not is_native and settings.keys() - {"source_dtype"} != OWN_SETTINGS:
         return set()
     places = _json(folder / files.INDEX).get("weight_map")
     shards = {files.INDEX, *map(str, places.values())} if isinstance(places, dict) else {files.SINGLE}

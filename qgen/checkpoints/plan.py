@@ -199,6 +199,10 @@ def make(
     weights, levels = Weights(source, found.roles), {}
     if form is None:
         notes += [f"The format is qgen's own, as {reason}."] * bool(reason)
+        if "model_type" in source.config:
+            notes.append(
+                "Load it with qgen.load_model, or import qgen.plugins.transformers before from_pretrained."
+            )
     else:
         scheme = write_compressed.in_dtype(scheme, source.dtype)
         apart = [n for n, role in found.roles.items() if role.pieces and (n in wanted or role.needs_pieces)]
@@ -212,7 +216,7 @@ def make(
         # Nor does "auto" turn to qgen's format: transformers alone would load that with random weights.
         if obstacle := found.doubt or compressed_limits.obstacle(weights.roles, wanted, form, packing):
             raise ValueError(
-                f"cannot write {scheme.name} as compressed-tensors: {obstacle}. "
+                f"cannot write compressed-tensors: {obstacle}. "
                 "`--format qgen` writes any scheme, for `qgen.load_model`"
             )
     if missed := [name for name, role in found.roles.items() if _is_missed(source, name, role, skip)]:

@@ -1,6 +1,7 @@
 """What each tensor of a checkpoint is to its model. transformers says so; names are the last resort."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from torch import nn
 
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.extras import MissingExtra, extra
+from qgen.models import structure as modules
 from qgen.models.selection import is_usually_skipped
 
 PIECES = {
@@ -105,18 +107,18 @@ def _skeleton(source: Checkpoint, kind: str) -> Any:
 
 def _weights_to_quantize(model: Any) -> dict[str, bool]:
     """By parameter, whether the model holds it as [..., K, N]."""
-    found, head = {}, model.get_output_embeddings()
-    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-    for name, module in model.named_modules():
-        kind = type(module).__name__
-        if module is head or is_usually_skipped(name) or "Router" in kind:
-            continue
-        if isinstance(module, nn.Linear) or kind == "Conv1D":
-            found[f"{name}.weight"] = kind == "Conv1D"
-        elif "Experts" in kind:
-            turned = getattr(module, "is_transposed", kind == "Llama4TextExperts")
-            found |= {f"{name}.{n}": turned for n, p in module.named_parameters(recurse=False) if p.ndim == 3}
-    return {name: turned for name, turned in found.items() if name not in tied}
+    found = {
+        f"{name}.{weight}": modules.is_transposed(model.get_submodule(name))
+        for name, weights in modules.targets(model).items()
+        for weight in weights
+    }
+    for name, module in model.named_modules():  # these are decoded to run, but their file is still small
+        if "Experts" in type(module).__name__ and not modules.is_experts(module):
+            own = module.named_parameters(name, recurse=False)
+            found |= {key: modules.is_transposed(module) for key, each in own if each.ndim == 3}
+    # A file has one of the names of a shared weight, and the other layers would get no scale.
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    return {name: turned for name, turned in found.items() if uses[id(model.get_parameter(name))] == 1}
 
 
 def _of_model(source: Checkpoint, model: Any) -> Structure:

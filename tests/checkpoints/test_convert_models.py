@@ -191,3 +191,22 @@ def test_experts_of_an_unknown_model_are_not_left_plain():
     with pytest.raises(ValueError, match=r"mlp\.experts\.w"):
         convert("bare.safetensors", "out", "fp8_token")
     assert "mlp.experts.w" in convert("bare.safetensors", "out", "fp8_token", format="qgen").quantized
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "mxfp8"])
+def test_what_decodes_only_to_bf16_runs_from_another_dtype(scheme):
+    model = saved("llama", torch.float16)
+    convert("source", "out", scheme)
+    found, wanted = load("out"), logits(model)
+    assert distance(logits(reloaded(model)), wanted) < 0.35  # 4 bits, in a random model
+    assert found.dtype == torch.float16
+    convert("out", "again", "fp8_token")
+    assert config_of("again")["dtype"] == "float16"
+
+
+def test_static_scales_reach_renamed_layers_and_experts():
+    model = saved("mixtral")
+    scales = qgen.calibrate(model, [IDS], "fp8_tensor")
+    convert("source", "out", "fp8_tensor", activations="fp8_tensor", calibration=scales)
+    given = load("out").activations("model.layers.0.block_sparse_moe.experts.1.w2.weight").given
+    assert given["scale"].item() == scales.inputs["model.layers.0.mlp.experts.down_proj"]["scale"].item()
