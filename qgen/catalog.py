@@ -111,5 +111,11 @@ def _from_text(name: str, text: str) -> Scheme:
     return from_text(text)
 
 
+def _producer_from_text(name: str, text: str) -> Producer:
+    if name in PRODUCERS and (built_in := producer(name)).text == text:
+        return built_in
+    return parse_spec(text).producers[name]
+
+
 find_schemes_with(scheme, _from_text)
-find_producers_with(producer)
+find_producers_with(producer, _producer_from_text)

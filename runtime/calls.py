@@ -1,6 +1,7 @@
 """Checking an op's arguments, and describing the call as a job."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,12 @@ class Call:
     """What to allocate for the sink, unless the caller brought it."""
     converters: list[given_values.Convert]
 
+    def allocator(self) -> Callable[[], list[torch.Tensor]]:
+        """No kernel writes masked rows, so those start as zero bytes."""
+        if isinstance(self.job.routing, ValidRows):
+            return functools.partial(storage.zeros, self.buffers, self.job.device)
+        return storage.allocator(self.buffers, self.job.device)
+
 
 def quantizing(
     source: Source,
@@ -36,6 +43,8 @@ def quantizing(
     given: Mapping[str, Any] | None = None,
 ) -> Call:
     """`source` may be on the meta device, to see what a call would run."""
+    if isinstance(source, torch.Tensor):
+        storage.check_tensor(source, "x")
     check_value_dtype(dtype, "x" if isinstance(source, torch.Tensor) else "dtype")
     shape, device, given = tuple(source.shape), source.device, dict(given or {})
     valid_rows = given.pop(given_values.VALID_ROWS, None)
@@ -123,6 +132,8 @@ def _stored(q: QuantizedTensor) -> Quantized:
 
 
 def _quantized(variant: Variant, scale_layout: str, parts: Sequence[torch.Tensor]) -> Quantized:
+    for name, part in zip(variant.names, parts, strict=True):
+        storage.check_tensor(part, name)
     layouts = field_layouts(variant, scale_layout)
     strides = [shapes.matrix_strides(parts[0].shape, parts[0].stride())]
     strides += [

@@ -39,3 +39,7 @@ def capability(arch: str | None) -> int:
 def dependent_launch(device: torch.device) -> bool:
     """Whether a kernel may start while the one before it drains. It still waits before it reads or writes."""
     return capability(arch_of(device)) >= 90 and os.environ.get("QGEN_DEPENDENT_LAUNCH") != "0"
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"

@@ -5,21 +5,23 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from qgen.dsl.levels import COLUMN, ELEMENT
 from qgen.dsl.program import Input
-from qgen.runtime import calls, graph_ops, plans, shapes
+from qgen.runtime import calls, plans, shapes
 from qgen.runtime import given as given_values
 from qgen.runtime.calls import Call
 from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.given import Convert, Given, present
 from qgen.runtime.job import Job, Operand, Plain, Produced, Quantized
+from qgen.runtime.library import op
+from qgen.runtime.ops import new_result
 from qgen.runtime.producer import Producer, resolve_producer
 from qgen.runtime.scheme import Scheme
-from qgen.runtime.storage import allocator, check_tensor
+from qgen.runtime.storage import check_tensor
 from qgen.runtime.tensor import QuantizedTensor, assemble
+from qgen.runtime.tracing import constant_when_traced
 
 
 def fused_quantize(
@@ -41,8 +43,38 @@ def fused_quantize(
         given: the producer's `residual` and inputs, and then the scheme's.
     """
     given = present(given, valid_rows)
-    if is_compiling():
-        return graph_ops.produce(x, producer, scheme, scale_layout, backend, arch, out, given)
+    written: Any = given.pop("residual") if "residual" in given and _form(_key(producer))[1] else None
+    return _fused_quantize(x, producer, scheme, scale_layout, backend, arch, given, written, out)
+
+
+def _key(producer: Producer | str) -> str:
+    return producer.key if isinstance(producer, Producer) else producer
+
+
+@constant_when_traced
+def _form(producer: str) -> tuple[bool, bool]:
+    found = resolve_producer(producer)
+    return found.gated, found.writes_back
+
+
+def _new_result(x: torch.Tensor, producer: Producer | str, *rest: Any) -> QuantizedTensor:
+    return new_result(_split(x, _form(_key(producer))[0])[0], *rest)
+
+
+@op("residual", "out", new=_new_result)
+def _fused_quantize(
+    x: torch.Tensor,
+    producer: Producer | str,
+    scheme: Scheme | str,
+    scale_layout: str,
+    backend: str | None,
+    arch: str | None,
+    given: Mapping[str, Given],
+    residual: torch.Tensor | None,
+    out: QuantizedTensor | None,
+) -> QuantizedTensor:
+    if residual is not None:
+        given = {"residual": residual, **given}
     described = map(plans.describe, (x, out, *given.values()))
     key = (producer, scheme, scale_layout, backend, arch, *given, *described)
     plan = plans.find(key)
@@ -150,7 +182,7 @@ def _plan(
     passed = [*source.given, *(name for name in given if name not in source.producer.names)]
     converters = list(zip(passed, call.converters, strict=True))
     before, after = converters[: len(source.given)], converters[len(source.given) :]
-    run, allocate = plans.prepare(call.job, backend), allocator(call.buffers, call.job.device)
+    run, allocate = plans.prepare(call.job, backend), call.allocator()
 
     def plan(x: torch.Tensor, out: QuantizedTensor | None, given: Mapping[str, Given]) -> QuantizedTensor:
         if out is None:
@@ -167,6 +199,3 @@ def _plan(
         return out
 
     return plan
-
-
-graph_ops.CALLS["produce"] = fused_quantize

@@ -73,7 +73,7 @@ class ValidRows:
 
 @dataclass(frozen=True)
 class Slots:
-    """The sink is a paged cache. Each matrix goes to its slot, unless the cache has no such slot."""
+    """The sink is a paged cache. Each matrix goes to its slot, unless that is negative."""
 
     slots: Operand
     blocks: int

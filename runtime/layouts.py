@@ -69,8 +69,8 @@ class ColumnMajor(Layout):
 
     def by_columns(self, cells: Shape, dtype: torch.dtype) -> Buffer:
         pitch = round_up(cells[-2], max(1, self.column_bytes // dtype.itemsize))
-        *leading, _, _ = shapes.contiguous_strides((*cells[:-2], cells[-1], pitch))
-        return Buffer(cells, (*leading, 1, pitch if pitch else 1), dtype)
+        *leading, step, _ = shapes.contiguous_strides((*cells[:-2], cells[-1], pitch))
+        return Buffer(cells, (*leading, 1, step), dtype)
 
 
 class TmaAligned(ColumnMajor):

@@ -5,17 +5,18 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
-from qgen.runtime import calls, graph_ops, plans
+from qgen.runtime import calls, plans
 from qgen.runtime.calls import Call, Source
-from qgen.runtime.given import Given, present
+from qgen.runtime.given import VALID_ROWS, Given, present
 from qgen.runtime.job import Quantized
+from qgen.runtime.library import new_quantized, op
 from qgen.runtime.reordered import ReorderedTensor
 from qgen.runtime.schedule import Unfusable
 from qgen.runtime.scheme import Scheme
-from qgen.runtime.storage import allocator, check_tensor
-from qgen.runtime.tensor import QuantizedTensor, assemble
+from qgen.runtime.storage import check_tensor
+from qgen.runtime.tensor import QuantizedTensor, assemble, branch_of
+from qgen.runtime.tracing import is_tracing, key_of
 
 
 def quantize(
@@ -37,19 +38,13 @@ def quantize(
         backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
         arch: use this architecture's branch of the scheme and its casts, such as "sm80" or "gfx942".
         out: the tensor to fill and return, in its own layout. It may have more rows than `x`.
-        valid_rows: how many rows of each matrix count. The others read as zero, and are not written.
+        valid_rows: how many rows of each matrix count. The others read as zero, and are not written:
+            a new tensor has zero bytes there.
         given: a number or tensor for a declared input, or for a field in place of computing it.
     """
     if given or valid_rows is not None:
-        given = present(given, valid_rows)
-    if is_compiling():
-        return graph_ops.quantize(x, scheme, x.dtype, scale_layout, backend, arch, out, given)
-    try:
-        source = (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-    except (AttributeError, RuntimeError, TypeError):
-        check_tensor(x, "x")
-        raise
-    return _encode(x, [x], source, scheme, x.dtype, scale_layout, backend, arch, out, given)
+        given = _passed(given, valid_rows, x)
+    return _quantize(x, scheme, scale_layout, backend, arch, given, out)
 
 
 def requantize(
@@ -75,11 +70,7 @@ def requantize(
         return quantize(
             dequantize(q, dtype, backend=backend, arch=arch), scheme, backend=backend, arch=arch, **options
         )
-    given = present(given, valid_rows)
-    if is_compiling():
-        return graph_ops.quantize(q, scheme, dtype, scale_layout, backend, arch, out, given)
-    source = (plans.describe_quantized(q, "q"), dtype)
-    return _encode(q, list(q._parts), source, scheme, dtype, scale_layout, backend, arch, out, given)
+    return _requantize(q, scheme, scale_layout, backend, arch, _passed(given, valid_rows, q), dtype, out)
 
 
 def dequantize(
@@ -105,8 +96,70 @@ def dequantize(
     if isinstance(q, ReorderedTensor):
         out = dequantize(q.stored, dtype, backend=backend, arch=arch, out=out)
         return out.index_copy_(-1, q.order, out.clone())
-    if is_compiling():
-        return graph_ops.dequantize(q, dtype, backend, arch, out)
+    return _dequantize(q, dtype, backend, arch, out)
+
+
+def _passed(given: Mapping[str, Given], valid_rows: torch.Tensor | None, source: Source) -> dict[str, Given]:
+    """In a graph numbers become tensors, so that another value needs no other graph."""
+    found = present(given, valid_rows)
+    for name, value in found.items() if is_tracing() else ():
+        if isinstance(value, float | int):
+            found[name] = torch.full((), value, dtype=torch.float32, device=source.device)
+    return found
+
+
+def new_result(
+    source: Source,
+    scheme: Scheme | str,
+    scale_layout: str,
+    backend: str | None,
+    arch: str | None,
+    given: Mapping[str, Given],
+    *_: object,
+) -> QuantizedTensor:
+    """What quantizing `source` gives in a graph."""
+    like = source if isinstance(source, torch.Tensor) else source.codes
+    branch = branch_of(key_of(scheme), source.device, arch)
+    return new_quantized(like, source.shape, branch, scale_layout, VALID_ROWS in given)
+
+
+@op("out", new=new_result)
+def _quantize(
+    x: torch.Tensor,
+    scheme: Scheme | str,
+    scale_layout: str,
+    backend: str | None,
+    arch: str | None,
+    given: Mapping[str, Given],
+    out: QuantizedTensor | None,
+) -> QuantizedTensor:
+    try:
+        source = (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+    except (AttributeError, RuntimeError, TypeError):
+        check_tensor(x, "x")
+        raise
+    return _encode(x, [x], source, scheme, x.dtype, scale_layout, backend, arch, out, given)
+
+
+@op("out", new=new_result)
+def _requantize(
+    q: QuantizedTensor,
+    scheme: Scheme | str,
+    scale_layout: str,
+    backend: str | None,
+    arch: str | None,
+    given: Mapping[str, Given],
+    dtype: torch.dtype,
+    out: QuantizedTensor | None,
+) -> QuantizedTensor:
+    source = (plans.describe_quantized(q, "q"), dtype)
+    return _encode(q, list(q._parts), source, scheme, dtype, scale_layout, backend, arch, out, given)
+
+
+@op("out", new=lambda q, dtype, *_: q.codes.new_empty(q.shape, dtype=dtype))
+def _dequantize(
+    q: QuantizedTensor, dtype: torch.dtype, backend: str | None, arch: str | None, out: torch.Tensor | None
+) -> torch.Tensor:
     key = (plans.describe_quantized(q, "q"), dtype, backend, arch, out is not None and plans.describe(out))
     plan = plans.find(key) or plans.keep(
         key, _dequantize_plan(calls.dequantizing(q, dtype, arch, out), backend)
@@ -156,7 +209,7 @@ def _quantize_plan(
 ) -> Callable[..., QuantizedTensor]:
     assert isinstance(call.job.sink, Quantized)
     key, names, converters = call.job.sink.variant.key, call.job.sink.variant.names, call.converters
-    run, allocate = plans.prepare(call.job, backend), allocator(call.buffers, call.job.device)
+    run, allocate = plans.prepare(call.job, backend), call.allocator()
 
     def plan(operands: list[Any], out: QuantizedTensor | None, given: Mapping[str, Given]) -> QuantizedTensor:
         if out is None:
@@ -171,7 +224,7 @@ def _quantize_plan(
 
 
 def _dequantize_plan(call: Call, backend: str | None) -> Callable[..., torch.Tensor]:
-    run, allocate = plans.prepare(call.job, backend), allocator(call.buffers, call.job.device)
+    run, allocate = plans.prepare(call.job, backend), call.allocator()
 
     def plan(q: QuantizedTensor, out: torch.Tensor | None) -> torch.Tensor:
         if out is None:
@@ -180,6 +233,3 @@ def _dequantize_plan(call: Call, backend: str | None) -> Callable[..., torch.Ten
         return out
 
     return plan
-
-
-graph_ops.register(quantize, requantize, dequantize)

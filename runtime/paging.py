@@ -17,6 +17,7 @@ from qgen.runtime.devices import arch_of, check_arch
 from qgen.runtime.dtypes import VALUE_FORMATS, check_value_dtype
 from qgen.runtime.job import BlockTable, Job, Operand, Plain, Quantized, Run, Slots
 from qgen.runtime.layouts import field_layouts
+from qgen.runtime.reference import routing as reference
 from qgen.runtime.scheme import Variant
 from qgen.runtime.storage import check_tensor
 from qgen.runtime.tensor import QuantizedTensor
@@ -86,6 +87,8 @@ def _end(cache: Cache, name: str, device: torch.device) -> Plain | Quantized:
         raise ValueError(f"{name} has 2^31 slots or more")
     if isinstance(cache, Tensor):
         return Plain(_operand(cache), cache.dtype)
+    for part in cache._parts:
+        check_tensor(part, name)
     static_fields(cache.variant)
     if cache.scale_layout != "row_major":
         raise ValueError(f"{name} must have scale_layout 'row_major', with any strides")
@@ -159,9 +162,14 @@ def _store_plan(
             chosen = check_arch(arch) or arch_of(device)
             jobs.append(Job(size, x.dtype, calls.plain(x), sink, passed, device, chosen, routing))
             steps.append((place, len(x) > tokens, [(n, convert) for n, (_, convert) in planned.items()]))
-    run = _launch(jobs, backend, device)
+    run, capacity = _launch(jobs, backend, device), min(math.prod(move.cache.shape[:2]) for move in moves)
+    on_host = device.type == "cpu" and tokens > 0
 
     def plan(moves: Sequence[Move], slots: Tensor, given: Mapping[str, Any]) -> None:
+        if on_host and (last := int(slots.max())) >= capacity:
+            raise IndexError(f"slot_mapping has slot {last}, which is out of bounds for {capacity} slots")
+        if tokens and not capacity:  # there is no kernel to assert it
+            reference.check_slots(slots, capacity)
         operands: list[Any] = []
         for place, longer, converters in steps:
             x, cache, _ = moves[place]

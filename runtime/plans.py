@@ -47,11 +47,11 @@ def prepare(job: Job, backend: str | None) -> Run:
 def describe_quantized(q: QuantizedTensor, argument: str) -> Hashable:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{argument} must be a QuantizedTensor, not {type(q).__name__}")
-    placed = [(part.stride(), part.data_ptr() & 15) for part in q._parts]
+    placed = [(type(part), part.stride(), part.data_ptr() & 15) for part in q._parts]
     return (q._key, q.shape, q.scale_layout, q._parts[0].device, *placed)
 
 
 def describe(value: object) -> Hashable:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
+        return type(value), value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
     return describe_quantized(value, "") if isinstance(value, QuantizedTensor) else id(type(value))

@@ -17,6 +17,8 @@ class Producer:
 
     name: str
     description: str
+    text: str
+    """A spec that stands alone and rebuilds it."""
     digest: str
     package: str
     inputs: tuple[Input, ...]
@@ -47,15 +49,24 @@ class Producer:
     def __repr__(self) -> str:
         return f"<producer {self.name}>"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore_producer, (self.name, self.text)
+
 
 PRODUCERS: dict[str, Producer] = {}
 """By key, and built-in ones by name too."""
-_finders: list[Callable[[str], Producer]] = []
+_finders: list[Callable[..., Producer]] = []
 
 
-def find_producers_with(finder: Callable[[str], Producer]) -> None:
-    """The runtime knows no producer by name; the front door tells it where to look."""
-    _finders[:] = [finder]
+def find_producers_with(by_name: Callable[[str], Producer], by_text: Callable[[str, str], Producer]) -> None:
+    """The runtime knows no producer by name and compiles no spec; the front door tells it where to look."""
+    _finders[:] = [by_name, by_text]
+
+
+def restore_producer(name: str, text: str) -> Producer:
+    """The producer that had this name and text, perhaps in another process."""
+    known = (each for each in list(PRODUCERS.values()) if (each.name, each.text) == (name, text))
+    return next(known, None) or _finders[1](name, text)
 
 
 def resolve_producer(producer: Producer | str) -> Producer:

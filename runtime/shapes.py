@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from qgen.dsl.levels import ALL, Level
 
 Shape = tuple[int, ...]
@@ -30,7 +32,7 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= size if size else 1
+        step *= torch.sym_max(size, 1)  # type: ignore[no-untyped-call]
     return tuple(reversed(strides))
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from qgen.runtime import shapes
-from qgen.runtime.dtypes import codes_dtype
+from qgen.runtime.dtypes import SIGNED, codes_dtype
 from qgen.runtime.layouts import ROW_MAJOR, Buffer, Layout, field_layouts
 from qgen.runtime.scheme import Scheme, Variant
 from qgen.runtime.shapes import Shape
+from qgen.runtime.tracing import is_tracing
 
 
 def buffers(variant: Variant, shape: Shape, scale_layout: str) -> list[Buffer]:
@@ -28,6 +29,14 @@ def allocate(wanted: Sequence[Buffer], device: torch.device) -> list[torch.Tenso
     return [torch.empty_strided(b.shape, b.strides, dtype=b.dtype, device=device) for b in wanted]
 
 
+def zeros(wanted: Sequence[Buffer], device: torch.device) -> list[torch.Tensor]:
+    """Of zero bytes, which in some formats are not the number zero."""
+    parts = allocate(wanted, device)
+    for part in parts:
+        part.view(SIGNED[part.itemsize]).zero_()
+    return parts
+
+
 def allocator(wanted: Sequence[Buffer], device: torch.device) -> Callable[[], list[torch.Tensor]]:
     """`allocate`, for every call. Inductor's way round the dispatcher is faster, where it exists."""
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
@@ -41,7 +50,7 @@ def allocator(wanted: Sequence[Buffer], device: torch.device) -> Callable[[], li
     return lambda: list(itertools.starmap(direct, plain)) if current() == index else allocate(wanted, device)
 
 
-def variant_of_codes(scheme: Scheme, dtype: torch.dtype, arch: str | None) -> Variant:
+def variant_of_codes(scheme: Scheme, dtype: torch.dtype | None, arch: str | None) -> Variant:
     """The codes' dtype picks the branch; where it cannot tell, the architecture does."""
     usual = scheme.on(arch)
     return next((v for v in (usual, *scheme.variants) if codes_dtype(v) == dtype), usual)
@@ -69,10 +78,14 @@ def adopt(
     return adopted
 
 
+def dtype_mismatch(name: str, found: torch.dtype, wanted: torch.dtype, what: object) -> str | None:
+    fits = found == wanted or (found == torch.uint8 and wanted.itemsize == 1)
+    return None if fits else f"{name} must have dtype {wanted} for {what}, not {found}"
+
+
 def _adopt_one(name: str, tensor: torch.Tensor, layout: Layout, buffer: Buffer, what: str) -> torch.Tensor:
-    raw = tensor.dtype == torch.uint8 and buffer.dtype.itemsize == 1
-    if tensor.dtype != buffer.dtype and not raw:
-        raise TypeError(f"{name} must have dtype {buffer.dtype} for {what}, not {tensor.dtype}")
+    if mismatch := dtype_mismatch(name, tensor.dtype, buffer.dtype, what):
+        raise TypeError(mismatch)
     view = layout.adopt(tensor.detach().view(buffer.dtype), buffer)
     if view is None:
         raise ValueError(
@@ -87,3 +100,8 @@ def check_tensor(value: object, argument: str) -> None:
         raise TypeError(f"{argument} must be a tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{argument} must be a dense tensor")
+    if not is_tracing() and type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{argument} is a {type(value).__name__}, whose storage a kernel cannot read: "
+            "pass the plain tensor that it holds, such as a DTensor's to_local()"
+        )

@@ -11,7 +11,7 @@ from qgen.runtime.dtypes import field_dtype
 from qgen.runtime.layouts import field_layouts
 from qgen.runtime.reference import packing
 from qgen.runtime.scheme import VARIANTS, Scheme, Variant, resolve
-from qgen.runtime.tracing import constant_when_traced, key_of
+from qgen.runtime.tracing import constant_when_traced, is_tracing, key_of
 
 
 class QuantizedTensor:
@@ -42,10 +42,12 @@ class QuantizedTensor:
             raise TypeError("codes is missing")
         codes = present["codes"]
         storage.check_tensor(codes, "codes")
-        self._key, self._names = _branch(key_of(scheme), codes.dtype, codes.device, arch)
+        self._key, self._names = branch_of(key_of(scheme), codes.device, arch, codes.dtype)
         self.scale_layout = scale_layout
-        if torch.compiler.is_compiling():  # the op that uses them checks the real tensors
+        if is_tracing():  # the op that uses them checks their shapes
             self.shape, self._parts = torch.Size(shape), [present[name] for name in self._names]
+            if mismatch := _dtype_mismatch(self._key, scale_layout, *[part.dtype for part in self._parts]):
+                raise TypeError(mismatch)
         else:
             self.shape = checked_shape(shape)
             self._parts = storage.adopt(self.variant, tuple(self.shape), scale_layout, present)
@@ -186,11 +188,20 @@ def checked_shape(shape: Sequence[int]) -> torch.Size:
 
 
 @constant_when_traced
-def _branch(
-    scheme: str, dtype: torch.dtype, device: torch.device, arch: str | None
+def branch_of(
+    scheme: str, device: torch.device, arch: str | None, codes: torch.dtype | None = None
 ) -> tuple[str, tuple[str, ...]]:
-    variant = storage.variant_of_codes(resolve(scheme), dtype, check_arch(arch) or arch_of(device))
+    """Its key, and the names of its parts."""
+    variant = storage.variant_of_codes(resolve(scheme), codes, check_arch(arch) or arch_of(device))
     return variant.key, variant.names
+
+
+@constant_when_traced
+def _dtype_mismatch(key: str, scale_layout: str, *dtypes: torch.dtype) -> str | None:
+    variant = VARIANTS[key]
+    parts = zip(variant.names, dtypes, storage.buffers(variant, (1, 1), scale_layout), strict=True)
+    found = (storage.dtype_mismatch(name, own, buffer.dtype, variant.scheme) for name, own, buffer in parts)
+    return next(filter(None, found), None)
 
 
 @constant_when_traced

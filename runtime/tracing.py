@@ -1,11 +1,21 @@
-"""Small aids for code that torch.compile traces."""
+"""Small aids for code that torch.compile and torch.export trace."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from qgen.runtime.scheme import Scheme
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_tracing() -> bool:
+    """Whether this thread's calls are being recorded. `is_compiling()` would answer for the whole process."""
+    return is_dynamo_compiling() or _modes() > 0
 
 
 def constant_when_traced(function: Function) -> Function:
@@ -17,3 +27,8 @@ def constant_when_traced(function: Function) -> Function:
 def key_of(scheme: Scheme | str) -> str:
     """A string that `resolve` turns back into the scheme."""
     return scheme.key if isinstance(scheme, Scheme) else scheme
+
+
+def reinterpreted(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A part for an op to write. A graph would copy the whole of such a view, so there the op takes it."""
+    return part if is_dynamo_compiling() else part.view(dtype)

@@ -9,6 +9,17 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="add_layer_norm",
     description="layer_norm of x + residual, which is written back",
+    text=(
+        "producer add_layer_norm {\n"
+        "    \"layer_norm of x + residual, which is written back\"\n"
+        "    input weight: f32 per column = 1\n"
+        "    input bias: f32 per column = 0\n"
+        "    input eps: f32 per tensor = 1e-05\n"
+        "    let total = input_dtype(x + residual)\n"
+        "    new_residual = total\n"
+        "    value = input_dtype((total - mean(total)) * rsqrt(mean((total - mean(total)) * (total - mean(total))) + eps) * weight + bias)\n"
+        "}\n"
+    ),
     digest="ba90c9605baa",
     package=__name__,
     inputs=(

@@ -9,6 +9,16 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="add_rms_norm",
     description="rms_norm of x + residual, which is written back",
+    text=(
+        "producer add_rms_norm {\n"
+        "    \"rms_norm of x + residual, which is written back\"\n"
+        "    input weight: f32 per column = 1\n"
+        "    input eps: f32 per tensor = 1e-06\n"
+        "    let total = input_dtype(x + residual)\n"
+        "    new_residual = total\n"
+        "    value = input_dtype(input_dtype(total * rsqrt(mean(total * total) + eps)) * weight)\n"
+        "}\n"
+    ),
     digest="bc8fb6262140",
     package=__name__,
     inputs=(

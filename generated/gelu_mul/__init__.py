@@ -8,6 +8,12 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="gelu_mul",
     description="GELU of the gate, times up",
+    text=(
+        "producer gelu_mul {\n"
+        "    \"GELU of the gate, times up\"\n"
+        "    value = input_dtype(input_dtype(gate * 0.5 * (1 + erf(gate * sqrt(0.5)))) * up)\n"
+        "}\n"
+    ),
     digest="4831625d319b",
     package=__name__,
     inputs=(

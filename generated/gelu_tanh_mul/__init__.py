@@ -8,6 +8,12 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="gelu_tanh_mul",
     description="GELU of the gate in its tanh form, times up",
+    text=(
+        "producer gelu_tanh_mul {\n"
+        "    \"GELU of the gate in its tanh form, times up\"\n"
+        "    value = input_dtype(input_dtype(gate * sigmoid(gate * (0.0713548163 * (gate * gate) + 1.5957691216))) * up)\n"
+        "}\n"
+    ),
     digest="0032006eabaa",
     package=__name__,
     inputs=(

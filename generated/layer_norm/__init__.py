@@ -9,6 +9,15 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="layer_norm",
     description="LayerNorm, rounded once, as in PyTorch",
+    text=(
+        "producer layer_norm {\n"
+        "    \"LayerNorm, rounded once, as in PyTorch\"\n"
+        "    input weight: f32 per column = 1\n"
+        "    input bias: f32 per column = 0\n"
+        "    input eps: f32 per tensor = 1e-05\n"
+        "    value = input_dtype((x - mean(x)) * rsqrt(mean((x - mean(x)) * (x - mean(x))) + eps) * weight + bias)\n"
+        "}\n"
+    ),
     digest="354111005c1e",
     package=__name__,
     inputs=(

@@ -9,6 +9,14 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="rms_norm",
     description="RMSNorm, rounded before and after the weight, as in transformers' Llama",
+    text=(
+        "producer rms_norm {\n"
+        "    \"RMSNorm, rounded before and after the weight, as in transformers' Llama\"\n"
+        "    input weight: f32 per column = 1\n"
+        "    input eps: f32 per tensor = 1e-06\n"
+        "    value = input_dtype(input_dtype(x * rsqrt(mean(x * x) + eps)) * weight)\n"
+        "}\n"
+    ),
     digest="9b62bf076970",
     package=__name__,
     inputs=(

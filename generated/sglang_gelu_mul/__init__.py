@@ -8,6 +8,12 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="sglang_gelu_mul",
     description="The GELU gate of sglang's experts, rounded once",
+    text=(
+        "producer sglang_gelu_mul {\n"
+        "    \"The GELU gate of sglang's experts, rounded once\"\n"
+        "    value = input_dtype(gate * 0.5 * (1 + erf(gate * sqrt(0.5))) * up)\n"
+        "}\n"
+    ),
     digest="8a3290eb4118",
     package=__name__,
     inputs=(

@@ -8,6 +8,12 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="silu_mul",
     description="SiLU of the gate, times up",
+    text=(
+        "producer silu_mul {\n"
+        "    \"SiLU of the gate, times up\"\n"
+        "    value = input_dtype(input_dtype(gate * sigmoid(gate)) * up)\n"
+        "}\n"
+    ),
     digest="9cbae8cfa51c",
     package=__name__,
     inputs=(

@@ -9,6 +9,16 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="vllm_add_rms_norm",
     description="The norm of vLLM's static op with a residual",
+    text=(
+        "producer vllm_add_rms_norm {\n"
+        "    \"The norm of vLLM's static op with a residual\"\n"
+        "    input weight: f32 per column\n"
+        "    input eps: f32 per tensor\n"
+        "    let total = input_dtype(x + residual)\n"
+        "    new_residual = total\n"
+        "    value = input_dtype(total * rsqrt(mean(total * total) + eps) * weight)\n"
+        "}\n"
+    ),
     digest="eb91ec13109e",
     package=__name__,
     inputs=(

@@ -9,6 +9,15 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="vllm_add_rms_norm_dynamic",
     description="The norm of vLLM's dynamic ops with a residual, which see the sum before it is rounded",
+    text=(
+        "producer vllm_add_rms_norm_dynamic {\n"
+        "    \"The norm of vLLM's dynamic ops with a residual, which see the sum before it is rounded\"\n"
+        "    input weight: f32 per column\n"
+        "    input eps: f32 per tensor\n"
+        "    new_residual = input_dtype(x + residual)\n"
+        "    value = input_dtype(input_dtype((x + residual) * rsqrt(mean((x + residual) * (x + residual)) + eps)) * weight)\n"
+        "}\n"
+    ),
     digest="55072f4608d1",
     package=__name__,
     inputs=(

@@ -9,6 +9,14 @@ from qgen.runtime.scheme import Reduce
 PRODUCER = Producer(
     name="vllm_rms_norm",
     description="The norm of vLLM's static op, which rounds once",
+    text=(
+        "producer vllm_rms_norm {\n"
+        "    \"The norm of vLLM's static op, which rounds once\"\n"
+        "    input weight: f32 per column\n"
+        "    input eps: f32 per tensor\n"
+        "    value = input_dtype(x * rsqrt(mean(x * x) + eps) * weight)\n"
+        "}\n"
+    ),
     digest="7d63dfda15a4",
     package=__name__,
     inputs=(

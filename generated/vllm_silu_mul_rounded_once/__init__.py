@@ -8,6 +8,12 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="vllm_silu_mul_rounded_once",
     description="The gate of vLLM's NVFP4 op",
+    text=(
+        "producer vllm_silu_mul_rounded_once {\n"
+        "    \"The gate of vLLM's NVFP4 op\"\n"
+        "    value = input_dtype(gate * sigmoid(gate) * up)\n"
+        "}\n"
+    ),
     digest="b689df63e433",
     package=__name__,
     inputs=(

@@ -8,6 +8,12 @@ from qgen.runtime.producer import Producer
 PRODUCER = Producer(
     name="vllm_silu_mul_unrounded",
     description="The gate of vLLM's per-block op",
+    text=(
+        "producer vllm_silu_mul_unrounded {\n"
+        "    \"The gate of vLLM's per-block op\"\n"
+        "    value = gate * sigmoid(gate) * up\n"
+        "}\n"
+    ),
     digest="794ddbfee73c",
     package=__name__,
     inputs=(

@@ -128,11 +128,11 @@ def _cached_branch(scheme: str, device: torch.device) -> tuple[str, tuple[str, .
 
 
 def padded_codes(x: Tensor, num_token_padding: int | None) -> Tensor | None:
-    """An FP8 buffer with more rows than `x`, if the padding asks for one."""
+    """An FP8 buffer with more rows than `x`, which are zero, if the padding asks for one."""
     if num_token_padding is None:
         return None
     rows = integer(num_token_padding, "num_token_padding")
-    return x.new_empty((rows, x.shape[1]), dtype=fp8_of(x.device)) if rows > x.shape[0] else None
+    return x.new_zeros((rows, x.shape[1]), dtype=fp8_of(x.device)) if rows > x.shape[0] else None
 
 
 def quantize_matrix(
@@ -147,7 +147,7 @@ def quantize_matrix(
         cells = [1]
         if cell is not None:
             cells = [-(-n // size) if size else 1 for n, size in zip(codes.shape, cell, strict=True)]
-        scale = x.new_empty(cells, dtype=torch.float32)
+        scale = (x.new_empty if len(codes) == len(x) else x.new_zeros)(cells, dtype=torch.float32)
         out = destination(scheme, codes.shape, "row_major", codes, scale)
     made, scale = quantize(x, scheme, out=out, **given)._parts  # type: ignore[arg-type]
     return made, scale

@@ -9,6 +9,7 @@ from qgen import kv
 from qgen.compat._common import check_rank, check_scale, check_single, destination, fp8_of
 from qgen.runtime.storage import check_tensor
 from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.tracing import reinterpreted
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
@@ -56,7 +57,9 @@ def concat_and_cache_mla(
         if entries.shape[2] not in _ENTRIES:
             raise ValueError(f"an entry of kv_cache must be 656 or 528 bytes, not {entries.shape[2]}")
         shape = torch.Size((*entries.shape[:2], 512))
-        cache = destination(_ENTRIES[entries.shape[2]], shape, "row_major", entries.view(torch.uint8))
+        cache = destination(
+            _ENTRIES[entries.shape[2]], shape, "row_major", reinterpreted(entries, torch.uint8)
+        )
     kv.store_mla(kv_c, k_pe, cache, slot_mapping)
 
 
@@ -98,4 +101,4 @@ def _fp8_cache(
         scheme, dtype = "fp8_tensor" if scale.numel() == 1 else "fp8_head", fp8_of(cache.device)
     if scale.ndim != 1 or scale.dtype is not torch.float32:
         scale = scale.float().reshape(-1)
-    return destination(scheme, cache.shape, "row_major", cache.view(dtype), scale)
+    return destination(scheme, cache.shape, "row_major", reinterpreted(cache, dtype), scale)

@@ -22,6 +22,7 @@ from qgen.compat._common import (
 from qgen.runtime.fused import fused_quantize
 from qgen.runtime.given import Given
 from qgen.runtime.shapes import round_up
+from qgen.runtime.tracing import reinterpreted
 
 
 def rms_norm_static_fp8_quant(
@@ -122,7 +123,7 @@ def silu_and_mul_nvfp4_quant(
     if size != cells[0] * cells[1] or not result_block_scale.is_contiguous():
         raise ValueError(f"result_block_scale must be contiguous, and hold {list(cells)} bytes")
     scale, unused = (
-        result_block_scale.view(torch.float8_e4m3fn).view(cells),
+        reinterpreted(result_block_scale.view(cells[0], -1), torch.float8_e4m3fn),
         input.new_empty(1, dtype=torch.float32),
     )
     out = destination("vllm_nvfp4", torch.Size((rows, width)), "swizzled_128x4", result, unused, scale)

@@ -155,7 +155,7 @@ def scaled_fp8_quant(
 ) -> Pair:
     """FP8 codes and scales of a matrix: static if `scale` is given, else dynamic per tensor or per token.
 
-    The result has at least `num_token_padding` rows. The extra ones are uninitialised.
+    The result has at least `num_token_padding` rows. The extra ones are zero.
     """
     check_values(input, "input", 2)
     codes = padded_codes(input, num_token_padding)
@@ -201,7 +201,7 @@ def per_token_group_quant_mla_deep_gemm_masked_fp8(
 ) -> tuple[Tensor, Tensor, Tensor, int, int]:
     """Quantize [batch, m, k] for DeepGEMM's masked matmul: (codes, scales, masked_m, m, aligned_m).
 
-    Codes and column-major scales have `aligned_m` rows, a multiple of 256. Those from m on are uninitialised.
+    Codes and column-major scales have `aligned_m` rows, a multiple of 256. Those from m on are zero.
     """
     size = group_size_of(x, group_size, 3)
     native = fp8_of(x.device)
@@ -213,8 +213,8 @@ def per_token_group_quant_mla_deep_gemm_masked_fp8(
         raise TypeError(f"dtype must be {native} or an e5m2 dtype, not {dtype}")
     batch, rows, width = x.shape
     aligned = round_up(rows, 256)
-    codes = x.new_empty((batch, aligned, width), dtype=dtype)
-    scale = x.new_empty((batch, width // size, aligned), dtype=torch.float32).transpose(1, 2)
+    codes = x.new_zeros((batch, aligned, width), dtype=dtype)
+    scale = x.new_zeros((batch, width // size, aligned), dtype=torch.float32).transpose(1, 2)
     out = destination(scheme, codes.shape, "column_major", codes, scale)
     quantize(x, scheme, out=out, eps=eps)
     return codes, scale, x.new_full((batch,), rows, dtype=torch.int32), rows, aligned

@@ -77,7 +77,7 @@ def scaled_fp8_quant(
 
     Args:
         scale: one value; or 1-D, with `group_shape`; or 2-D, with a value for each tile.
-        num_token_padding: the least number of rows in the result. The extra rows are uninitialised.
+        num_token_padding: the least number of rows in the result. The extra rows are zero.
         scale_ub: an upper bound on each row's amax. Only the per-token form reads it.
         group_shape: the rows and columns that share a static scale, with -1 for all of them.
     """
@@ -179,10 +179,12 @@ def per_token_group_quant_fp8_packed_for_deepgemm(
     if use_ue8m0 is not None and not use_ue8m0:
         raise ValueError("use_ue8m0 cannot be False: packed scales are powers of two")
     scheme, rows = sized("vllm_fp8_group_packed", size), _as_matrix(x)
-    if out_q is None:
+    if out_q is None and len(rows) % 4 == 0:
         codes, packed = quantize_groups(rows, scheme, eps, "packed_ue8m0")
         return codes if x.ndim == 2 else codes.view(x.shape), packed
 
+    if out_q is None:
+        out_q = x.new_empty(x.shape, dtype=fp8_of(x.device))
     check_output(out_q, "out_q", x)
     if x.ndim > 2 and not out_q.is_contiguous():
         raise ValueError("out_q must be contiguous when it has more than two dimensions")
@@ -315,9 +317,10 @@ def _as_matrix(x: Tensor) -> Tensor:
 
 
 def _by_columns(x: Tensor, columns: int, dtype: torch.dtype, alignment: int) -> Tensor:
-    """A column-major buffer with the rows of `x`."""
+    """A column-major buffer with the rows of `x`. DeepGEMM reads the rows that pad packed scales."""
     rows = x.shape[-2]
-    whole = x.new_empty((*x.shape[:-2], columns, round_up(rows, alignment)), dtype=dtype)
+    new = x.new_zeros if dtype == torch.int32 and rows % alignment else x.new_empty
+    whole = new((*x.shape[:-2], columns, round_up(rows, alignment)), dtype=dtype)
     return whole.transpose(-1, -2)[..., :rows, :]
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from qgen.dsl.levels import ALL, TENSOR
 from qgen.fused import gate_of
-from qgen.runtime import backends, calls, graph_ops
+from qgen.runtime import backends, calls
 from qgen.runtime.devices import arch_of, check_arch
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.fused import fused_quantize, produce
+from qgen.runtime.library import op
 from qgen.runtime.matmul.grouped import Routes, Tables, multiply_groups
 from qgen.runtime.matmul.pairs import add_choices, sort_pairs
 from qgen.runtime.matmul.product import Matrix, name_of
@@ -20,7 +20,7 @@ from qgen.runtime.producer import Producer
 from qgen.runtime.scheme import Scheme, resolve
 from qgen.runtime.storage import check_tensor
 from qgen.runtime.tensor import QuantizedTensor
-from qgen.runtime.tracing import key_of
+from qgen.runtime.tracing import is_tracing
 
 MOST_TOKENS = 65536
 """So many are taken at once, which bounds the working memory."""
@@ -63,19 +63,13 @@ def moe(
     _check_shapes(x, w13, w2, topk_weights, topk_ids)
     if inplace and no_combine:
         raise ValueError("inplace and no_combine exclude each other: the results would not fit x")
+    if inplace and not is_tracing():
+        calls.check_writable(x, "x")
     shape = (*topk_ids.shape, x.shape[-1]) if no_combine else x.shape
-    gate = gate_of(activation)
-    read: dict[str, Any] = {"x": x, "w13": w13, "w2": w2, "weights": topk_weights, "ids": topk_ids}
-    read |= {"expert_map": expert_map, "first_scale": w13_input_scale, "second_scale": w2_input_scale}
-    settings: dict[str, Any] = {"weight_on_input": weight_on_input, "backend": backend, "arch": arch}
-    settings["gate"] = gate.key if isinstance(gate, Producer) else gate
-    settings["scheme"] = None if input_scheme is None else key_of(input_scheme)
-    if is_compiling():
-        graph_ops.call("moe", read, {"out": (out := x.new_empty(shape))}, **settings)
-    else:
-        if inplace:
-            calls.check_writable(x, "x")
-        _fill(**read, **settings, out=(out := x if inplace and x.is_contiguous() else x.new_empty(shape)))
+    direct = inplace and not is_tracing() and x.is_contiguous()
+    out, scales = x if direct else x.new_empty(shape), (w13_input_scale, w2_input_scale)
+    settings = input_scheme, gate_of(activation), bool(weight_on_input), backend, arch
+    _moe(x, w13, w2, topk_weights, topk_ids, expert_map, scales, *settings, out)
     return x.copy_(out) if inplace and out is not x else out
 
 
@@ -105,7 +99,7 @@ def _check_shapes(x: Tensor, w13: Matrix, w2: Matrix, weights: Tensor, ids: Tens
         )
 
 
-def _check_scheme(scheme: str | None, arch: str | None, scales: dict[str, Any]) -> None:
+def _check_scheme(scheme: Scheme | str | None, arch: str | None, scales: dict[str, Any]) -> None:
     variant = None if scheme is None else resolve(scheme).on(arch)
     if variant and any(field.level.rows not in (1, ALL) for field in variant.fields):
         raise ValueError(
@@ -127,18 +121,18 @@ def _check_scheme(scheme: str | None, arch: str | None, scales: dict[str, Any]) 
             )
 
 
+@op("out")
 @torch.no_grad()
-def _fill(
+def _moe(
     x: Tensor,
     w13: Matrix,
     w2: Matrix,
     weights: Tensor,
     ids: Tensor,
     expert_map: Tensor | None,
-    first_scale: Any,
-    second_scale: Any,
-    scheme: str | None,
-    gate: str,
+    input_scales: tuple[Any, Any],
+    scheme: Scheme | str | None,
+    gate: Producer | str,
     weight_on_input: bool,
     backend: str | None,
     arch: str | None,
@@ -146,6 +140,7 @@ def _fill(
 ) -> None:
     """Between the products, rows stay sorted by expert."""
     backends.choose(backend, x.device)
+    first_scale, second_scale = input_scales
     scales = {"w13_input_scale": first_scale, "w2_input_scale": second_scale}
     _check_scheme(scheme, check_arch(arch) or arch_of(x.device), scales)
     if expert_map is not None:
@@ -194,6 +189,3 @@ def _fill(
     )
     for start in range(0, count, MOST_TOKENS):
         run(*(whole if count <= MOST_TOKENS else (each[start : start + MOST_TOKENS] for each in whole)))
-
-
-graph_ops.CALLS["moe"] = _fill

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from qgen.runtime import calls, graph_ops, plans
+from qgen.runtime import calls, plans
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.job import Members, Plain
+from qgen.runtime.library import op
 from qgen.runtime.storage import check_tensor
 from qgen.runtime.tensor import QuantizedTensor
 
@@ -51,16 +51,14 @@ def dequantize_chunks(
             raise ValueError(f"out must have shape {list(shape)}, not {list(out.shape)}")
         if dtype is not None and out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}")
-    if is_compiling():
-        graph_ops.call(
-            "chunks", {f"{n}": c for n, c in enumerate(chunks)}, {"out": out}, backend=backend, arch=arch
-        )
-    else:
-        _fill(chunks, out, backend, arch)
+    _dequantize_chunks(chunks, out, backend, arch)
     return out
 
 
-def _fill(chunks: Sequence[QuantizedTensor], out: Tensor, backend: str | None, arch: str | None) -> None:
+@op("out")
+def _dequantize_chunks(
+    chunks: Sequence[QuantizedTensor], out: Tensor, backend: str | None, arch: str | None
+) -> None:
     forms = tuple(map(plans.describe, chunks))
     key = ("chunks", backend, arch, plans.describe(out), forms)
     plan = plans.find(key) or plans.keep(key, _plan(chunks, forms, out, backend, arch))
@@ -93,8 +91,3 @@ def _plan(
             run([*parts, out[rows] if len(launches) > 1 else out])
 
     return plan
-
-
-graph_ops.CALLS["chunks"] = lambda out, backend, arch, **chunks: _fill(
-    list(chunks.values()), out, backend, arch
-)

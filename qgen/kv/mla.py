@@ -4,15 +4,17 @@ Where the scheme's record ends in raw bytes, the width is the latent's alone, an
 into those bytes unquantized.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from qgen.dsl.levels import HEAD, TENSOR
 from qgen.kv.paged import gathered
-from qgen.runtime import graph_ops, paging
+from qgen.runtime import paging
 from qgen.runtime.dtypes import check_value_dtype
 from qgen.runtime.given import Given, present
+from qgen.runtime.library import op
 from qgen.runtime.paging import Cache, Move, check_cache
 from qgen.runtime.scheme import VARIANTS
 from qgen.runtime.storage import check_tensor
@@ -32,9 +34,19 @@ def store_mla(
 ) -> None:
     """As `store`, for `kv_c` of [tokens, R] and `k_pe` of [tokens, P]."""
     check_cache(cache, "cache", rank=3)
-    if is_compiling():
-        read = {"kv_c": kv_c, "k_pe": k_pe, "slot_mapping": slot_mapping, **present(given)}
-        return graph_ops.call("store_mla", read, {"cache": cache}, backend=backend, arch=arch)
+    _kv_store_mla(kv_c, k_pe, cache, slot_mapping, backend, arch, present(given))
+
+
+@op("cache")
+def _kv_store_mla(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    cache: Cache,
+    slot_mapping: Tensor,
+    backend: str | None,
+    arch: str | None,
+    given: Mapping[str, Given],
+) -> None:
     for name, x in (("kv_c", kv_c), ("k_pe", k_pe)):
         check_tensor(x, name)
         check_value_dtype(x.dtype, name)
@@ -57,7 +69,7 @@ def store_mla(
         tokens = min(len(kv_c), len(k_pe))
         whole = torch.cat((kv_c[:tokens], k_pe[:tokens]), 1) if rotary else kv_c
         moves = [Move(whole[:, None], entries, ("kv_c", "cache"))]
-    paging.store(moves, slot_mapping, backend, arch, present(given))
+    paging.store(moves, slot_mapping, backend, arch, given)
 
 
 def gather_mla(
@@ -81,27 +93,23 @@ def gather_mla(
     check_value_dtype(raw_dtype, "raw_dtype")
     width = cache.shape[2] + _raw_bytes(cache) // raw_dtype.itemsize
     out = gathered(cache, (width,), block_table, dtype, length, out)
-    _gather(cache, block_table, seq_lens, out, str(raw_dtype).removeprefix("torch."), backend, arch)
+    _kv_gather_mla(cache, block_table, seq_lens, out, raw_dtype, backend, arch)
     return out
 
 
-def _gather(
+@op("out")
+def _kv_gather_mla(
     cache: Cache,
     table: Tensor,
     lengths: Tensor | None,
     out: Tensor,
-    raw_dtype: str,
+    raw_dtype: torch.dtype,
     backend: str | None,
     arch: str | None,
 ) -> None:
-    if is_compiling():
-        read = {"cache": cache, "table": table, "lengths": lengths}
-        return graph_ops.call(
-            "gather_mla", read, {"out": out}, raw_dtype=raw_dtype, backend=backend, arch=arch
-        )
     entries, tokens, latent = _with_one_head(cache), out[:, :, None], cache.shape[2]
     moves = [Move(tokens, entries, ("out", "cache"))]
-    if _raw_bytes(cache) and (halves := _halves(entries, latent, getattr(torch, raw_dtype))):
+    if _raw_bytes(cache) and (halves := _halves(entries, latent, raw_dtype)):
         outs = tokens[..., :latent], tokens[..., latent:]
         moves = [Move(part, half, ("out", "cache")) for part, half in zip(outs, halves, strict=True)]
     paging.gather(moves, table, lengths, backend, arch)
@@ -155,6 +163,3 @@ def _halves(cache: Cache, latent: int, raw_dtype: torch.dtype) -> tuple[Cache, C
     return view(variant.key, codes[..., :latent], latent), view(
         variant.key, codes[..., latent:], cache.shape[3] - latent
     )
-
-
-graph_ops.CALLS.update(store_mla=store_mla, gather_mla=_gather)

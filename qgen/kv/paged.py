@@ -1,17 +1,17 @@
 """Paged caches of keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from qgen.dsl.formats import Cast
 from qgen.runtime import given as given_values
-from qgen.runtime import graph_ops, paging
+from qgen.runtime import paging
 from qgen.runtime.devices import arch_of
 from qgen.runtime.dtypes import SIGNED, check_value_dtype
 from qgen.runtime.given import Given, present
+from qgen.runtime.library import op
 from qgen.runtime.paging import Cache, Move, check_cache
 from qgen.runtime.reference import casts, packing
 from qgen.runtime.scheme import Scheme
@@ -79,15 +79,28 @@ def store(
     Args:
         key: [tokens, heads, head size], as is `value`. Tokens beyond `slot_mapping` are ignored.
         key_cache: a quantized tensor of [blocks, block size, heads, head size], or a plain one to copy into.
-        slot_mapping: int32 or int64. A token whose slot is negative or past the cache's end is skipped.
+        slot_mapping: int32 or int64. A token whose slot is negative is skipped. One past the cache's
+            end fails as PyTorch's indexing does: with an IndexError on the CPU, and an assertion on a GPU.
         given: the inputs of both caches' schemes.
     """
-    if is_compiling():
-        read = {"key": key, "value": value, "slot_mapping": slot_mapping, **present(given)}
-        written = {"key_cache": key_cache, "value_cache": value_cache}
-        return graph_ops.call("store", read, written, backend=backend, arch=arch)
+    _kv_store(
+        key, value, key_cache, value_cache, slot_mapping, backend, arch, present(given) if given else given
+    )
+
+
+@op("key_cache", "value_cache")
+def _kv_store(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Cache,
+    value_cache: Cache,
+    slot_mapping: Tensor,
+    backend: str | None,
+    arch: str | None,
+    given: Mapping[str, Given],
+) -> None:
     moves = Move(key, key_cache, ("key", "key_cache")), Move(value, value_cache, ("value", "value_cache"))
-    paging.store(moves, slot_mapping, backend, arch, present(given) if given else given)
+    paging.store(moves, slot_mapping, backend, arch, given)
 
 
 def gather(
@@ -117,7 +130,7 @@ def gather(
     check_cache(value_cache, "value_cache")
     keys = gathered(key_cache, key_cache.shape[2:], block_table, dtype, length, out[0] if out else None)
     values = gathered(value_cache, value_cache.shape[2:], block_table, dtype, length, out[1] if out else None)
-    _gather(key_cache, value_cache, block_table, seq_lens, keys, values, backend, arch)
+    _kv_gather(key_cache, value_cache, block_table, seq_lens, keys, values, backend, arch)
     return keys, values
 
 
@@ -153,7 +166,8 @@ def gathered(
     return out
 
 
-def _gather(
+@op("keys", "values")
+def _kv_gather(
     key_cache: Cache,
     value_cache: Cache,
     table: Tensor,
@@ -163,11 +177,5 @@ def _gather(
     backend: str | None,
     arch: str | None,
 ) -> None:
-    if is_compiling():
-        read = {"key_cache": key_cache, "value_cache": value_cache, "table": table, "lengths": lengths}
-        return graph_ops.call("gather", read, {"keys": keys, "values": values}, backend=backend, arch=arch)
     moves = Move(keys, key_cache, ("out", "key_cache")), Move(values, value_cache, ("out", "value_cache"))
     paging.gather(moves, table, lengths, backend, arch)
-
-
-graph_ops.CALLS.update(store=store, gather=_gather)

@@ -47,7 +47,7 @@ class _Config(ctypes.Structure):
 def obstacle(device: torch.device) -> str | None:
     if capability(arch_of(device)) < 80:
         return "it needs an NVIDIA GPU of sm80 or later"
-    return None if cache.built_folders() else nvrtc.obstacle()
+    return None if cache.built_folders() else nvrtc.obstacle(arch_of(device))
 
 
 def load(preamble: str, body: str, name: str, device: torch.device) -> c_void_p:

@@ -14,11 +14,15 @@ class CompileError(RuntimeError):
 
 
 @functools.cache
-def obstacle() -> str | None:
+def obstacle(arch: str | None = None) -> str | None:
     try:
-        version()
+        from cuda.bindings import nvrtc
+
+        [known] = _result(nvrtc.nvrtcGetSupportedArchs())
     except (ImportError, OSError, RuntimeError) as error:
         return f"NVRTC is not available ({error}); a CUDA build of torch brings it"
+    if arch and capability(arch) not in known:
+        return f"NVRTC {version()} cannot compile for {arch}: upgrade torch to a build with a later CUDA"
     return None
 
 
@@ -43,7 +47,7 @@ def cubin(source: str, arch: str, name: str, specific: bool = False) -> bytes:
     options, what = options_for(arch, specific), f"{name} in CUDA for {arch}"
     if found := cache.built(built_key(source, options)):
         return found
-    if reason := obstacle():
+    if reason := obstacle(arch):
         cache.check_may_compile(what)
         raise CompileError(f"{what} is not in QGEN_KERNELS, and {reason}")
     return cache.cached(

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from qgen.dsl.levels import ALL
-from qgen.runtime import backends, calls, graph_ops, plans, rehearsal
+from qgen.runtime import backends, calls, plans, rehearsal
 from qgen.runtime.cuda import matmul as cuda
 from qgen.runtime.cuda.matmul.rows import gathers_itself
+from qgen.runtime.library import op
 from qgen.runtime.matmul import product as products
 from qgen.runtime.matmul import tuning
 from qgen.runtime.matmul.op import default_for
@@ -51,20 +51,24 @@ def grouped_matmul(
 
     Args:
         a: [rows, K], with the groups one after another, and zeros as the result of any rows after them;
-            or a masked batch, [groups, rows, K], whose rows beyond their count are not written.
+            or a masked batch, [groups, rows, K], whose rows beyond their count are not written: a new
+            result has zeros there.
         b: [groups, N, K].
         counts: the rows of each group, as int32 or int64. They are clamped to those that exist.
     """
-    out = products.result(a, _result_shape(a, b), out_dtype, out)
-    if is_compiling():
-        read = {"a": a, "b": b, "counts": counts}
-        graph_ops.call("grouped_matmul", read, {"out": out}, backend=backend, arch=arch)
-        return out
+    out = products.result(a, _result_shape(a, b), out_dtype, out, masked=len(a.shape) == 3)
+    _grouped_matmul(a, b, counts, backend, arch, out)
+    return out
+
+
+@op("out")
+def _grouped_matmul(
+    a: Matrix, b: Matrix, counts: Tensor, backend: str | None, arch: str | None, out: Tensor
+) -> None:
     calls.indices(counts, "counts", a.device, 1)
     if len(counts) != b.shape[0]:
         raise ValueError(f"counts must have an entry for each of {b.shape[0]} groups, not {len(counts)}")
     multiply_groups(a, b, Routes(counts.contiguous()), out, backend, arch)
-    return out
 
 
 def _result_shape(a: Matrix, b: Matrix) -> tuple[int, ...]:
@@ -139,7 +143,7 @@ def _empty(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) ->
 
 @torch.no_grad()
 def _reference(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables) -> None:
-    """In float64. Unlike the kernels, this waits for the counts."""
+    """Unlike the kernels, this waits for the counts."""
     x, counts = values(a), routes.counts.clamp(0, out.shape[-2]).tolist()
 
     def weights(group: int) -> Tensor:
@@ -156,6 +160,3 @@ def _reference(a: Matrix, b: Matrix, routes: Routes, out: Tensor, tables: Tables
                 rows @ weights(group) * (1 if routes.factors is None else routes.factors[start:end, None])
             )
     out[slice(None) if routes.targets is None else routes.targets] = found
-
-
-graph_ops.CALLS["grouped_matmul"] = grouped_matmul

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qgen.dsl import fold
-from qgen.dsl.formats import BF16, F32, FloatFormat, Format, IntFormat, TableFormat
+from qgen.dsl.formats import BF16, F16, F32, FloatFormat, Format, IntFormat, TableFormat
 from qgen.dsl.levels import ALL, Level
 from qgen.runtime.devices import capability
 from qgen.runtime.dtypes import VALUE_FORMATS
@@ -20,6 +20,8 @@ E4M3_FNUZ = FloatFormat("e4m3fnuz", 4, 3, 8, "fnuz")
 E2M1 = FloatFormat("e2m1", 2, 1, 1, "none")
 E8M0 = FloatFormat("e8m0", 8, 0, 127, "nan", signed=False, zero=False)
 
+BLOCK_SCALED = ("sm100", "sm103", "sm120")
+"""Those whose block-scaled instructions every supported Triton can emit."""
 LONGEST_INTEGER_SUM = (1 << 17) - 1
 """So many products of int8 values fit int32."""
 LEAST_GROUP = {8: 32, 16: 64}
@@ -36,6 +38,11 @@ class Side:
     """How many codes along K share their scales."""
     corrects: bool = False
     """It has a zero point that is too wide to subtract, so the sums are corrected for it."""
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether each step's values are brought into the format's range by a power of two."""
+        return self.mode == "decoded" and self.format == F16
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ def choose(product: Product, runs_on: str | None) -> Method:
     assert isinstance(a, Plain | Quantized) and isinstance(b, Plain | Quantized)
     first, second = _sides(a, b, runs_on, product.a.arch)
     if first.mode != "codes" and second.mode != "codes":
-        return Method(first, second, False)
+        return Method(first, second, first.normalizes or second.normalizes)
     # Tensor cores keep fewer bits than fp32 of a running FP8 sum.
     drifts = first.format.bits == 8 and (first.format != INT8 or product.k > LONGEST_INTEGER_SUM)
     return Method(first, second, drifts or bool(first.group or second.group))
@@ -68,7 +75,7 @@ def choose(product: Product, runs_on: str | None) -> Method:
 
 def _sides(a: Plain | Quantized, b: Plain | Quantized, *archs: str | None) -> tuple[Side, Side]:
     if isinstance(a, Quantized) and isinstance(b, Quantized):
-        if min(map(capability, archs)) >= 100 and (native := _block_scaled(a.variant, b.variant)):
+        if all(arch in BLOCK_SCALED for arch in archs) and (native := _block_scaled(a.variant, b.variant)):
             return native
         for formats in ((INT8,), _fp8_formats(*archs), (BF16,)):
             first, second = (_as_codes(end.variant, formats) for end in (a, b))

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from qgen.runtime import backends, calls, graph_ops, plans, rehearsal
+from qgen.runtime import backends, calls, plans, rehearsal
 from qgen.runtime.cuda import matmul as cuda
+from qgen.runtime.library import op
 from qgen.runtime.matmul import product as products
 from qgen.runtime.matmul import reference, tuning
 from qgen.runtime.matmul.product import Matrix, Product
@@ -45,12 +45,21 @@ def matmul(
     if isinstance(b, ReorderedTensor):
         values = a if isinstance(a, Tensor) else dequantize(a, backend=backend, arch=arch)
         a, b = values.index_select(-1, b.order), b.stored
-    if is_compiling():
-        read = {"a": a, "b": b, "bias": bias, "code_sums": code_sums}
-        graph_ops.call(
-            "matmul", read, {"out": out}, batch_invariant=batch_invariant, backend=backend, arch=arch
-        )
-        return out
+    _matmul(a, b, bias, code_sums, bool(batch_invariant), backend, arch, out)
+    return out
+
+
+@op("out")
+def _matmul(
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None,
+    code_sums: Tensor | None,
+    batch_invariant: bool,
+    backend: str | None,
+    arch: str | None,
+    out: Tensor,
+) -> None:
     a, b = _steppable(a), _steppable(b)
     key = ("matmul", backend, arch, batch_invariant, *map(plans.describe, (a, b, bias, code_sums, out)))
     plan = plans.find(key)
@@ -59,7 +68,6 @@ def matmul(
             key, _plan(products.describe(a, b, bias, code_sums, out, arch, batch_invariant), backend)
         )
     plan(a, b, bias, code_sums, out)
-    return out
 
 
 def _steppable(x: Matrix) -> Matrix:
@@ -116,6 +124,3 @@ def _prepared(product: Product, backend: str) -> Multiply:
     if reason := cuda.refusal(product):
         raise ValueError(f"backend 'cuda' cannot run this matmul: {reason}")
     return cuda.prepare(product)
-
-
-graph_ops.CALLS["matmul"] = matmul

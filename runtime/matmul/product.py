@@ -107,12 +107,14 @@ def result_shape(a: Matrix, b: Matrix) -> tuple[int, ...]:
     raise ValueError(f"cannot multiply a, {name_of(a)}, by b, {name_of(b)}: {reason}")
 
 
-def result(a: Matrix, shape: tuple[int, ...], dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
-    """A new tensor, or the caller's once it is checked."""
+def result(
+    a: Matrix, shape: tuple[int, ...], dtype: torch.dtype | None, out: Tensor | None, masked: bool = False
+) -> Tensor:
+    """A new tensor, or the caller's once it is checked. No kernel writes masked rows."""
     if out is None:
         dtype = dtype or (a.dtype if isinstance(a, Tensor) else torch.bfloat16)
         check_value_dtype(dtype, "out_dtype")
-        return torch.empty(shape, dtype=dtype, device=a.device)
+        return (torch.zeros if masked else torch.empty)(shape, dtype=dtype, device=a.device)
     check_tensor(out, "out")
     check_value_dtype(out.dtype, "out")
     if out.shape != shape or out.device != a.device:

@@ -1,8 +1,9 @@
-"""The product in plain PyTorch: the dequantized operands, multiplied in float64."""
+"""The product in plain PyTorch: the dequantized operands, multiplied in float64 where the device has it."""
 
 import torch
 from torch import Tensor
 
+from qgen.runtime.devices import has_float64
 from qgen.runtime.matmul.product import Matrix
 from qgen.runtime.ops import dequantize
 from qgen.runtime.tensor import QuantizedTensor, assemble
@@ -18,7 +19,8 @@ def multiply(a: Matrix, b: Matrix, bias: Tensor | None, sums: Tensor | None, out
 
 
 def values(x: Matrix) -> Tensor:
-    return (x if isinstance(x, Tensor) else dequantize(x, backend="torch")).double()
+    plain = x if isinstance(x, Tensor) else dequantize(x, backend="torch")
+    return plain.double() if has_float64(x.device) else plain.float()
 
 
 def _of_code(q: QuantizedTensor, code: int) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qgen.dsl.program import Statistic
+from qgen.runtime.devices import has_float64
 
 
 def bits_of(v: Tensor) -> Tensor:
@@ -27,12 +28,12 @@ def minimum(a: Tensor, b: Tensor) -> Tensor:
 
 def sqrt(v: Tensor) -> Tensor:
     """Some math libraries miss the last bit in fp32; rounding the fp64 root cannot."""
-    return v.double().sqrt().float()
+    return in_double(torch.sqrt, v)
 
 
 def in_double(function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
     """In fp32, torch's last bit can depend on an element's place in its tensor."""
-    return function(v.double()).float()
+    return function((v if has_float64(v.device) else v.cpu()).double()).float().to(v.device)
 
 
 def round_away(v: Tensor) -> Tensor:

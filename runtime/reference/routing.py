@@ -18,10 +18,15 @@ def dense_sink(job: Job, cache: list[Tensor]) -> list[Tensor]:
     return [part.new_empty((job.size[0], *part.shape[2:]) if part.ndim > 1 else part.shape) for part in cache]
 
 
+def check_slots(slots: Tensor, capacity: int) -> None:
+    torch._assert_async(slots.max() < capacity, "slot_mapping has a slot past the cache's end")
+
+
 def scatter(job: Job, dense: list[Tensor], cache: list[Tensor], slots: Tensor) -> None:
     """A skipped token repeats one that is not. If all are skipped, they rewrite what slot 0 holds."""
     assert isinstance(job.routing, Slots)
     block_size = job.routing.block_size
+    check_slots(slots, job.routing.blocks * block_size)
     live = (slots >= 0) & (slots < job.routing.blocks * block_size)
     tokens = torch.where(live, torch.arange(len(slots), device=slots.device), live.int().argmax())
     slots = torch.where(live, slots, 0)[tokens].long()

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import struct
+import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,25 @@ def obstacle(device: torch.device) -> str | None:
     arch = arch_of(device)
     if arch is None and not (interpreting() and device.type == "cpu"):
         return "it needs a GPU, or TRITON_INTERPRET=1 for Triton's interpreter on the CPU"
-    return "it needs sm80 or later" if 0 < capability(arch) < 80 else None
+    return None if arch is None or interpreting() else cannot_compile(arch)
+
+
+@functools.cache
+def cannot_compile(arch: str) -> str | None:
+    """Asked beforehand, since LLVM ends the process where it does not know a GPU."""
+    import triton
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    if not capability(arch):
+        return "it needs gfx908 or later" if int(arch[3:], 16) < 0x908 else None
+    if capability(arch) < 80:
+        return "it needs sm80 or later"
+    known = subprocess.run(
+        [get_ptxas(capability(arch)).path, "--help"], capture_output=True, text=True
+    ).stdout
+    if f"'sm_{capability(arch)}'" not in known:
+        return f"Triton {triton.__version__} cannot compile for {arch}: upgrade Triton, or torch, which brings it"
+    return None
 
 
 def prepare(*jobs: Job) -> Run:

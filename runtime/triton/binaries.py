@@ -16,6 +16,7 @@ from triton.compiler import ASTSource, CompiledKernel
 
 from qgen.runtime import cache
 from qgen.runtime.devices import capability
+from qgen.runtime.triton.backend import cannot_compile
 
 KEPT = (".json", ".cubin", ".hsaco", ".ptx")
 
@@ -41,6 +42,8 @@ def binary(source: ASTSource, arch: str, options: dict[str, Any], name: str) -> 
 
 
 def _compile(source: ASTSource, arch: str, options: dict[str, Any]) -> bytes:
+    if reason := cannot_compile(arch):
+        raise ValueError(f"backend 'triton' cannot compile for {arch}: {reason}")
     with _compiling:
         knobs = triton.knobs.compilation
         before, knobs.always_compile = knobs.always_compile, True

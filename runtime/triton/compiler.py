@@ -45,7 +45,12 @@ def options(threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
 
 def options_for(kernel: Kernel, threads: int, arch: str, dependent_launch: bool) -> dict[str, Any]:
     most = shapes.registers(kernel, threads) if capability(arch) else None
-    return options(threads, arch, dependent_launch) | ({"maxnreg": most} if most else {})
+    asserts = (
+        {"debug": True, "sanitize_overflow": False}
+        if kernel.routing and kernel.routing.kind == "slots"
+        else {}
+    )
+    return options(threads, arch, dependent_launch) | asserts | ({"maxnreg": most} if most else {})
 
 
 @functools.cache

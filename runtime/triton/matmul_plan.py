@@ -118,6 +118,7 @@ def _side(kernel: Kernel, side: Side, rows: int, depth: int, is_left: bool, runs
         "item": dtype if direct else tl.int32 if own.bits == 32 else tl.int16,
         "packing": max(1, 8 // own.bits),
         "corrects": side.corrects,
+        "normalizes": side.normalizes,
         "scales_steps": side.mode == "codes" and side.group != ALL,
         "scales_total": scaled and (side.group == ALL or side.mode == "block scaled"),
     }

@@ -79,6 +79,12 @@ inline void multiply_bytes(u32 (&sums)[4], u32 upper, u32 lower, u32 right) {
   sync_warp();
 }
 
+inline bool any(bool holds) {
+  u32 found = holds;
+  for (u32 bit = 1; bit < 32; bit *= 2) found |= shuffle(found, threadIdx.x % 32 ^ bit);
+  return found;
+}
+
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 
 #define __syncthreads() hopper::blocks[hopper::rank()].all.of(blockDim.x)

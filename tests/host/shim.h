@@ -78,6 +78,7 @@ constexpr bool has_fp8 = true;
 #endif
 
 inline void follow_stream() {}
+inline void fail(const char*) { __builtin_trap(); }
 inline void prefetch(const u8*) {}
 inline bool negative(float v) { return __float_as_uint(v) >> 31; }
 inline float max(float a, float b) { return a != a || b != b ? gpu_result(a + b) : a > b || (a == b && negative(b)) ? a : b; }

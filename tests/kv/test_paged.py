@@ -5,14 +5,15 @@ import torch
 
 import qgen
 from qgen import kv
-from tests.support import DEVICE, assert_same_bytes, assert_same_parts, randn
+from tests.processes import python
+from tests.support import DEVICE, HAS_GPU, assert_same_bytes, assert_same_parts, randn
 
 SPEC = qgen.parse_spec("""
 scheme own { dtype = int3; granularity = group(24); scale_rule = absmax; scale_format = bf16 }
 scheme unstored extends int8_token { let top per tensor = amax; scale_rule = (amax + top) / 254 }
 """)
 BLOCKS, BLOCK_SIZE = 5, 6
-SLOTS = [7, -1, 0, 29, 30, 12, 2**40, 13, -(2**33), 2**32 + 3, 20]
+SLOTS = [7, -1, 0, 29, -30, 12, -(2**40), 13, -(2**33), 3 - 2**32, 20]
 
 
 def integers(values, dtype=torch.int64):
@@ -123,12 +124,33 @@ def test_caches_may_differ_and_take_inputs(backend):
         assert_same_parts(cache, qgen.quantize(x[None], cache.scheme, scale_ub=0.5, backend="torch"))
 
 
-@pytest.mark.parametrize("slots", [[], [-1, -1], [30, 31]])
+@pytest.mark.parametrize("slots", [[], [-1, -1]])
 def test_nothing_to_store(slots, backend):
     (cache, whole), x = framed("fp8_token", 2, 16), randn(2, 2, 16)
     before = copy(whole)
     kv.store(x, x, cache, copy(cache), integers(slots), backend=backend)
     assert_same_parts(whole, before)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a GPU asserts instead")
+@pytest.mark.parametrize("slot", [BLOCKS * BLOCK_SIZE, 2**32, 2**63 - 1])
+def test_a_slot_past_the_end_fails_and_nothing_is_written(slot, backend):
+    (cache, whole), x = framed("fp8_token", 2, 16), randn(2, 2, 16)
+    before = copy(whole)
+    with pytest.raises(IndexError, match=f"slot {slot}, which is out of bounds"):
+        kv.store(x, x, cache, copy(cache), integers([0, slot]), backend=backend)
+    assert_same_parts(whole, before)
+
+
+@pytest.mark.gpu
+def test_a_slot_past_the_end_asserts_on_a_gpu(backend):
+    code = f"""
+        import qgen, torch
+        x, cache = torch.ones(2, 1, 16).cuda(), qgen.kv.allocate("fp8_token", (2, 4, 1, 16), device="cuda")
+        qgen.kv.store(x, x, cache, cache, torch.tensor([0, 8]).cuda(), backend="{backend}")
+        torch.cuda.synchronize()"""
+    said = "".join(python(code).communicate())
+    assert "past the cache's end" in said and "device-side assert" in said
 
 
 def test_an_empty_cache_reads_as_zeros(backend):

@@ -5,6 +5,7 @@ import torch
 
 import qgen
 from qgen.runtime import backends, calls
+from qgen.runtime.cuda import nvrtc
 from qgen.runtime.devices import TARGETS
 from qgen.runtime.schedule import schedule
 from tests.processes import needs_compilers, output, python
@@ -152,3 +153,12 @@ def test_it_imports_and_runs_without_triton_or_cuda():
     """
     printed = output(python(code, CUDA_VISIBLE_DEVICES=""))
     assert printed.startswith("[[128.0, 128.0], [128.0, 128.0]]") and "Triton is not installed" in printed
+
+
+@needs_compilers
+def test_a_compiler_that_lacks_a_gpu_says_what_to_upgrade():
+    from qgen.runtime.triton.backend import cannot_compile
+
+    assert cannot_compile("sm90") is cannot_compile("gfx942") is nvrtc.obstacle("sm90") is None
+    assert "upgrade Triton" in cannot_compile("sm990") and "upgrade torch" in nvrtc.obstacle("sm990")
+    assert "gfx908" in cannot_compile("gfx906")

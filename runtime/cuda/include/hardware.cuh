@@ -4,6 +4,8 @@
 #define QG_CONST __host__ __device__ constexpr
 #define QG_UNROLL _Pragma("unroll")
 
+extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, decltype(sizeof 0));
+
 namespace qg {
 
 using u8 = unsigned char;
@@ -26,6 +28,12 @@ QG_FN void follow_stream() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// A device-side assertion, as PyTorch's indexing raises.
+QG_FN void fail(const char* message) {
+  __assertfail(message, "qgen", 0, "", 1);
+  __builtin_unreachable();
 }
 
 // Into the L2 cache, which every writer goes through: this is safe before `follow_stream`.

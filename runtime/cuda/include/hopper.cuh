@@ -61,6 +61,8 @@ QG_FN bool is_elected() {
   return elected;
 }
 
+QG_FN bool any(bool holds) { return __any_sync(~0u, holds); }
+
 // Publishing this thread's writes costs a fence.
 template <bool Publishes = false>
 QG_FN void sync_cluster() {

@@ -63,6 +63,30 @@ struct LookupSteps {
 
   QG_FN float spanning(u32 matrix, u32 column) const { return Codes::factor(b.of(matrix), column, 0); }
 
+  // fp16 cannot hold every weight. A warp finds whether a row of b has such a one, and multiplies it in fp32.
+  static constexpr bool may_overflow = !Format::is_bf16;
+
+  QG_FN float weight(const B& own, u32 row, u32 k) const {
+    const auto& strides = own.sizes.strides[0];
+    const u32 code = own.operands[0].pointer[own.matrix * strides.matrix + row * strides.row + k / 2] >> k % 2 * 4 & 15;
+    return (Format::decode(Codes::value(code)) - Codes::offset(own, row, k)) * Codes::scale(own, row, k);
+  }
+
+  QG_FN bool overflows(const B& own, u32 row, u32 width) const {
+    float most = 0;
+    QG_ROLLED for (u32 k = threadIdx.x % 32 * group; k < width; k += 32 * group) {
+      most = fmaxf(most, fabsf(Codes::scale(own, row, k)) * (Codes::largest + fabsf(Codes::offset(own, row, k))));
+    }
+    return hopper::any(most > 65000.0f);
+  }
+
+  QG_FN float exact_sum(const B& own, u32 row, const u8* values, u32 width) const {
+    float sum = 0;
+    QG_ROLLED for (u32 k = threadIdx.x % 32; k < width; k += 32) sum = __fmaf_rn(Format::decode(reinterpret_cast<const u16*>(values)[k]), weight(own, row, k), sum);
+    QG_UNROLL for (u32 bit = 1; bit < 32; bit *= 2) sum += __shfl_sync(~0u, sum, threadIdx.x % 32 ^ bit);
+    return sum;
+  }
+
   static QG_FN u32 fma(u32 x, u32 y, u32 z) { return Format::is_bf16 ? hw::fma_bf16x2(x, y, z) : hw::fma_f16x2(x, y, z); }
 
   // Where in the table this thread's pairs of 64 codes lie, for its two rows. It needs one byte of each word.

@@ -14,6 +14,7 @@ struct NarrowSteps {
   A a;
   B b;
 
+  static constexpr bool may_overflow = false;
   static QG_FN void prepare() {}
   template <class Walk> QG_FN void stage(const Ring& ring, const Walk& walk) const { StepScales::stage(ring, walk, a, b); }
   QG_FN float spanning(u32 matrix, u32 column) const { return B::spans ? b.of(matrix).at(column, 0) : 1.0f; }

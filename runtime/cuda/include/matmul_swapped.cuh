@@ -73,6 +73,23 @@ struct SwappedMatmul {
     }
   }
 
+  // Stores again the results of this warp's columns whose weights overflowed.
+  QG_FN void mend(const Work& work, u32 turns) const {
+    const auto b = steps.b.of(work.matrix);
+    const u32 first = work.first_column + threadIdx.x / 32 * 16;
+    QG_ROLLED for (u32 column = first; column < ::min(first + 16, sizes.n); ++column) {
+      if (!steps.overflows(b, column, sizes.k)) continue;
+      QG_ROLLED for (u32 place = 0; place < work.height; ++place) {
+        if (!(turns >> place / 8 & 1)) continue;
+        const u32 row = work.first_row + place;
+        const float sum = steps.exact_sum(b, column, result.rows + row * result.pitch, sizes.k);
+        const Line line = result.line<Grouped>(steps.a, row);
+        const float value = __fmaf_rn(sum * steps.spanning(work.matrix, column), line.scale, result.template bias_at<Bias>(column, sizes.n));
+        if (threadIdx.x % 32 == 0) reinterpret_cast<u16*>(result.out + line.target * sizes.out_stride)[column] = Out::cast_pair(value, 0);
+      }
+    }
+  }
+
   // Where K is split, the cluster's blocks take turns at eight rows. This one's are the bits of `turns`.
   QG_FN void finish(const float (&sums)[rows / 2], const Edges& edges, const Work& work, u32 turns) const {
     Unit<16>* parts = reinterpret_cast<Unit<16>*>(hopper::shared_memory()) + threadIdx.x;
@@ -83,6 +100,7 @@ struct SwappedMatmul {
       }
       hopper::sync_cluster<true>();
     }
+    float checked = 0;  // NaN after a sum that is not finite
     QG_UNROLL for (u32 top = 0; top < rows; top += 8) {
       if (!(turns >> top / 8 & 1) || top >= work.height) continue;
       float totals[4] = {sums[top / 2], sums[top / 2 + 1], sums[top / 2 + 2], sums[top / 2 + 3]};
@@ -94,6 +112,10 @@ struct SwappedMatmul {
         QG_UNROLL for (u32 i = 0; i < 4 * most_splits; ++i) totals[i % 4] = (i < 4 ? -0.0f : totals[i % 4]) + from_bits(found[i / 4].at[i % 4]);
       }
       store(totals, edges, work, top);
+      QG_UNROLL for (u32 i = 0; i < 4 * Steps::may_overflow; ++i) checked = __fmaf_rn(top + threadIdx.x % 4 * 2 + i % 2 < work.height ? totals[i] : 0.0f, 0.0f, checked);
+    }
+    if constexpr (Steps::may_overflow) {
+      if (hopper::any(checked != 0)) __syncwarp(), mend(work, turns);
     }
     if (sizes.splits.value > 1) hopper::sync_cluster();  // the other blocks still read this one's sums
   }

@@ -95,6 +95,8 @@ struct Result {
   const u32* sources;  // each row's place among a's scales, if its codes were gathered
   const u32* targets;  // each row's place in `out`, if they are scattered
   const float* factors;  // each row's, if they have any
+  const u8* rows;  // of a, as TMA reads them
+  u64 pitch;
 
   template <class Bias>
   QG_FN float bias_at(u32 column, u32 columns) const {

@@ -46,9 +46,10 @@ struct Slots : Direct {
   static QG_FN Route of(const Tile& tile, Index row) {
     const auto& pages = tile.sizes.pages;
     const u64 slot = row < tile.rows ? Mapping::at(tile, pages.heads.quotient(row)) : -1;
+    if (i64(slot) >= pages.blocks * pages.block_size.value) hw::fail("slot_mapping has a slot past the cache's end");
     u32 block = slot;
     const u32 offset = pages.block_size.take_remainder(block);
-    return {slot < pages.blocks * pages.block_size.value, block, offset};
+    return {i64(slot) >= 0, block, offset};
   }
 };
 

@@ -39,14 +39,14 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         parts[1] = parts[1]._replace(
             planned=replace(parts[1].planned, size=product.b.size, operands=product.b.operands)
         )
-    changing = struct.Struct(f"=128s128s{6 + sum(len(part.planned.operands) for part in parts)}Q")
+    changing = struct.Struct(f"=128s128s{8 + sum(len(part.planned.operands) for part in parts)}Q")
     fixed = b"".join(backend.sizes_of(part, part.each.blocks) for part in parts)
     heights = product.grouped_rows or product.rows, product.b.size[0] * product.n
     a_pitch = pitch_of(product.a) if matmul.gathers else 0
     band, streams = _order(product, matmul)
     sizes = a_pitch, heights[0], product.n, product.k, down, across, halved, band, streams
     divisors = (n for each in (tiles.splits, clusters, band * across) for n in divisor(each))
-    fixed += struct.pack("=Q18I64x", 2 * (product.out_row_stride or 0), *sizes, *divisors)
+    fixed += struct.pack("=Q18I128x", 2 * (product.out_row_stride or 0), *sizes, *divisors)
     shape = clusters * cluster, 32 * tiles.warps + 128
     launch = driver.launcher(
         function_of(skeleton, matmul, device),
@@ -81,6 +81,6 @@ def launcher(product: Product, tiles: Tiles) -> Callable[..., None]:
         rows = left[0] if gathered is None else gathered.data_ptr()
         maps = driver.tensor_map(rows, *a_map), driver.tensor_map(right[0], *b_map)
         result = [0 if each is None else each.data_ptr() for each in (out, bias, *routes)]
-        launch(*maps, *result, *left, 0, *right, 0)
+        launch(*maps, *result, rows, a_map[2], *left, 0, *right, 0)
 
     return run

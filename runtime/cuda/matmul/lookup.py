@@ -126,6 +126,7 @@ def chosen(matmul: Matmul) -> tuple[str, str]:
 
 struct Codes {{
   static constexpr int group = {_group(variant)}, spanning = {bin(left_out)};
+  static constexpr float largest = {max(1.0, _values(variant, dtype).abs().max().item())};
   static constexpr bool has_offset = {str(bool(offset)).lower()};
   static QG_FN u32 value(u32 code) {{ return among(code, {values}); }}
   static QG_FN float scale(const B& b, u32 row, u32 column) {{ return b.at<spanning>(row, column); }}

@@ -13,7 +13,7 @@ from qgen.runtime.triton.device.dense import (
 )
 from qgen.runtime.triton.device.formats import decode, encode, round_to
 from qgen.runtime.triton.device.records import load_placed, store_records
-from qgen.runtime.triton.device.routing import divided, if_read, route
+from qgen.runtime.triton.device.routing import check_slots, divided, if_read, route
 from qgen.runtime.triton.device.tile import load_cells, places, store_cells
 
 
@@ -99,6 +99,8 @@ def run(
                 prefetch_values(tile, PLAN.prefetched[i], PLAN)
         gdc_wait()
         gdc_launch_dependents()
+    if PLAN.routing.kind == "slots":
+        check_slots(tile, PLAN)
     if PLAN.routing.skips_tiles:
         if (first_row == 0) | route(tile, first_row, PLAN)[0]:
             move(tile, SOURCE, QUANTIZE, PLAN)

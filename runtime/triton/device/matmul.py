@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from qgen.runtime.triton.device.arithmetic import limited
+from qgen.runtime.triton.device.arithmetic import from_bits
 from qgen.runtime.triton.device.formats import decode, encode, narrow, round_to
 from qgen.runtime.triton.device.kernel import load_part, whole_tile
 from qgen.runtime.triton.device.routing import row_address, row_at
@@ -36,10 +36,11 @@ def load_items(tile: tl.tuple, SIDE: tl.constexpr, PLAN: tl.constexpr) -> tl.ten
 @triton.jit
 def load_operand(
     tile: tl.tuple, DEQUANTIZE: tl.constexpr, SIDE: tl.constexpr, PLAN: tl.constexpr
-) -> tl.tensor:
-    """As [rows, depth], with zeros past the end of K."""
+) -> tl.tuple:
+    """As [rows, depth], with zeros past the end of K; and what to multiply each row's sums by."""
+    factor = tl.full((1, 1), 1.0, tl.float32)
     if SIDE.direct:
-        return load_items(tile, SIDE, PLAN)
+        return load_items(tile, SIDE, PLAN), factor
     else:
         if SIDE.mode == "plain":
             bits = load_items(tile, SIDE, PLAN).to(tl.int32)
@@ -47,6 +48,8 @@ def load_operand(
             v = tl.reshape(v, (SIDE.rows, PLAN.depth, 1))
         elif SIDE.mode == "decoded":
             v = whole_tile(DEQUANTIZE(tile, SIDE.plan), SIDE.plan)
+            if SIDE.normalizes:
+                v, factor = normalized(v, SIDE)
         else:
             v = decode(load_part(tile, 0, SIDE.plan), SIDE.own, SIDE.plan)
             if SIDE.offset_part is not None and not SIDE.corrects:
@@ -56,7 +59,16 @@ def load_operand(
         v = tl.reshape(for_tensor_cores(v, SIDE), (SIDE.rows, PLAN.depth))
         if PLAN.ragged:
             v = tl.where(tile[4] + tl.arange(0, PLAN.depth)[None, :] < tile[6], v, tl.zeros_like(v))
-        return v.to(SIDE.dtype, bitcast=True)
+        return v.to(SIDE.dtype, bitcast=True), factor
+
+
+@triton.jit
+def normalized(v: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """Each row with its largest magnitude just below 2^15, and the powers of two that undo that."""
+    fields = (v.to(tl.int32, bitcast=True) >> 23) & 0xFF
+    largest = tl.max(tl.max(fields, 2, keep_dims=True), 1, keep_dims=True)
+    largest = tl.minimum(tl.maximum(largest, 15), 254)
+    return v * from_bits((268 - largest) << 23), lined_up(from_bits((largest - 14) << 23), SIDE)
 
 
 @triton.jit
@@ -64,8 +76,6 @@ def for_tensor_cores(v: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
     """In the side's format, or as its bits. The interpreter multiplies every float as fp32."""
     if SIDE.dtype == tl.float32:
         return round_to(v, SIDE.cast, SIDE.plan)
-    elif SIDE.dtype == tl.float16 and SIDE.mode == "decoded":
-        return tl.where(tl.abs(v) == float("inf"), v, limited(v, 65504.0, SIDE.plan)).to(tl.float16)
     elif SIDE.cast.format.bits == 16:
         return v.to(SIDE.dtype)
     else:
@@ -118,7 +128,8 @@ def step(
     RIGHT: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
-    x, y = load_operand(left, LEFT, PLAN.left, PLAN), load_operand(right, RIGHT, PLAN.right, PLAN)
+    x, x_factor = load_operand(left, LEFT, PLAN.left, PLAN)
+    y, y_factor = load_operand(right, RIGHT, PLAN.right, PLAN)
     if PLAN.finds_sums:
         found = tl.sum((y if PLAN.left.corrects else x).to(tl.int32), 1)
     if PLAN.left.mode == "block scaled":
@@ -133,7 +144,7 @@ def step(
             part = corrected(part, found, left, PLAN.left, PLAN.right)
         elif PLAN.right.corrects:
             part = corrected(part, found, right, PLAN.right, PLAN.left)
-        scale = tl.full((1, 1), 1.0, tl.float32)
+        scale = x_factor * y_factor
         if PLAN.left.scales_steps:
             scale *= load_scales(left, LEFT, PLAN.left)
         if PLAN.right.scales_steps:

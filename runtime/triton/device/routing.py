@@ -45,6 +45,14 @@ def route(tile: tl.tuple, row: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def check_slots(tile: tl.tuple, PLAN: tl.constexpr) -> None:
+    row = tile[3] + tl.arange(0, PLAN.rows)
+    FIRST: tl.constexpr = PLAN.routing.indices[0]
+    slot = tl.load(index_address(tile, FIRST, divided(row, tile[7][0])[0]), row < tile[5], -1)
+    tl.device_assert(slot < tile[7][3] * tile[7][1][0], "slot_mapping has a slot past the cache's end")
+
+
+@triton.jit
 def row_at(tile: tl.tuple, place: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """The row at a place in the tile. Gathered rows are listed in `tile[7]`, as (their numbers, the end)."""
     if PLAN.routing.kind == "gathered":
