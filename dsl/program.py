@@ -134,7 +134,7 @@ class Lowered:
 class LoweredProducer:
     name: str
     description: str
-    text: str
+    text: str = field(compare=False)
     """A spec that stands alone and says the same."""
     inputs: tuple[Input, ...]
     """`x`, or `gate` and `up`; then `residual` if it is used; then the declared ones that it reads."""

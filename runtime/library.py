@@ -63,7 +63,7 @@ def op(*writes: str, new: Callable[..., Any] | None = None) -> Callable[[Functio
 
     Args:
         writes: the arguments that it fills.
-        new: for an op that makes and returns `out` where that is None: makes it in a graph, from the arguments.
+        new: makes `out` in a graph, from the arguments, for an op that itself makes it where it is None.
     """
 
     def declare(body: Any) -> Any:

@@ -167,7 +167,10 @@ class Checkpoint(Mapping[str, Matrix]):
     def dtype(self) -> torch.dtype:
         """The model's: as its config says, or else that of most of its plain values."""
         sizes = dict.fromkeys((torch.bfloat16, torch.float16, torch.float32), 0)
-        named = getattr(torch, str(self.config.get("dtype") or self.config.get("torch_dtype")), None)
+        source = (self.config.get("quantization_config") or {}).get("source_dtype")
+        named = getattr(
+            torch, str(source or self.config.get("dtype") or self.config.get("torch_dtype")), None
+        )
         for each in self._layouts.values():
             if isinstance(each, Tensor) and each.dtype in sizes and each.ndim > 1:
                 sizes[each.dtype] += each.numel()

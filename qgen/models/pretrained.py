@@ -41,7 +41,10 @@ def model_and_windows(
 
 
 def read_text(file: str | os.PathLike[str]) -> str:
-    text: str = webencodings.decode(Path(file).read_bytes(), "utf-8", errors="replace")[0]
+    try:
+        text: str = webencodings.decode(Path(file).read_bytes(), "utf-8", errors="strict")[0]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text ({error})") from None
     return text.replace("\r\n", "\n")
 
 

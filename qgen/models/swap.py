@@ -193,10 +193,8 @@ def _load(
 
 def _is_flipped(checkpoint: Checkpoint, source: str, module: nn.Module) -> bool:
     """Whether a quantized tensor is the transpose of its parameter."""
-    if getattr(checkpoint, "transposed", lambda _: False)(source):  # TRANSPOSED
-        return True
-    # GPTQ and AWQ store a Conv1D as the Linear that does the same.
-    return checkpoint.method in ("gptq", "awq") and is_transposed(module)
+    as_linear = checkpoint.method in ("gptq", "awq")  # they store a Conv1D as the Linear that does the same
+    return checkpoint.transposed(source) or (as_linear and is_transposed(module))
 
 
 def _sources(model: nn.Module, state: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, str]:

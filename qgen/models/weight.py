@@ -1,11 +1,14 @@
 """A quantized layer's weight as a tensor of values, whose changes reach the layer."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+UNSEEN = {"resize_", "resize_as_", "t_", "transpose_", "broadcast", "all_reduce", "reduce", "recv", "irecv"}
+"""These change a tensor's shape, or write it without counting that in its version."""
 
 
 @dataclass(eq=False)
@@ -57,13 +60,17 @@ class Weight(Tensor):
                 raise ValueError(f"the quantized {source.name} has shape {found}")
             self.detach().copy_(values.detach())
 
+    def set_(self, *arguments: Any, **named: Any) -> NoReturn:
+        """Torch does not pass this one through `__torch_function__`."""
+        raise _refusal("set_")
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             weights = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Weight)]
             name = getattr(func, "__name__", "")
-            if name in ("set_", "resize_", "resize_as_", "t_", "transpose_") and isinstance(args[0], Weight):
-                raise ValueError(f"a quantized weight keeps its shape and memory, so it has no {name}")
+            if name in UNSEEN and args and isinstance(args[0], Weight):
+                raise _refusal(name)
             versions = [x._version for x in weights]
             result = func(*args, **(kwargs or {}))
             for source in {x._source for x, old in zip(weights, versions, strict=True) if x._version != old}:
@@ -95,6 +102,10 @@ class Weight(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self._plain())
+
+
+def _refusal(name: str) -> ValueError:
+    return ValueError(f"{name} cannot change a quantized weight: apply it to a clone, and assign that")
 
 
 def _following(values: Tensor, source: _Source) -> Weight:

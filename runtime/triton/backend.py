@@ -51,7 +51,7 @@ def cannot_compile(arch: str) -> str | None:
         [get_ptxas(capability(arch)).path, "--help"], capture_output=True, text=True
     ).stdout
     if f"'sm_{capability(arch)}'" not in known:
-        return f"Triton {triton.__version__} cannot compile for {arch}: upgrade Triton, or torch, which brings it"
+        return f"Triton {triton.__version__} cannot compile for {arch}: upgrade Triton or torch"
     return None
 
 

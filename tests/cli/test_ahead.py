@@ -88,7 +88,7 @@ def test_real_calls_of_any_size_find_every_cuda_kernel(command, serving, monkeyp
         qgen.dequantize(qgen.quantize(x, "fp8_tensor", **options), x.dtype, **options)
         qgen.rms_norm_quantize(x, empty(256), "fp8_tensor", residual=empty(rows, 256), **options)
         paged, heads = qgen.empty("int8_token", (9, 32, 2, 256), device=DEVICE), empty(rows, 2, 256)
-        kv.store(heads, heads, paged, paged, empty(rows, dtype=torch.int64), **options)
+        kv.store(heads, heads, paged, paged, empty(rows, dtype=torch.int64).zero_(), **options)
         weights = qgen.empty("fp8_token", (4096, 256), device=DEVICE)
         qgen.matmul(qgen.quantize(x, "fp8_token", **options), weights, out_dtype=x.dtype, **options)
     assert len(loaded) > 8 and set(loaded) == {b"\x7fELF"}

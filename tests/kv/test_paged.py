@@ -158,7 +158,7 @@ def test_an_empty_cache_reads_as_zeros(backend):
         kv.allocate("fp8_token", (0, 4, 2, 16), device=DEVICE),
         torch.ones(2, 1, 4, 2, 16, device=DEVICE),
     )
-    kv.store(randn(1, 2, 16), randn(1, 2, 16), cache, cache, integers([0]), backend=backend)
+    kv.store(randn(1, 2, 16), randn(1, 2, 16), cache, cache, integers([-1]), backend=backend)
     kv.gather(cache, cache, integers([[0]]), out=tuple(out), backend=backend)
     assert not out.any()
 

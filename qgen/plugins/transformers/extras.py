@@ -11,7 +11,7 @@ from qgen.checkpoints import Checkpoint
 HARMLESS = re.compile(
     r"(^|\.)("
     r"([qkv]|kv|prob)_(scale|zero_point)|[qkv]_bmm_quantizer\.\w+"  # transformers' cache is not quantized
-    r"|input_(global_scale|scale|zero_point)|activation_scale"  # the readers give these to the layers that use them
+    r"|input_(global_scale|scale|zero_point)|activation_scale"  # the readers have used these
     r"|inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask"  # the model computes these
     r")$"
     r"|^(model\.)?(mtp\w*|v_head|value_head)\."  # heads for drafting and for training
@@ -53,9 +53,10 @@ def harmless(model: Any, checkpoint: Checkpoint, left: dict[str, str]) -> set[st
     text = model.config.get_text_config()
     drafting = range(getattr(text, "num_nextn_predict_layers", 0) or 0)
     ignored += [rf"layers\.{text.num_hidden_layers + n}\." for n in drafting]
+    unusual = any(".input_" in name and not HARMLESS.search(name) for name in left)
     given = {
         f"{name.removesuffix('.weight')}.input_{field}"
-        for name in (checkpoint if any(".input_" in each for each in left) else ())
+        for name in (checkpoint if unusual else ())
         if (inputs := checkpoint.activations(name))
         for field in inputs.given
     }

@@ -150,7 +150,8 @@ def _loaded(kind: Any, config: Any, order: Order, dtype: torch.dtype) -> Any:
     quantizer.remove_quantization_config(model)  # the mark bars casts, which qgen's layers take
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
-            vars(module.config).pop("quantization_config", None)
+            for key in ("quantization_config", "_is_quantized"):
+                vars(module.config).pop(key, None)
     if any(isinstance(module, QuantizedModule) for module in model.modules()):
         attach(model)
     return model

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from qgen.checkpoints import Activations, Checkpoint, CheckpointError, files, load, native, slabs
+from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load, native, slabs
 from qgen.models import offload
 from qgen.models.structure import is_transposed, targets
 from qgen.plugins.transformers import extras, reading, routing, saving
@@ -17,6 +18,7 @@ from qgen.plugins.transformers.config import QgenConfig, Request, scheme_of
 from qgen.plugins.transformers.staging import Quantized, Stage
 from qgen.runtime.tensor import empty
 
+CODES = re.compile(r"(\.q?weight(_packed)?|\.codes|_proj(_blocks)?)$")
 OWN_NAMES = "model"
 """As a config's `names`: the tensors are named and shaped as in the model, so nothing converts them."""
 
@@ -99,9 +101,12 @@ class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
         done = kept.keys() | decoded.keys()
         plain = (name for route in routes if route.target not in done for name in route.sources)
         order.state.update({name: _Unread(checkpoint, name) for name in plain})
-        # transformers sees the files' codes and fields too, and would report them.
-        seen = {rf"{re.escape(name)}(\.[\w-]+)?$" for name in done} | {re.escape(left[n]) for n in harmless}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *seen}
+        if not strict:  # transformers sees the files' codes and fields too, and would report them
+            seen = {rf"{re.escape(name)}(\.[\w-]+)?$" for name in done} | {extras.HARMLESS.pattern}
+            seen |= {re.escape(left[name]) for name in harmless if not extras.HARMLESS.search(name)}
+            model._keys_to_ignore_on_load_unexpected = seen.union(
+                model._keys_to_ignore_on_load_unexpected or ()
+            )
         return conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -199,8 +204,8 @@ def _opened(paths: list[str]) -> Checkpoint:
 
 def _check_plain(paths: list[str]) -> None:
     """transformers passes over a quant_method that it does not know, and would take codes for values."""
-    named = {each: Path(each) for each in map(str, paths) if each.endswith(".safetensors")}
-    for weight in files.weights_of(files.Source("", named, None)):
-        is_codes = weight.dtype.startswith(("F8", "F4", "I8", "U8", "I32")) and len(weight.shape) > 1
-        if is_codes and re.search(r"weight(_packed|\.codes)?$", weight.name):
-            raise CheckpointError(f"{weight.name} is quantized already: open the model with qgen.load_model")
+    for path in (each for each in map(str, paths) if each.endswith(".safetensors")):
+        with safe_open(path, framework="pt") as tensors:
+            for name in filter(CODES.search, tensors.keys()):
+                if tensors.get_slice(name).get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                    raise CheckpointError(f"{name} is quantized already: open the model with qgen.load_model")

@@ -25,6 +25,8 @@ def read(model: Any, checkpoint: Checkpoint, routes: list[Route]) -> Read:
     """Every route with a quantized source. The others are left to transformers."""
     found = Read({}, {})
     for route in routes:
+        if missing := route.missing(model):
+            raise CheckpointError(f"{checkpoint.source.name} lacks {missing[0]}")
         if not any(isinstance(checkpoint.meta(name), QuantizedTensor) for name in route.sources):
             _check_plain(model, checkpoint, route)
             continue

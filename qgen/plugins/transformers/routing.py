@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,6 +38,15 @@ class Route:
     converter: Any
     sources: dict[str, str | None] = field(default_factory=dict)
     """With the converter's pattern that each one matched."""
+
+    def missing(self, model: Any) -> list[str]:
+        """The experts' tensors that it lacks."""
+        if self.converter is None or not isinstance(self.converter.operations[0], MergeModulelist):
+            return []
+        kinds = {match.groups() for name in self.sources if (match := re.fullmatch(r"(.*\.)\d+(\..*)", name))}
+        experts = range(len(model.get_parameter_or_buffer(self.target)))
+        names = (f"{start}{n}{end}" for start, end in sorted(kinds) for n in experts)
+        return [name for name in names if name not in self.sources]
 
     def convert(self, model: Any, tensors: Iterable[Tensor], transposes: bool = True) -> dict[str, Tensor]:
         if self.converter is None:
