@@ -183,7 +183,7 @@ def _resolved(k: Tensor | None, v: Tensor | None, arch: str | None) -> Scales:
     keys, values = ([None] if each is None else each.flatten().tolist() for each in (k, v))
     heads = max(len(keys), len(values))
     pairs = zip(*(each * heads if len(each) == 1 else each for each in (keys, values)), strict=True)
-    found = [resolve_scales(*pair, arch, cache_dtype="auto") for pair in pairs]  # no cache yet to warn of
+    found = [resolve_scales(a, b, arch, cache_dtype="auto") for a, b in pairs]  # no cache yet to warn of
     each_head: Any = torch.tensor(found, dtype=torch.float32).T.contiguous()
     return found[0] if heads == 1 else Scales(*each_head)
 

@@ -60,7 +60,8 @@ class QuantizedExperts(QuantizedModule):
             elif not isinstance(q := weights[name], QuantizedTensor) or q.shape != plain.shape:
                 raise ValueError(f"{name} must be a QuantizedTensor of shape {list(plain.shape)}, not {q!r}")
             else:
-                self._hold(name, q, *((inputs or {}).get(name) or (None, None)), self.is_transposed)
+                scheme, static = (inputs or {}).get(name) or (None, None)
+                self._hold(name, q, scheme, static, self.is_transposed)
         self._gate = self._fused_gate()
 
     def _fused_gate(self) -> str | None:

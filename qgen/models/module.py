@@ -117,7 +117,7 @@ class QuantizedModule(nn.Module):
 
     # Multiplying.
 
-    def _given(self, name: str, device: torch.device) -> dict[str, Tensor]:
+    def _given(self, name: str, device: torch.device) -> dict[str, Any]:
         """Static scales are held for e4m3fn, so that a state means the same on every device."""
         static, scheme = self._static(name), self._slots[name].activations
         if "scale" in static and scheme is not None and _turns_fnuz(key_of(scheme), device):

@@ -1,5 +1,7 @@
 """Each architecture is converted, loaded in transformers and in qgen, saved, and loaded again."""
 
+import copy
+
 import pytest
 
 import qgen
@@ -19,12 +21,12 @@ def loaded_whole(kind, folder, **options):
 
 
 def assert_alike(model, other):
-    """Logits may differ in their last bits: the CPU's sums depend on how a mapped file aligns a weight."""
+    """Copies run, since the CPU's sums depend on how a mapped file aligns a weight."""
     ours, theirs = model.state_dict(), other.state_dict()
     assert quantized(model) == quantized(other) != set() and ours.keys() == theirs.keys()
     for name, x in ours.items():
         assert_same_bytes(x, theirs[name], name)
-    assert error(logits(model), logits(other)) < ROUNDING
+    assert_same_bytes(logits(copy.deepcopy(model)), logits(copy.deepcopy(other)))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -37,7 +37,7 @@ class QgenConfig(QuantizationConfigMixin):  # type: ignore[misc]
         cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
         """No scheme is looked up: a checkpoint's tensors bring their own."""
-        config = cls.__new__(cls)
+        config: Any = cls.__new__(cls)
         config.quant_method = native.KEY
         config.weights, config.activations = config_dict.get("weights"), config_dict.get("activations")
         config.skip = config_dict.get("skip", [])

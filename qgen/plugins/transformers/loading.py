@@ -119,7 +119,7 @@ def _class_of(config: Any) -> Any:
         for each in named
         if isinstance(each, type)
         and issubclass(each, transformers.PreTrainedModel)
-        and each.config_class is kind
+        and each.config_class is kind  # type: ignore[attr-defined]
     ]
     is_decoder = kind in mappings[0] and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
     tied = getattr(config, "tie_word_embeddings", False) and is_decoder and not config.is_encoder_decoder

@@ -47,6 +47,7 @@ class _Unread:
 class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
     def __init__(self, quantization_config: QgenConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
+        self.quantization_config: Any
         self._stage: Stage | None = None
         self._files: list[str] = []
         self._chosen: dict[str, bool] = {}
@@ -180,6 +181,7 @@ class _Quantize(ConversionOps):  # type: ignore[misc]
 
 def attach(model: Any) -> None:
     """Let `save_pretrained` write a model whose layers were swapped."""
+    model.config._is_quantized = True  # Mamba's layers then call their projections, and do not read weights
     if not isinstance(getattr(model, "hf_quantizer", None), QgenQuantizer):
         model.hf_quantizer = QgenQuantizer(QgenConfig.from_dict({}))
 

@@ -13,7 +13,7 @@ from qgen.models.structure import is_transposed
 
 def flatten(model: Any) -> tuple[dict[str, Tensor], dict[str, str], int]:
     """The tensors, the files' metadata, and the format's version."""
-    state, weights, inputs, transposed = model.state_dict(), {}, {}, set[str]()
+    state, weights, inputs, transposed = model.state_dict(), dict[str, Any](), dict[str, Any](), set[str]()
     with torch.device("meta"):  # only the plain model shows which layers were Conv1D
         plain = dict(type(model)(copy.deepcopy(model.config)).named_modules(remove_duplicate=False))
     for path, module in model.named_modules(remove_duplicate=False):
