@@ -6,17 +6,18 @@ from functools import cache, cached_property
 from importlib import resources
 from pathlib import Path
 
-from qgen.dsl import inherit, sources, syntax
 from qgen.dsl.errors import Location, Source, SpecError, blaming
-from qgen.dsl.expand import Expander, Scope
-from qgen.dsl.expressions import Expr, Name
-from qgen.dsl.lower import lower
-from qgen.dsl.model import Scheme
-from qgen.dsl.namespace import Namespace
-from qgen.dsl.parser import parse, parse_part
-from qgen.dsl.producers import lower_producer
-from qgen.dsl.program import LoweredProducer
-from qgen.dsl.resolve import resolve
+from qgen.dsl.ir.expressions import Expr, Name
+from qgen.dsl.ir.model import Scheme
+from qgen.dsl.ir.program import LoweredProducer
+from qgen.dsl.lower.producers import lower_producer
+from qgen.dsl.lower.scheme import lower
+from qgen.dsl.parse import sources, syntax
+from qgen.dsl.parse.parser import parse, parse_part
+from qgen.dsl.sema import inherit
+from qgen.dsl.sema.expand import Expander, Scope
+from qgen.dsl.sema.namespace import Namespace
+from qgen.dsl.sema.resolve import resolve
 
 
 class Library:
@@ -91,7 +92,9 @@ def loads(text: str, file: str = "<spec>", yaml: bool = False) -> Library:
 
 def _library(source: Source, yaml: bool) -> Library:
     if yaml:
-        from qgen.dsl.yaml_loader import parse_yaml  # PyYAML is slow to import, and built-ins do without.
+        from qgen.dsl.parse.yaml_loader import (
+            parse_yaml,  # PyYAML is slow to import, and built-ins do without.
+        )
 
         declarations = parse_yaml(source)
     else:

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from qgen import checkpoints, experts, kv
-from qgen.catalog import Spec, load_spec, parse_spec, producer, producers, scheme, schemes
+from qgen import checkpoints, experts, kv, pickles
+from qgen.compiler.catalog import Spec, load_spec, parse_spec, producer, producers, scheme, schemes
 from qgen.dsl.errors import SpecError
 from qgen.experts import moe
 from qgen.fake import fake_quantize
@@ -11,22 +11,26 @@ from qgen.fnuz import to_fnuz
 from qgen.fused import gated_quantize, layer_norm_quantize, rms_norm_quantize
 from qgen.models.calibration import Calibration, calibrate
 from qgen.models.experts import QuantizedExperts
-from qgen.models.linear import QuantizedLinear
 from qgen.models.pretrained import load_model
 from qgen.models.swap import quantize_model
-from qgen.runtime.cache import NotCompiled
-from qgen.runtime.fused import fused_quantize
-from qgen.runtime.matmul.grouped import grouped_matmul
-from qgen.runtime.matmul.op import matmul
-from qgen.runtime.ops import dequantize, quantize, requantize
-from qgen.runtime.producer import Producer
-from qgen.runtime.reordered import ReorderedTensor
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.tensor import QuantizedTensor, empty
+from qgen.nn.linear import QuantizedLinear
+from qgen.runtime.core.producer import Producer
+from qgen.runtime.core.reordered import ReorderedTensor
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.tensor import QuantizedTensor, empty
+from qgen.runtime.jit.cache import NotCompiled
+from qgen.runtime.ops import pytrees
+from qgen.runtime.ops.convert import dequantize, quantize, requantize
+from qgen.runtime.ops.fused import fused_quantize
+from qgen.runtime.ops.grouped import grouped_matmul
+from qgen.runtime.ops.matmul import matmul
 from qgen.sharding import cat, split, tensor_scales
 
 if TYPE_CHECKING:
     from qgen.plugins.transformers import QgenConfig as QgenConfig
+
+pickles.register()
+pytrees.register()
 
 # QgenConfig is left out, or `from qgen import *` would need transformers.
 __all__ = [

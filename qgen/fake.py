@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.runtime.ops import dequantize, quantize
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.storage import check_tensor
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.ops.convert import dequantize, quantize
 
 
 def fake_quantize(

@@ -4,14 +4,13 @@ import functools
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat
-from qgen.runtime import shapes, storage
-from qgen.runtime.dtypes import codes_dtype
-from qgen.runtime.layouts import field_layouts
-from qgen.runtime.ops import dequantize, requantize
-from qgen.runtime.reference import casts, packing
-from qgen.runtime.scheme import Variant
-from qgen.runtime.tensor import QuantizedTensor, assemble
+from qgen.dsl.ir.formats import Cast, FloatFormat
+from qgen.runtime.core import casts, packing, shapes, storage
+from qgen.runtime.core.dtypes import codes_dtype
+from qgen.runtime.core.layouts import field_layouts
+from qgen.runtime.core.scheme import Variant
+from qgen.runtime.core.tensor import QuantizedTensor, assemble
+from qgen.runtime.ops.convert import dequantize, requantize
 
 _HALVES = "fp8_tensor(format=e4m3fnuz)"  # up to 240, unlike the gfx942 branches
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from qgen.catalog import producer, producers
-from qgen.runtime.fused import fused_quantize
-from qgen.runtime.producer import Producer
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.tensor import QuantizedTensor
-from qgen.runtime.tracing import constant_when_traced
+from qgen.compiler.catalog import producer, producers
+from qgen.runtime.core.producer import Producer
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.core.tracing import constant_when_traced
+from qgen.runtime.ops.fused import fused_quantize
 
 ACTIVATIONS = {"silu": "silu_mul", "gelu": "gelu_mul", "gelu_tanh": "gelu_tanh_mul"}
 

@@ -9,20 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qgen.dsl.levels import ALL, MATRIX, ROW, TENSOR, Level
-from qgen.runtime import plans, shapes, slicing
-from qgen.runtime.devices import arch_of, check_arch
-from qgen.runtime.dtypes import SIGNED, check_value_dtype
-from qgen.runtime.given import Given, present
-from qgen.runtime.ops import quantize
-from qgen.runtime.scheme import Scheme, Variant, resolve
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor, assemble, laid_out
+from qgen.dsl.ir.levels import ALL, MATRIX, ROW, TENSOR, Level
+from qgen.runtime.core import shapes, slicing
+from qgen.runtime.core.archs import arch_of, check_arch
+from qgen.runtime.core.dtypes import SIGNED, check_value_dtype
+from qgen.runtime.core.scheme import Scheme, Variant, resolve
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor, assemble, laid_out
+from qgen.runtime.ops import launchers
+from qgen.runtime.ops.convert import quantize
+from qgen.runtime.ops.given import Given, present
 
 
 def split(q: QuantizedTensor, sizes: int | Sequence[int], dim: int = 0) -> list[QuantizedTensor]:
     """As `torch.split`, between blocks. Parts are views where they can be, and share spanning fields."""
-    plans.describe_quantized(q, "q")
+    launchers.describe_quantized(q, "q")
     dim = _negative(dim, q)
     extent = q.shape[dim]
     if isinstance(sizes, int):
@@ -44,7 +45,7 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     if not tensors:
         raise ValueError("there is nothing to join")
     for q in tensors:
-        plans.describe_quantized(q, "each tensor")
+        launchers.describe_quantized(q, "each tensor")
     first, dim = tensors[0], _negative(dim, tensors[0])
     shape, sizes = list(first.shape), [q.shape[dim] for q in tensors if len(q.shape) >= -dim]
     for q in tensors:
@@ -105,7 +106,7 @@ def _keeping_every_field(parts: list[QuantizedTensor], dim: int) -> Variant:
         raise ValueError(
             f"the parts differ in a field of {variant.scheme} that spans them, and no level holds one each"
         )
-    from qgen.derive import with_levels
+    from qgen.compiler.derive import with_levels
 
     def finer(level: Level) -> Level:
         return Level(1, 1, widths[0]) if dim == -1 else MATRIX if dim < -2 and level == TENSOR else ROW

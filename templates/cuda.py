@@ -3,8 +3,8 @@
 import math
 from typing import ClassVar
 
-from qgen.dsl.formats import Cast, FloatFormat, Format, IntFormat, TableFormat
-from qgen.dsl.program import Node, Reduction
+from qgen.dsl.ir.formats import Cast, FloatFormat, Format, IntFormat, TableFormat
+from qgen.dsl.ir.program import Node, Reduction
 from qgen.templates.names import shortest
 from qgen.templates.printer import OPERATORS, Printer
 

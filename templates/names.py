@@ -3,11 +3,10 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable
 
-from qgen.dsl.formats import F32, Cast, Format, f32
-from qgen.dsl.levels import ELEMENT, NAMED, Level
-from qgen.dsl.program import Branch, Lowered, LoweredProducer
+from qgen.dsl.ir.formats import F32, Cast, Format, f32
+from qgen.dsl.ir.levels import ELEMENT, NAMED, Level
+from qgen.dsl.ir.program import Branch, Lowered, LoweredProducer
 
 LEVELS = {level: name.upper() for name, level in (NAMED | {"element": ELEMENT}).items()}
 
@@ -17,7 +16,7 @@ class Namer:
         self.taken: set[str] = set()
 
     def fresh(self, wish: str) -> str:
-        """It ends in an underscore, as no keyword or skeleton name of any target does."""
+        """It ends in an underscore, as no keyword or kernel's name of any target does."""
         stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[:40].rstrip("_")
         stem = stem if stem[:1].isalpha() else f"v{stem}"
         name, count = f"{stem}_", 1
@@ -65,17 +64,6 @@ class Symbols:
         if isinstance(value, float) and not math.isfinite(value):
             return f'float("{value}")'
         return string(value) if isinstance(value, str) else repr(value)
-
-    def imports(self) -> Iterable[str]:
-        homes = {
-            "formats": {"Cast", "FloatFormat", "IntFormat", "TableFormat"},
-            "levels": {*LEVELS.values(), "Level"},
-            "program": {"Field", "Input"},
-            "records": {"Piece", "Record"},
-        }
-        for module, names in homes.items():
-            if used := sorted(names & self.imported, key=lambda name: (not name.isupper(), name)):
-                yield f"from qgen.dsl.{module} import {', '.join(used)}"
 
 
 def shortest(value: float) -> str:

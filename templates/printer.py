@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from qgen.dsl.formats import Cast, Format
-from qgen.dsl.program import Branch, Field, Node, Program, Reduction
-from qgen.templates.analysis import Analysis
+from qgen.dsl.ir.formats import Cast, Format
+from qgen.dsl.ir.program import Branch, Field, Node, Program, Reduction
+from qgen.dsl.passes.analysis import Analysis
 from qgen.templates.names import Namer, Symbols
 
 LONGEST_INLINE = 48

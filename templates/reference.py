@@ -1,11 +1,11 @@
-"""Programs as plain PyTorch, in terms of runtime/reference."""
+"""Programs as plain PyTorch, in terms of the runtime's `arithmetic`, `casts` and `Grid`."""
 
 import math
 from typing import ClassVar
 
-from qgen.dsl.formats import Cast, Format
-from qgen.dsl.levels import ALL, ELEMENT, Level
-from qgen.dsl.program import APPROXIMATE, Node, Reduction
+from qgen.dsl.ir.formats import Cast, Format
+from qgen.dsl.ir.levels import ALL, ELEMENT, Level
+from qgen.dsl.ir.program import APPROXIMATE, Node, Reduction
 from qgen.templates.names import shortest
 from qgen.templates.printer import OPERATORS, Printer
 

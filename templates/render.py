@@ -9,12 +9,12 @@ from typing import Any
 
 import jinja2
 
-from qgen.dsl.formats import Cast, TableFormat
-from qgen.dsl.program import Field, Input, Lowered, LoweredProducer
+from qgen.dsl.ir.formats import Cast, TableFormat
+from qgen.dsl.ir.program import Field, Input, Lowered, LoweredProducer
+from qgen.dsl.passes.analysis import Analysis
+from qgen.dsl.passes.linearity import linearity
+from qgen.dsl.passes.needs import dependencies
 from qgen.templates import cuda, names, triton
-from qgen.templates.analysis import Analysis
-from qgen.templates.linearity import linearity
-from qgen.templates.needs import dependencies
 from qgen.templates.printer import Printer, givable
 from qgen.templates.reference import ReferencePrinter
 
@@ -113,27 +113,17 @@ def _triton(lowered: Unit) -> dict[str, Any]:
     branches = _printers(lowered, triton.TritonPrinter, symbols)
     code = _code(branches)
     called = set(re.findall(r"(?<![.\w])\w+(?=\()", code))
-    used = {name: thing for name, thing in symbols.defined if re.search(rf"\b{name}FACTS", code)}
-    facts = [
-        (name, "cast_facts" if isinstance(thing, Cast) else "format_facts") for name, thing in used.items()
+    used = {name: thing for name, thing in symbols.defined if re.search(rf"\b{name}CONFIG", code)}
+    configs = [
+        (name, "cast_config" if isinstance(thing, Cast) else "format_config") for name, thing in used.items()
     ]
     definitions = _definitions(symbols)
-    calls = {
-        module: [name for name in home.split() if name in called] for module, home in triton.HOMES.items()
-    }
+    functions = called - {"float"} | {maker for _, maker in configs}
     return {
         "branches": branches,
         "definitions": definitions,
-        "facts": facts,
-        "imports": [
-            *symbols.imports(),
-            *(
-                _import(f"qgen.runtime.triton.device.{module}", found)
-                for module, found in calls.items()
-                if found
-            ),
-            _import("qgen.runtime.triton.facts", sorted({maker for _, maker in facts})),
-        ],
+        "configs": configs,
+        "imports": _api(symbols, *functions),
     }
 
 
@@ -142,7 +132,7 @@ def _reference(lowered: Unit) -> dict[str, Any]:
     branches = _printers(lowered, ReferencePrinter, symbols)
     modules = [module for module in ("arithmetic", "casts") if f"{module}." in _code(branches)]
     definitions = _definitions(symbols)
-    imports = [*symbols.imports(), _import("qgen.runtime.reference", modules)]
+    imports = _api(symbols, "Grid", *modules)
     return {"branches": branches, "definitions": definitions, "imports": imports}
 
 
@@ -182,8 +172,7 @@ def _package(lowered: Lowered) -> dict[str, Any]:
         "arguments": arguments.values(),
         "encodes": "Quantizer" in classes,
         "definitions": definitions,
-        "imports": list(symbols.imports()),
-        "scheme_import": _import("qgen.runtime.scheme", sorted(classes)),
+        "imports": _api(symbols, *classes, "QuantizedTensor", "ops as _ops"),
     }
 
 
@@ -193,14 +182,16 @@ def _producer_package(lowered: LoweredProducer) -> dict[str, Any]:
         "inputs": [symbols.python(declared) for declared in lowered.inputs],
         "statistics": [symbols.python(arguments) for arguments in found.statistics],
         "needs": symbols.python(found.results),
-        "imports": list(symbols.imports()),
+        "imports": _api(symbols, "Producer", *["Reduce"] * bool(found.statistics)),
     }
 
 
-def _import(module: str, members: list[str]) -> str:
-    if not members:
-        return ""
-    line = f"from {module} import {', '.join(members)}"
-    if len(line) <= 110:
-        return line
-    return f"from {module} import (\n" + "".join(f"    {member},\n" for member in members) + ")"
+def _api(symbols: names.Symbols, *more: str) -> str:
+    """The one import of qgen, sorted as ruff would."""
+    members = sorted(
+        {*symbols.imported, *more}, key=lambda name: (not name.isupper(), name.islower(), name.lower())
+    )
+    plain, start = [name for name in members if " as " not in name], "from qgen.runtime.api import "
+    line = start + ", ".join(plain)
+    whole = line if len(line) <= 110 else start + "(\n" + "".join(f"    {name},\n" for name in plain) + ")"
+    return "\n".join([whole, *(start + name for name in members if name not in plain)])

@@ -1,34 +1,22 @@
-"""Programs as Triton, in terms of runtime/triton/device."""
+"""Programs as Triton, in terms of the runtime's Triton functions."""
 
 import math
 from typing import ClassVar
 
-from qgen.dsl.formats import Cast, Format, f32_bits
-from qgen.dsl.program import Node, Reduction
+from qgen.dsl.ir.formats import Cast, Format, f32_bits
+from qgen.dsl.ir.program import Node, Reduction
 from qgen.templates.names import shortest
 from qgen.templates.printer import Printer
-
-HOMES = {
-    "arithmetic": "ceil divide divide_bounded divide_shared erf exponent floor maximum minimum negated "
-    "number number_of_bits pow2 pow2_ceil pow2_floor product_or_zero quotient round_away round_even "
-    "sigmoid trunc",
-    "formats": "decode encode narrow round_to",
-    "given": "given",
-    "kernel": "load_part",
-    "statistics": "reduce",
-    "tile": "row_width",
-}
-"""The skeleton's functions that generated code may call, by module."""
 
 
 class TritonPrinter(Printer):
     spelling: ClassVar[dict[str, str]] = {
         "x": "x",
-        "codes": "load_part(tile, 0, PLAN)",
-        "field": "load_part(tile, {part}, PLAN)",
-        "given": "given({0}, tile, {number}, PLAN)",
-        "round_input": "round_to({0}, PLAN.dtype, PLAN)",
-        "narrow": "narrow({0}, PLAN)",
+        "codes": "load_part(tile, 0, CONFIG)",
+        "field": "load_part(tile, {part}, CONFIG)",
+        "given": "given({0}, tile, {number}, CONFIG)",
+        "round_input": "round_to({0}, CONFIG.dtype, CONFIG)",
+        "narrow": "narrow({0}, CONFIG)",
         "count": "row_width(tile)",
         **{name: f"tl.{name}({{0}})" for name in ("exp", "log", "rsqrt")},
         "neg": "negated({0})",
@@ -37,17 +25,17 @@ class TritonPrinter(Printer):
         "sqrt": "tl.sqrt_rn({0})",
         "where": "tl.where({all})",
         "div": "divide({all})",
-        "min": "minimum({all}, PLAN)",
-        "max": "maximum({all}, PLAN)",
+        "min": "minimum({all}, CONFIG)",
+        "max": "maximum({all}, CONFIG)",
         **{name: name + "({0})" for name in ("exponent", "pow2_floor", "pow2_ceil")},
-        "shared_division": "divide_shared({0}, {1}, PLAN)",
-        "bounded_division": "divide_bounded({0}, {1}, {2}, {3}, PLAN)",
-        "quotient": "quotient({0}, {1}, PLAN)",
-        "quotient_or_zero": "quotient({0}, {1}, PLAN, NOT_NAN=True)",
-        "quotient_by_power": "quotient({0}, {1}, PLAN, BY_POWER=True)",
-        "quotient_or_zero_by_power": "quotient({0}, {1}, PLAN, NOT_NAN=True, BY_POWER=True)",
+        "shared_division": "divide_shared({0}, {1}, CONFIG)",
+        "bounded_division": "divide_bounded({0}, {1}, {2}, {3}, CONFIG)",
+        "quotient": "quotient({0}, {1}, CONFIG)",
+        "quotient_or_zero": "quotient({0}, {1}, CONFIG, NOT_NAN=True)",
+        "quotient_by_power": "quotient({0}, {1}, CONFIG, BY_POWER=True)",
+        "quotient_or_zero_by_power": "quotient({0}, {1}, CONFIG, NOT_NAN=True, BY_POWER=True)",
         "product_or_zero": "product_or_zero({0}, {1})",
-        "function": "NAME({all}, PLAN)",
+        "function": "NAME({all}, CONFIG)",
     }
 
     def shortcut(self, index: int) -> str:
@@ -61,10 +49,10 @@ class TritonPrinter(Printer):
     def cast(self, op: str, value: str, cast: Cast, not_nan: bool, any_zero: bool) -> str:
         name, known = "round_to" if op == "round" else op, ", NOT_NAN=True" if not_nan else ""
         known += ", ANY_ZERO=True" if any_zero else ""
-        return f"{name}({value}, {self.symbols.of(cast)}FACTS, PLAN{known})"
+        return f"{name}({value}, {self.symbols.of(cast)}CONFIG, CONFIG{known})"
 
     def decode(self, bits: str, format: Format) -> str:
-        return f"decode({bits}, {self.symbols.of(format)}FACTS, PLAN)"
+        return f"decode({bits}, {self.symbols.of(format)}CONFIG, CONFIG)"
 
     def reduce(self, value: str, number: int, reduction: Reduction, node: Node) -> str:
-        return f'reduce({value}, tile, {number}, "{reduction.statistic}", PLAN)'
+        return f'reduce({value}, tile, {number}, "{reduction.statistic}", CONFIG)'

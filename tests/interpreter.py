@@ -1,4 +1,4 @@
-"""Triton's interpreter, set up to run the skeleton at a bearable speed."""
+"""Triton's interpreter, set up to run the kernels at a bearable speed."""
 
 import os
 
@@ -23,12 +23,3 @@ def install():
         return launch(*arguments, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-    # Its loop bounds are one-element arrays, which NumPy 2.4 no longer turns into integers.
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_tensor_and_index(tensor, *rest):
-        patch_tensor(tensor, *rest)
-        tensor.__index__ = lambda self: int(self.handle.data.item())
-
-    interpreter._patch_lang_tensor = patch_tensor_and_index

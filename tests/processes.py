@@ -8,10 +8,10 @@ import textwrap
 
 import pytest
 
-from qgen.runtime.cuda import nvrtc
+from qgen.runtime.jit import nvrtc
 
 needs_compilers = pytest.mark.skipif(
-    bool(nvrtc.obstacle()) or not importlib.util.find_spec("triton"), reason="needs NVRTC and Triton"
+    bool(nvrtc.unavailable()) or not importlib.util.find_spec("triton"), reason="needs NVRTC and Triton"
 )
 
 

@@ -2,6 +2,8 @@
 
 import torch
 
+import qgen
+
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
@@ -32,3 +34,20 @@ def randn(*shape, dtype=torch.bfloat16, seed=0):
     generator = torch.Generator().manual_seed(seed)
     spread = torch.randn((*shape[:-1], 1) if shape else (), generator=generator).mul(2).exp()
     return (torch.randn(shape, generator=generator) * spread).to(dtype).to(DEVICE)
+
+
+def normal(*shape, dtype=torch.bfloat16, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype).to(DEVICE)
+
+
+def values(x):
+    return (x if isinstance(x, torch.Tensor) else qgen.dequantize(x, backend="torch")).double()
+
+
+def error(found, expected):
+    assert found.shape == expected.shape
+    return float((found.double() - expected).norm() / expected.norm())
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")

@@ -3,20 +3,13 @@
 import re
 import runpy
 import shutil
-from pathlib import Path
 
 import pytest
 
 import qgen
 from qgen.cli import main
-from qgen.runtime.matmul import tuning
-
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+from qgen.runtime.kernels.gemm import tuning
+from tests.manual import PAGES, ROOT, blocks
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "tutorial.md"])
@@ -30,7 +23,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_tuning_table_opens(tmp_path):
     (path := tmp_path / "table.json").write_text(*blocks("matmul.md", "json"))
-    assert [entries[16].splits for entries in tuning.read(path).values()] == [2]
+    assert [entries[16].split_k for entries in tuning.read(path).values()] == [2]
 
 
 def test_the_readmes_spec_builds():

@@ -7,8 +7,8 @@ import torch
 
 import qgen
 from qgen.dsl.library import loads
-from qgen.dsl.lower import lower
-from qgen.dsl.printer import to_text
+from qgen.dsl.lower.scheme import lower
+from qgen.dsl.sema.printer import to_text
 from tests.kernels.data import check_dequantize, check_quantize, edge_rows, random_bytes_like
 from tests.random_specs import random_spec
 from tests.support import randn

@@ -1,13 +1,17 @@
 """`verify` passes every built-in scheme, and finds the faults that are planted here."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import qgen
-from qgen.runtime import backends, plans
-from qgen.runtime.job import Plain
+from qgen.runtime.core.operand import Plain, Sizes
+from qgen.runtime.jit.backends import BACKENDS
+from qgen.runtime.kernels import convert
+from qgen.runtime.kernels.convert.reference import impl as reference
+from qgen.runtime.ops import launchers
 from qgen.verify import compiling, verify, workers
 from qgen.verify.findings import source
 from tests.support import DEVICE
@@ -90,17 +94,21 @@ def fake_triton(monkeypatch):
     """Makes the triton backend run the reference, and then spoil the operands of each quantizer."""
 
     def install(spoil):
-        def prepare(job):
-            run = backends.load("torch").prepare(job)
-            return run if isinstance(job.sink, Plain) else lambda operands: (run(operands), spoil(*operands))
+        def bind(problem):
+            run = reference.bind(problem)(Sizes(problem.size))
+            return lambda _: (
+                run if isinstance(problem.output, Plain) else lambda arrays: (run(arrays), spoil(*arrays))
+            )
 
-        monkeypatch.setattr(backends.load("triton"), "prepare", prepare)
-        monkeypatch.setattr(backends.load("triton"), "obstacle", lambda device: None)
+        monkeypatch.setitem(
+            vars(convert.IMPLS[1]), "code", SimpleNamespace(unsupported=lambda _: None, bind=bind)
+        )
+        monkeypatch.setitem(BACKENDS, "triton", BACKENDS["torch"])
         return verify("int8_token", backends=["triton"], archs=(), device=CPU)
 
-    plans.forget()
+    launchers.forget()
     yield install
-    plans.forget()
+    launchers.forget()
 
 
 def test_a_backend_that_rounds_one_tie_wrongly(fake_triton):
@@ -118,7 +126,9 @@ def test_a_backend_that_raises(fake_triton):
 
 
 def test_compiles_are_reported_for_each_target(monkeypatch):
-    monkeypatch.setattr(compiling, "obstacle", lambda backend: "it is absent" if backend == "cuda" else None)
+    monkeypatch.setattr(
+        compiling, "cannot_compile", lambda backend: "it is absent" if backend == "cuda" else None
+    )
     monkeypatch.setattr(compiling, "failures", lambda tasks: [t.arch == "gfx942" and "why" for _, t in tasks])
     report = verify("int8_token", backends=[], archs=["sm90", "gfx942"], device=CPU)
     assert [fault.message for fault in report.faults] == ["it does not compile with triton for gfx942: why"]

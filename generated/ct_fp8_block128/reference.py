@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, casts
 
 BLOCK_128_128_ = Level(matrices=1, rows=128, columns=128)
 BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)

@@ -3,12 +3,20 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.dsl.program import Field
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    Field,
+    FloatFormat,
+    IntFormat,
+    Level,
+    Linear,
+    QuantizedTensor,
+    Quantizer,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)

@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, ROW
-from qgen.runtime.reference import casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, ROW, Cast, FloatFormat, Grid, IntFormat, casts
 
 BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
 TO_BF16_ = Cast(format=BF16_, low=float("-inf"), high=float("inf"))

@@ -3,12 +3,21 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat
-from qgen.dsl.levels import COLUMN, ELEMENT, TENSOR
-from qgen.dsl.program import Field, Input
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    COLUMN,
+    ELEMENT,
+    TENSOR,
+    Field,
+    FloatFormat,
+    Input,
+    Linear,
+    QuantizedTensor,
+    Quantizer,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)

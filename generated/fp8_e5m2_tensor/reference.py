@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat
-from qgen.dsl.levels import ELEMENT, TENSOR
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, TENSOR, Cast, FloatFormat, Grid, arithmetic, casts
 
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))

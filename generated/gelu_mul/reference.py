@@ -3,8 +3,7 @@
 
 import torch
 
-from qgen.runtime.reference import arithmetic
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import Grid, arithmetic
 
 
 def produce(grid: Grid) -> list[torch.Tensor]:

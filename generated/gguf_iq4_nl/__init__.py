@@ -3,13 +3,19 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, TableFormat
-from qgen.dsl.levels import Level
-from qgen.dsl.program import Field
-from qgen.dsl.records import Piece, Record
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    Field,
+    FloatFormat,
+    Level,
+    Linear,
+    Piece,
+    QuantizedTensor,
+    Record,
+    Scheme,
+    TableFormat,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 IQ4_NL_ = TableFormat(name="iq4_nl", values=(-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0))
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)

@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, TableFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, FloatFormat, Grid, Level, TableFormat, casts
 
 IQ4_NL_ = TableFormat(name="iq4_nl", values=(-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0))
 F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)

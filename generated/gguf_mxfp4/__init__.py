@@ -3,13 +3,22 @@
 
 import torch
 
-from qgen.dsl.formats import IntFormat, TableFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.dsl.program import Field
-from qgen.dsl.records import Piece, Record
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    Field,
+    IntFormat,
+    Level,
+    Linear,
+    Piece,
+    QuantizedTensor,
+    Quantizer,
+    Record,
+    Reduce,
+    Scheme,
+    TableFormat,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 GGUF_FP4_ = TableFormat(name="gguf_fp4", values=(0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 0.0, -1.0, -2.0, -3.0, -4.0, -6.0, -8.0, -12.0))
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)

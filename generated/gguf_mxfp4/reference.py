@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, IntFormat, TableFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, Cast, Grid, IntFormat, Level, TableFormat, arithmetic, casts
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)

@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, casts
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)

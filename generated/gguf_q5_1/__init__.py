@@ -3,13 +3,21 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.dsl.program import Field
-from qgen.dsl.records import Piece, Record
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    Field,
+    FloatFormat,
+    IntFormat,
+    Level,
+    Piece,
+    QuantizedTensor,
+    Quantizer,
+    Record,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 UINT5_ = IntFormat(name="uint5", bits=5, signed=False)
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)

@@ -3,13 +3,19 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, IntFormat
-from qgen.dsl.levels import Level
-from qgen.dsl.program import Field
-from qgen.dsl.records import Piece, Record
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    Field,
+    FloatFormat,
+    IntFormat,
+    Level,
+    Linear,
+    Piece,
+    QuantizedTensor,
+    Record,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
 GROUP_16_ = Level(matrices=1, rows=1, columns=16)

@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, FloatFormat, Grid, IntFormat, Level, casts
 
 F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
 INT8_ = IntFormat(name="int8", bits=8, signed=True)

@@ -3,12 +3,20 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, ROW
-from qgen.dsl.program import Field
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    ROW,
+    Field,
+    FloatFormat,
+    IntFormat,
+    Linear,
+    QuantizedTensor,
+    Quantizer,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)

@@ -3,9 +3,7 @@
 
 import torch
 
-from qgen.dsl.levels import ELEMENT, ROW
-from qgen.runtime.reference import arithmetic
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, ROW, Grid, arithmetic
 
 
 def produce(grid: Grid) -> list[torch.Tensor]:

@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, FloatFormat, Grid, Level, casts
 
 E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)

@@ -3,12 +3,20 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat
-from qgen.dsl.levels import ELEMENT, TENSOR, Level
-from qgen.dsl.program import Field
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    TENSOR,
+    Field,
+    FloatFormat,
+    Level,
+    Linear,
+    QuantizedTensor,
+    Quantizer,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
 GROUP_16_ = Level(matrices=1, rows=1, columns=16)

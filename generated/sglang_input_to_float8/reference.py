@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat
-from qgen.dsl.levels import ELEMENT, TENSOR
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, TENSOR, Cast, FloatFormat, Grid, arithmetic, casts
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)

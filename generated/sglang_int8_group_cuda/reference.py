@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, arithmetic, casts
 
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)

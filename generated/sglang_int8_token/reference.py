@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, ROW
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, ROW, Cast, FloatFormat, Grid, IntFormat, arithmetic, casts
 
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
 TO_INT8_ = Cast(format=INT8_, low=-128.0, high=127.0)

@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, arithmetic, casts
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)

@@ -3,12 +3,19 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat
-from qgen.dsl.levels import ELEMENT, Level
-from qgen.dsl.program import Field
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    Field,
+    FloatFormat,
+    Level,
+    Linear,
+    QuantizedTensor,
+    Quantizer,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 E2M3_ = FloatFormat(name="e2m3", exponent=2, mantissa=3, bias=1, specials="none", signed=True, zero=True)
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)

@@ -3,10 +3,7 @@
 
 import torch
 
-from qgen.dsl.formats import Cast, FloatFormat
-from qgen.dsl.levels import ELEMENT, TENSOR, Level
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
+from qgen.runtime.api import ELEMENT, TENSOR, Cast, FloatFormat, Grid, Level, arithmetic, casts
 
 GROUP_16_ = Level(matrices=1, rows=1, columns=16)
 F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)

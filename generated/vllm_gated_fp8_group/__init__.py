@@ -3,12 +3,21 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat
-from qgen.dsl.levels import ELEMENT, TENSOR, Level
-from qgen.dsl.program import Field, Input
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    TENSOR,
+    Field,
+    FloatFormat,
+    Input,
+    Level,
+    Linear,
+    QuantizedTensor,
+    Quantizer,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)

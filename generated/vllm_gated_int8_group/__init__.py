@@ -3,12 +3,22 @@
 
 import torch
 
-from qgen.dsl.formats import FloatFormat, IntFormat
-from qgen.dsl.levels import ELEMENT, TENSOR, Level
-from qgen.dsl.program import Field, Input
-from qgen.runtime import ops as _ops
-from qgen.runtime.scheme import Linear, Quantizer, Reduce, Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.api import (
+    ELEMENT,
+    TENSOR,
+    Field,
+    FloatFormat,
+    Input,
+    IntFormat,
+    Level,
+    Linear,
+    QuantizedTensor,
+    Quantizer,
+    Reduce,
+    Scheme,
+    Variant,
+)
+from qgen.runtime.api import ops as _ops
 
 INT8_ = IntFormat(name="int8", bits=8, signed=True)
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)

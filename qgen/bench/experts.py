@@ -13,8 +13,8 @@ import qgen
 from qgen.bench import peers, timing
 from qgen.bench.limit import limit
 from qgen.bench.measure import Result, WrongResult
-from qgen.runtime.slicing import matrix_of
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.slicing import matrix_of
+from qgen.runtime.core.tensor import QuantizedTensor
 
 LAYERS = (
     (256, 7168, 128, 8, "fp8_block128", "fp8_group128"),

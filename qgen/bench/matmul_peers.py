@@ -9,8 +9,8 @@ from torch import Tensor
 
 import qgen
 from qgen.bench import peers
-from qgen.runtime.matmul.product import Matrix
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.tensor import QuantizedTensor
 
 Peer = tuple[Callable[[QuantizedTensor], Any], Callable[[Any], Tensor]]
 """What prepares the weights, and what multiplies by them."""

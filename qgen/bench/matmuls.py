@@ -11,12 +11,13 @@ from torch import Tensor
 import qgen
 from qgen.bench import matmul_peers, timing
 from qgen.bench.measure import Result, WrongResult
-from qgen.runtime.cuda import matmul as cuda
-from qgen.runtime.devices import arch_of
-from qgen.runtime.matmul import tiles
-from qgen.runtime.matmul.op import default_for
-from qgen.runtime.matmul.product import Matrix, Product, describe
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.operand import Matrix, Sizes
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.jit import dispatch
+from qgen.runtime.jit.dispatch import Run
+from qgen.runtime.kernels import gemm
+from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
+from qgen.runtime.ops.products import describe
 
 Runner = tuple[Callable[..., Tensor], list[Any]]
 """A product, and its inputs."""
@@ -78,7 +79,7 @@ def cases() -> list[Case]:
     return found + [replace(case, quantizes=True) for case in found if (case.a, case.b) == pairs[0]]
 
 
-def product_of(a: Matrix, b: QuantizedTensor) -> tuple[Product, Tensor]:
+def problem_of(a: Matrix, b: QuantizedTensor) -> tuple[GemmProblem, Tensor]:
     """And a bf16 tensor for its result."""
     out = torch.empty(a.shape[0], b.shape[0], dtype=torch.bfloat16, device=a.device)
     return describe(a, b, None, None, out, None, False), out
@@ -93,7 +94,8 @@ def error_of(a: Matrix, b: QuantizedTensor) -> Callable[[Tensor], float]:
 
 
 def runners(case: Case, a: Matrix, weights: list[QuantizedTensor], with_peers: bool) -> dict[str, Runner]:
-    backends = ("triton",) if cuda.refusal(product_of(a, weights[0])[0]) else ("cuda", "triton")
+    usable = dispatch.select(gemm.IMPLS, problem_of(a, weights[0])[0])
+    backends = dict.fromkeys(impl.backend for impl in usable if impl.backend != "torch")
     x = qgen.dequantize(a, torch.bfloat16) if case.quantizes and isinstance(a, QuantizedTensor) else None
 
     def ours(backend: str, b: QuantizedTensor) -> Tensor:
@@ -111,13 +113,14 @@ def runners(case: Case, a: Matrix, weights: list[QuantizedTensor], with_peers: b
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
     a, weights = case.operands(device)
     error, effort = error_of(a, weights[0]), _effort(case, weights[0])
-    runs, product = runners(case, a, weights, with_peers), product_of(a, weights[0])[0]
+    runs, problem = runners(case, a, weights, with_peers), problem_of(a, weights[0])[0]
     errors = {name: error(run(inputs[0])) for name, (run, inputs) in runs.items()}
     if wrong := [name for name, found in errors.items() if not found <= TOLERANCE]:
         raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
     times = {name: timing.rested_time(run, inputs, effort) for name, (run, inputs) in runs.items()}
     moved = a.nbytes + weights[0].nbytes + 2 * case.m * case.n
-    return Result(case.label, "matmul", (case.m, case.k), moved, None, times, errors, default_for(product))
+    default = next(dispatch.select(gemm.IMPLS, problem)).backend
+    return Result(case.label, "matmul", (case.m, case.k), moved, None, times, errors, default)
 
 
 def _effort(case: Case, b: QuantizedTensor) -> int:
@@ -125,27 +128,22 @@ def _effort(case: Case, b: QuantizedTensor) -> int:
     return max(b.nbytes, case.m * case.n * case.k // 100)
 
 
-def search(case: Case, device: torch.device) -> Iterator[tuple[tiles.Tiles, float]]:
+def search(case: Case, device: torch.device) -> Iterator[tuple[GemmConfig, float]]:
     """The microseconds of each launch shape that fits this GPU and is right, the default first."""
     from triton.runtime.errors import OutOfResources
 
-    from qgen.runtime.triton import matmul as kernels
-
     a, weights = case.operands(device)
-    (product, out), error = product_of(a, weights[0]), error_of(a, weights[0])
-    layout = kernels.lay_out(product, arch_of(device))
-    default = tiles.for_rows(tiles.defaults(layout.kind, arch_of(device)), case.m)
-    shapes = [tiles.fitted(t, layout.method) for t in (default, *tiles.candidates(layout.kind, case.m))]
-    if not cuda.refusal(product):
-        shapes = [cuda.default_tiles(product), *shapes, *cuda.candidates(product)]
-    for each in dict.fromkeys(shapes):
-        try:
-            launch = (
-                cuda.launcher(product, each) if each.backend == "cuda" else kernels.launcher(layout, each)
-            )
-            run = functools.partial(launch, a, bias=None, sums=None, out=out)
-            out.zero_(), run(weights[0])
-        except OutOfResources:
-            continue
-        if error(out) <= TOLERANCE:
-            yield each, timing.rested_time(run, weights, _effort(case, weights[0]))
+    (problem, out), error = problem_of(a, weights[0]), error_of(a, weights[0])
+    for impl in dispatch.select(gemm.IMPLS, problem):
+        for config in impl.code.configs(problem):
+            try:
+                launch = impl.bind(problem, config)(Sizes(problem.a_size))
+            except OutOfResources:
+                continue
+
+            def run(b: QuantizedTensor, launch: Run = launch) -> None:
+                launch(a, b, out, None, None, None)
+
+            out.zero_(), run(weights[0])  # type: ignore[func-returns-value]
+            if error(out) <= TOLERANCE:
+                yield config, timing.rested_time(run, weights, _effort(case, weights[0]))

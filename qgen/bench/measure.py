@@ -11,12 +11,13 @@ import qgen
 from qgen.bench import peers, serving, timing
 from qgen.bench.cases import Case
 from qgen.bench.limit import limit
-from qgen.dsl.levels import ALL
-from qgen.runtime import backends, calls
-from qgen.runtime.cuda import shapes
-from qgen.runtime.devices import dependent_launch
-from qgen.runtime.kernel import Emit
-from qgen.runtime.schedule import schedule
+from qgen.dsl.ir.levels import ALL
+from qgen.runtime.core.archs import arch_of, dependent_launch
+from qgen.runtime.jit import backends
+from qgen.runtime.kernels.convert.cuda import shapes
+from qgen.runtime.kernels.convert.kernel import Emit
+from qgen.runtime.kernels.convert.schedule import schedule
+from qgen.runtime.ops import calls
 
 UNCHAINED = "cuda, ordinary launch"
 
@@ -60,7 +61,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
 
     times: dict[str, float] = {}
     for backend in ("cuda", "triton"):
-        if backends.load(backend).obstacle(device) is None:
+        if backends.BACKENDS[backend].unavailable(device) is None:
             run = functools.partial(call, backend=backend)
             if not all(map(torch.equal, _bytes(run(inputs[0])), _bytes(expected))):
                 raise WrongResult(
@@ -96,7 +97,7 @@ def _measure_serving(case: Case, device: torch.device, with_peers: bool) -> Resu
     expected = values(functools.partial(setup.call, backend="torch"))
     times: dict[str, float] = {}
     for backend in ("cuda", "triton"):
-        if backends.load(backend).obstacle(device) is None:
+        if backends.BACKENDS[backend].unavailable(device) is None:
             check(backend, run := functools.partial(setup.call, backend=backend), 0.002)
             times |= _times(backend, run, inputs, moved, device)
     for name, peer in setup.peers.items() if with_peers else ():
@@ -109,7 +110,7 @@ def _times(
     backend: str, run: Callable[..., Any], inputs: list[Any], moved: int, device: torch.device
 ) -> dict[str, float]:
     times = {backend: timing.device_time(run, inputs, moved)}
-    if backend == "cuda" and dependent_launch(device):
+    if backend == "cuda" and dependent_launch(arch_of(device)):
         with timing.environment(QGEN_DEPENDENT_LAUNCH="0"):
             times[UNCHAINED] = timing.device_time(run, inputs, moved)
     return times
@@ -133,10 +134,10 @@ def _copy(q: qgen.QuantizedTensor) -> qgen.QuantizedTensor:
 
 def _reads(case: Case, x: torch.Tensor, given: dict[str, Any]) -> int:
     """A statistic over a whole tensor or column counts the input again. A pass for a long row does not."""
-    job = calls.quantizing(x, case.scheme, x.dtype, case.scale_layout, given=given).job
-    statistics = job.variants[0].quantizer.statistics if job.variants[0].quantizer else ()
+    problem = calls.quantizing(x, case.scheme, x.dtype, case.scale_layout, given=given).problem
+    statistics = problem.variants[0].quantizer.statistics if problem.variants[0].quantizer else ()
     spanning = [ALL in (reduce.level.matrices, reduce.level.rows) for reduce in statistics]
-    passes = [zip(each.kernel.statistics, spanning, strict=True) for each in schedule(job, shapes).passes]
+    passes = [zip(each.kernel.statistics, spanning, strict=True) for each in schedule(problem, shapes).passes]
     return 1 + sum(any(isinstance(use, Emit) and spans for use, spans in uses) for uses in passes)
 
 

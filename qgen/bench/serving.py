@@ -12,7 +12,7 @@ import qgen
 from qgen import kv
 from qgen.bench import serving_peers
 from qgen.bench.cases import BLOCK_SIZE, CHUNKS, HEADS, LATENT, ROTARY, Case
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.tensor import QuantizedTensor
 
 Call = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from qgen.runtime import plans
+from qgen.runtime.ops import launchers
 
 Input = TypeVar("Input")
 
@@ -96,11 +96,11 @@ def environment(**settings: str) -> Iterator[None]:
     """Plans remember the settings that they were made under, so they are dropped on the way in and out."""
     before = dict(os.environ)
     os.environ.update(settings)
-    plans.forget()
+    launchers.forget()
     try:
         yield
     finally:
         for name in settings:
             del os.environ[name]
         os.environ.update(before)
-        plans.forget()
+        launchers.forget()

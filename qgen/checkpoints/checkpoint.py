@@ -13,11 +13,11 @@ from qgen.checkpoints.codes import check_plain
 from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.files import Source
 from qgen.checkpoints.stored import DTYPES, Weight
-from qgen.dsl.formats import FloatFormat
+from qgen.dsl.ir.formats import FloatFormat
 from qgen.kv.scales import Scales, checked_scales, resolve_scales
-from qgen.runtime.matmul.product import Matrix
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.tensor import QuantizedTensor
 
 
 class Activations(NamedTuple):

@@ -4,7 +4,8 @@ import json
 import re
 from pathlib import Path, PurePosixPath
 
-from qgen.checkpoints.files import CheckpointError, Source
+from qgen.checkpoints.errors import CheckpointError
+from qgen.checkpoints.files import Source
 from qgen.checkpoints.ownership import MANIFEST
 from qgen.checkpoints.read import OWN_CONFIGS
 

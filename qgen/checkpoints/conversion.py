@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from qgen.checkpoints import companions, files, native, ownership, plan
+from qgen.checkpoints import companions, files, ownership, plan
 from qgen.checkpoints.checkpoint import Checkpoint
+from qgen.checkpoints.formats import native
 from qgen.checkpoints.plan import Format, Plan
 from qgen.checkpoints.read import load
 from qgen.checkpoints.staging import Ranks, clear_dead_drafts, staged
 from qgen.checkpoints.write import write_file
-from qgen.runtime.scheme import Scheme, resolve
+from qgen.runtime.core.scheme import Scheme, resolve
 
 if TYPE_CHECKING:
     from qgen.models.calibration import Calibration

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qgen.checkpoints import files, native
+from qgen.checkpoints import files
+from qgen.checkpoints.formats import native
 
 MANIFEST = ".qgen-files.json"
 HASHED_BYTES = 1 << 24

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from qgen import sharding
-from qgen.checkpoints import compressed_limits, native, slabs, structure, write_compressed
+from qgen.checkpoints import slabs, structure
 from qgen.checkpoints.checkpoint import Activations, Checkpoint, non_finite_field
+from qgen.checkpoints.formats import compressed_limits, native, write_compressed
+from qgen.checkpoints.formats.write_compressed import Form, form_of
 from qgen.checkpoints.structure import Structure
 from qgen.checkpoints.weights import Weights
-from qgen.checkpoints.write_compressed import Form, form_of
-from qgen.dsl.levels import TENSOR, Level
+from qgen.dsl.ir.levels import TENSOR, Level
 from qgen.models.selection import check_patterns, is_skipped
-from qgen.runtime.matmul.product import Matrix
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.tensor import QuantizedTensor, empty
+from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.tensor import QuantizedTensor, empty
 
 Format = Literal["auto", "compressed-tensors", "qgen"]
 
@@ -175,7 +176,7 @@ def make(
     format: Format,
 ) -> Plan:
     for each in filter(None, (scheme, activations)):
-        if reason := each.variants[0].obstacle:
+        if reason := each.variants[0].cannot_quantize:
             raise ValueError(f"cannot convert with {each}: {reason}")
     skip, notes, found = list(skip), list[str](), structure.of(source)
     check_patterns(skip, [*source, *(role.target for role in found.roles.values())])

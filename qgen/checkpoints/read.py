@@ -4,12 +4,20 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from qgen.checkpoints import files, native, read_compressed, read_floats, read_gptq, read_modelopt, read_mxfp4
+from qgen.checkpoints import files
 from qgen.checkpoints.checkpoint import Checkpoint, Entry
 from qgen.checkpoints.codes import may_be_codes
 from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.files import Source
-from qgen.checkpoints.settings import setting
+from qgen.checkpoints.formats import (
+    native,
+    read_compressed,
+    read_floats,
+    read_gptq,
+    read_modelopt,
+    read_mxfp4,
+)
+from qgen.checkpoints.formats.settings import setting
 from qgen.checkpoints.stored import Weight
 
 READERS: dict[str, Callable[[dict[str, Any], Mapping[str, Weight]], dict[str, Entry]]] = {
@@ -36,7 +44,7 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
 def opened(source: Source, repeats: bool = False) -> Checkpoint:
     """`repeats` lets the files of an unquantized model share names, as those of a pipeline's parts do."""
     if all(name.endswith(".gguf") for name in source.files):
-        from qgen.checkpoints import read_gguf
+        from qgen.checkpoints.formats import read_gguf
 
         return Checkpoint(source, {}, "gguf", {}, _merged(map(read_gguf.entries, source.files.values())))
     stored, config = files.weights_of(source), source.settings("config.json")

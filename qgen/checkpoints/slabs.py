@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from qgen import sharding
-from qgen.dsl.levels import ALL, TENSOR
-from qgen.runtime import slicing
-from qgen.runtime.matmul.product import Matrix
-from qgen.runtime.ops import dequantize, quantize
-from qgen.runtime.reordered import ReorderedTensor
-from qgen.runtime.scheme import Scheme, Variant
-from qgen.runtime.tensor import QuantizedTensor, empty, laid_out
+from qgen.dsl.ir.levels import ALL, TENSOR
+from qgen.runtime.core import slicing
+from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.reordered import ReorderedTensor
+from qgen.runtime.core.scheme import Scheme, Variant
+from qgen.runtime.core.tensor import QuantizedTensor, empty, laid_out
+from qgen.runtime.ops.convert import dequantize, quantize
 
 SLAB = 1 << 18
 ARCH = "sm90"

@@ -9,7 +9,7 @@ from torch import Tensor
 from qgen.checkpoints import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.checkpoints.structure import Role
-from qgen.runtime.matmul.product import Matrix
+from qgen.runtime.core.operand import Matrix
 
 
 @dataclass(frozen=True)

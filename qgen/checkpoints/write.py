@@ -8,10 +8,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from qgen.checkpoints import native
+from qgen.checkpoints.formats import native
 from qgen.checkpoints.ownership import check_free
 from qgen.checkpoints.staging import Ranks, staged
-from qgen.runtime.matmul.product import Matrix
+from qgen.runtime.core.operand import Matrix
 
 
 def save(tensors: Mapping[str, Matrix], path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -2,21 +2,18 @@
 
 import argparse
 import os
-import re
 from collections.abc import Iterable
 
 import torch
 
 import qgen
-from qgen.runtime.devices import TARGETS, capability, check_arch
-from qgen.runtime.scheme import Scheme
-from qgen.verify.named import Named
+from qgen.runtime.core.archs import TARGETS, capability, check_arch
+from qgen.runtime.core.scheme import Scheme
+from qgen.verify.named import IN_FILE, Named
 
 SCHEME_HELP = 'a built-in name, "name(size=64)", a spec file for all its schemes, or FILE:NAME for one'
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-_SPEC = re.compile(r"(?P<file>.*\.(?:qg|ya?ml))(?::(?P<name>.*))?", re.IGNORECASE | re.DOTALL)
 
 
 def schemes_from(words: Iterable[str]) -> list[Scheme]:
@@ -38,7 +35,7 @@ def named_by(words: Iterable[str]) -> list[Named]:
 def _named_by(word: str) -> list[Named]:
     if word in qgen.schemes():
         return [Named(word)]
-    if match := _SPEC.fullmatch(word):
+    if match := IN_FILE.fullmatch(word):
         return [Named(match["name"], match["file"])] if match["name"] else named_in(match["file"])
     # The loader says what is wrong with a path that is not a spec's.
     return named_in(word) if os.path.isfile(word) or "/" in word.partition("(")[0] else [Named(word)]
@@ -51,16 +48,6 @@ def named_in(file: str) -> list[Named]:
             f"{file} has no scheme that runs without arguments; name one as FILE:NAME(ARGUMENTS)"
         )
     return [Named(name, file) for name in names]
-
-
-def producer_from(word: str) -> qgen.Producer:
-    """A built-in name, or FILE:NAME."""
-    if not (match := _SPEC.fullmatch(word)):
-        return qgen.producer(word)
-    found = qgen.load_spec(match["file"]).producers
-    if match["name"] not in found:
-        raise ValueError(f"name a producer as {match['file']}:NAME; it has {', '.join(found) or 'none'}")
-    return found[match["name"]]
 
 
 def arch(word: str) -> str:

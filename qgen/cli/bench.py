@@ -14,7 +14,7 @@ from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
 from qgen.cli.output import progress, say, table
-from qgen.runtime.layouts import LAYOUTS
+from qgen.runtime.core.layouts import LAYOUTS
 
 OURS = ("cuda", "triton", "qgen")
 

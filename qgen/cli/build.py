@@ -11,14 +11,14 @@ import re
 from pathlib import Path
 
 import qgen
-from qgen import build
-from qgen.ahead import building
-from qgen.ahead.calls import OPS, Use
+from qgen.aot import building
+from qgen.aot.calls import OPS, Use
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say, warn
+from qgen.compiler import build
 from qgen.dsl import library
-from qgen.runtime import cache
-from qgen.runtime.layouts import LAYOUTS
+from qgen.runtime.core.layouts import LAYOUTS
+from qgen.runtime.jit import cache
 from qgen.verify import compiling
 from qgen.verify.named import Named
 
@@ -142,8 +142,8 @@ def _build_kernels(schemes: list[Named], uses: list[Use], args: argparse.Namespa
 def _compile(schemes: list[Named], archs: tuple[str, ...], jobs: int | None) -> bool:
     targets = compiling.targets(archs)
     for target in targets:
-        if obstacle := compiling.obstacle(target.backend):
-            raise ValueError(f"cannot compile {target}: {obstacle}. Install qgen with its `compilers` extra.")
+        if reason := compiling.cannot_compile(target.backend):
+            raise ValueError(f"cannot compile {target}: {reason}. Install qgen with its `compilers` extra.")
     tasks, failed = [(named, target) for named in schemes for target in targets], 0
     with progress(len(tasks)) as advance:
         for (named, target), failure in zip(tasks, compiling.failures(tasks, jobs), strict=True):

@@ -18,7 +18,7 @@ from qgen.checkpoints.conversion import SHARD_BYTES
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say
 from qgen.models import calibration, pretrained
-from qgen.runtime.scheme import Scheme
+from qgen.runtime.core.scheme import Scheme
 from qgen.sharding import shared_fields
 
 

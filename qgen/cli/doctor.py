@@ -10,11 +10,12 @@ import torch
 import qgen
 from qgen.cli import arguments
 from qgen.cli.output import say
-from qgen.runtime import backends, cache
-from qgen.runtime.cuda import nvrtc
-from qgen.runtime.devices import arch_of
+from qgen.runtime.core.archs import arch_of
+from qgen.runtime.jit import backends, cache, nvrtc
+from qgen.runtime.kernels import convert, gemm, moe
 from qgen.verify import compiling
 
+IMPLS = (*convert.IMPLS, *gemm.IMPLS, *moe.IMPLS)
 SCHEME = "fp8_group128"
 SHAPE = (3, 300)
 
@@ -28,8 +29,8 @@ def run(args: argparse.Namespace) -> int:
         "qgen": _version("qgen-kernels") or "a checkout that is not installed",
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": f"{torch.__version__}, {_torch_build()}",
-        "Triton": _version("triton") or compiling.obstacle("triton") or "installed",
-        "NVRTC": nvrtc.obstacle() or nvrtc.version(),
+        "Triton": _version("triton") or compiling.cannot_compile("triton") or "installed",
+        "NVRTC": nvrtc.unavailable() or nvrtc.version(),
         "cache": _cache(),
     }
     for label, text in about.items():
@@ -67,17 +68,18 @@ def _cache() -> str:
 def _examine(device: torch.device) -> bool:
     arch, healthy = arch_of(device), True
     say(f"\n{arguments.device_name(device)}{f', {arch}' if arch else ''}")
-    obstacles = {name: backends.load(name).obstacle(device) for name in backends.MODULES}
-    for name, obstacle in obstacles.items():
-        if obstacle:
-            say(f"  {name:<8}cannot run: {obstacle}")
+    reasons = {name: backend.unavailable(device) for name, backend in backends.BACKENDS.items()}
+    for name, reason in reasons.items():
+        if reason:
+            say(f"  {name:<8}cannot run: {reason}")
         elif failure := _trial(name, device):
             say(f"  {name:<8}FAILS: {failure}")
             healthy = False
         else:
             say(f"  {name:<8}works: {SCHEME} on {list(SHAPE)} gives the right values")
+            say(f"  {'':<8}has {', '.join(str(impl) for impl in IMPLS if impl.backend == name)}")
     order = backends.preference(arch)
-    default = next(name for name in order if not obstacles[name])
+    default = next(name for name in order if not reasons[name])
     why = (
         f"the first of {', '.join(order)} that can run"
         if order[1:]

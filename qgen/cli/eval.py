@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from qgen import checkpoints, evaluate
+from qgen import checkpoints
 from qgen.checkpoints import files, read
 from qgen.cli import arguments, plot
 from qgen.cli.output import counted, progress, say, table, warn
-from qgen.evaluate import Evaluation, Measurement, Score
+from qgen.eval.quality import Judge, Quality
+from qgen.eval.weights import Evaluation, Measurement, Score, evaluate
 from qgen.models import pretrained
-from qgen.models.quality import Judge, Quality
-from qgen.runtime import backends
-from qgen.runtime.devices import arch_of
-from qgen.runtime.scheme import Scheme
+from qgen.runtime.core.archs import arch_of
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.jit import backends
 
 Qualities = dict[Scheme | None, Quality]
 
@@ -49,33 +49,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print JSON, with figures for each tensor")
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
-    add("--backend", choices=backends.MODULES, help="default: the fastest that the device has")
+    add("--backend", choices=backends.BACKENDS, help="default: the fastest that the device has")
 
 
 def run(args: argparse.Namespace) -> int:
     device = arguments.device_from(args.device)
     backend = args.backend or backends.default(device)
-    backends.choose(backend, device)  # every refusal comes before the download
-    obstacles = {s: s.on(arch_of(device)).obstacle for s in arguments.schemes_from(args.schemes)}
-    left_out = {scheme.name: obstacle for scheme, obstacle in obstacles.items() if obstacle}
-    for name, obstacle in left_out.items():
-        warn(f"qgen: cannot evaluate {name}: {obstacle}")
-    schemes = [scheme for scheme, obstacle in obstacles.items() if not obstacle]
+    backends.check(backend, device)  # every refusal comes before the download
+    reasons = {s: s.on(arch_of(device)).cannot_quantize for s in arguments.schemes_from(args.schemes)}
+    left_out = {scheme.name: reason for scheme, reason in reasons.items() if reason}
+    for name, reason in left_out.items():
+        warn(f"qgen: cannot evaluate {name}: {reason}")
+    schemes = [scheme for scheme, reason in reasons.items() if not reason]
     if not schemes:
         return 1
 
     activations = args.activations and arguments.one_scheme(args.activations)
     if activations and (
-        reason := activations.on(arch_of(device)).obstacle if args.text else "it needs --text"
+        why := activations.on(arch_of(device)).cannot_quantize if args.text else "it needs --text"
     ):
-        raise ValueError(f"cannot evaluate --activations {activations}: {reason}")
+        raise ValueError(f"cannot evaluate --activations {activations}: {why}")
     if args.plot:
         plot.check(args.plot)
     judge = args.text and _judge(args, device)
 
     weights = read.opened(files.locate(args.on), repeats=True)
     with progress(sum(weights.meta(name).shape.numel() for name in weights)) as advance:
-        result = evaluate.evaluate(schemes, weights, device, backend, advance)
+        result = evaluate(schemes, weights, device, backend, advance)
     if not result.scores[0].tensors:
         raise ValueError("\n".join([f"{args.on} has no weights to quantize.", *_skipped(result)]))
 

@@ -3,9 +3,9 @@
 import math
 
 import qgen
-from qgen.dsl.levels import ALL
-from qgen.runtime.scheme import Variant
-from qgen.runtime.shapes import round_up
+from qgen.dsl.ir.levels import ALL
+from qgen.runtime.core.scheme import Variant
+from qgen.runtime.core.shapes import round_up
 
 SIDE = 4096
 BITS_MEANING = f"Bits per value count codes and fields as stored, for a tensor of about {SIDE} x {SIDE}."

@@ -6,8 +6,9 @@ import re
 import qgen
 from qgen.cli import facts
 from qgen.cli.output import say, table
-from qgen.dsl import inherit, library
-from qgen.dsl.expressions import Name
+from qgen.dsl import library
+from qgen.dsl.ir.expressions import Name
+from qgen.dsl.sema import inherit
 
 PAGE_HEAD = """# Built-in schemes
 

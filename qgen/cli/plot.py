@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from qgen.extras import extra
-from qgen.runtime.cache import write_atomically
+from qgen.runtime.jit.cache import write_atomically
 
 Point = tuple[str, float, float]
 """A scheme's name, its bits per value, and its figure."""

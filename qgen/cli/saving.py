@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from qgen.runtime.cache import write_atomically
+from qgen.runtime.jit.cache import write_atomically
 
 
 def signed(name: str, text: str) -> str:

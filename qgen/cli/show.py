@@ -8,12 +8,13 @@ from pathlib import Path
 
 from qgen.cli import arguments, facts, saving, standalone
 from qgen.cli.output import say, warn
-from qgen.dsl.program import Field
-from qgen.runtime import backends
-from qgen.runtime.devices import arch_of
-from qgen.runtime.layouts import LAYOUTS
-from qgen.runtime.scheme import Scheme, Variant
+from qgen.dsl.ir.program import Field
+from qgen.runtime.core.archs import arch_of
+from qgen.runtime.core.layouts import LAYOUTS
+from qgen.runtime.core.scheme import Scheme, Variant
+from qgen.runtime.jit import backends
 from qgen.verify import compiling
+from qgen.verify.named import producer_from
 
 SUFFIXES = {"cuda": ".cu", "triton": ".py", "torch": ".py"}
 DEFAULT_ARCH = "sm90"
@@ -73,8 +74,8 @@ def _files(scheme: Scheme, args: argparse.Namespace) -> dict[str, str]:
         raise ValueError("--producer needs a CUDA or Triton quantizer")
     if args.target == "torch":  # one file serves both ops and every dtype, shape and branch
         return {f"{stem}_torch.py": standalone.reference(scheme)}
-    if obstacle := compiling.obstacle("triton") if args.target == "triton" else None:
-        raise ValueError(f"cannot write a Triton kernel: {obstacle}")
+    if reason := compiling.cannot_compile("triton") if args.target == "triton" else None:
+        raise ValueError(f"cannot write a Triton kernel: {reason}")
     present = arch_of(arguments.device_from(None))
     arch = args.arch or (present if present and args.target in backends.preference(present) else DEFAULT_ARCH)
     if args.target not in backends.preference(arch):
@@ -82,14 +83,13 @@ def _files(scheme: Scheme, args: argparse.Namespace) -> dict[str, str]:
     op = args.op or ("quantize" if scheme.on(arch).quantizer else "dequantize")
     shape, dtype = args.shape or compiling.SHAPE, arguments.DTYPES[args.dtype or "bf16"]
     layout = args.layout or "row_major"
-    if args.producer:
-        producer = arguments.producer_from(args.producer)
-        job, op = compiling.fused_job_of(producer, scheme, arch, shape, dtype, layout), producer.name
-    else:
-        job = compiling.job_of(scheme, op, arch, shape, dtype, layout)
-    texts = compiling.compiler(args.target).sources(job)
+    called = producer_from(args.producer) if args.producer else op
+    impl, problem = compiling.dry_run(
+        scheme, called, compiling.Target(args.target, arch), shape, dtype, layout
+    )
+    texts = impl.code.sources(problem)
     passes = [f"_pass{number + 1}" for number in range(len(texts))] if len(texts) > 1 else [""]
-    return {f"{stem}_{op}{each}{SUFFIXES[args.target]}": t for each, t in zip(passes, texts, strict=True)}
+    return {f"{stem}_{called}{each}{SUFFIXES[args.target]}": t for each, t in zip(passes, texts, strict=True)}
 
 
 def _explanation(scheme: Scheme) -> str:

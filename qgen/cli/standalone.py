@@ -3,12 +3,13 @@
 import ast
 import functools
 import importlib.util
+import inspect
 import re
 from collections import defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from qgen.runtime.scheme import Scheme
+from qgen.runtime.core.scheme import Scheme
 
 HEADING = '''"""A quantization scheme in plain PyTorch, written by `qgen show --target torch`.
 
@@ -70,6 +71,8 @@ class _Bundle:
             return
         self._seen.add((module.path, name))
         node = module.definitions[name]
+        if _qgen_module(module, name):
+            return
         if source := _qgen_source(node):
             self._borrow(module, source, name)
         elif isinstance(node, ast.ImportFrom):
@@ -91,12 +94,19 @@ class _Bundle:
                 self.add(module, inner.id)
             elif isinstance(inner, ast.Attribute) and isinstance(inner.value, ast.Name):
                 owner = inner.value.id
-                package = _qgen_source(module.definitions.get(owner))
-                if package and _load(package).path.name == "__init__.py":  # `owner` is one of its modules
-                    self._borrow(module, f"{package}.{owner}", inner.attr)
+                if lender := _qgen_module(module, owner):
+                    self._borrow(module, lender, inner.attr)
                     text = re.sub(rf"\b{owner}\.(?={inner.attr}\b)", "", text)
         self._order.add(module.path)
         self._texts[module.path][node.lineno] = text
+
+
+def _qgen_module(module: _Module, name: str) -> str | None:
+    """The module of qgen that a name stands for, if it is one."""
+    if not (source := _qgen_source(module.definitions.get(name))):
+        return None
+    value = getattr(importlib.import_module(source), name)
+    return value.__name__ if inspect.ismodule(value) else None
 
 
 def _qgen_source(node: ast.stmt | None) -> str | None:

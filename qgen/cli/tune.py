@@ -7,8 +7,8 @@ import torch
 from qgen.bench import matmuls
 from qgen.cli.arguments import DTYPES, device_from, device_name, one_scheme, positive
 from qgen.cli.output import progress, say, table
-from qgen.runtime import plans
-from qgen.runtime.matmul import tuning
+from qgen.runtime.kernels.gemm import tuning
+from qgen.runtime.ops import launchers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
             if not times:
                 raise ValueError(f"no launch shape runs {case.label} on this GPU")
             best, (x, [weights, *_]) = min(times, key=times.__getitem__), case.operands(device)
-            tuning.save(path, tuning.key_of(matmuls.product_of(x, weights)[0]), case.m, best)
-            shape = f"{best.backend}, {best.rows} x {best.columns} x {best.depth}"
+            tuning.save(path, matmuls.problem_of(x, weights)[0].key, case.m, best)
+            shape = f"{best.backend}, {best.block_m} x {best.block_n} x {best.block_k}"
             rows.append(
                 [
                     f"{case.m} x {case.n} x {case.k}",
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
                 ]
             )
             advance(case.label, 1)
-    plans.forget()
+    launchers.forget()
     say(f"{cases[0].pair} on {device_name(device)}\n")
     table(["M x N x K", "best tile", "default, us", "best, us"], rows, numeric=["default, us", "best, us"])
     say(f"\nSaved in {path}.")

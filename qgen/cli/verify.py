@@ -8,15 +8,15 @@ from functools import partial
 
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say
-from qgen.runtime import backends
-from qgen.runtime.devices import TARGETS
+from qgen.runtime.core.archs import TARGETS
+from qgen.runtime.jit import backends
 from qgen.verify import Report, compiling, verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("schemes", nargs="+", metavar="SCHEME", help=arguments.SCHEME_HELP)
-    add("--backend", action="append", choices=backends.MODULES, help="may be repeated; default: all present")
+    add("--backend", action="append", choices=backends.BACKENDS, help="may be repeated; default: all present")
     add("--arch", type=arguments.archs, default=TARGETS, metavar="sm90,...|all|none", help="to compile for")
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
 

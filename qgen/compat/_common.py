@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.runtime.devices import arch_of
-from qgen.runtime.dtypes import VALUE_FORMATS, check_value_dtype
-from qgen.runtime.given import Given
-from qgen.runtime.ops import quantize
-from qgen.runtime.scheme import resolve
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor, assemble
-from qgen.runtime.tracing import constant_when_traced
+from qgen.runtime.core.archs import arch_of
+from qgen.runtime.core.dtypes import VALUE_FORMATS, check_value_dtype
+from qgen.runtime.core.scheme import resolve
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor, assemble
+from qgen.runtime.core.tracing import constant_when_traced
+from qgen.runtime.ops.convert import quantize
+from qgen.runtime.ops.given import Given
 
 Pair = tuple[Tensor, Tensor]
 

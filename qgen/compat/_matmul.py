@@ -14,10 +14,10 @@ from qgen.compat._common import (
     integer_pair,
     sized,
 )
-from qgen.runtime.matmul.op import matmul
-from qgen.runtime.ops import quantize
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.ops.convert import quantize
+from qgen.runtime.ops.matmul import matmul
 
 
 def w8a8_block_fp8_matmul(

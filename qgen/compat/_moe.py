@@ -8,9 +8,9 @@ from torch import Tensor
 from qgen.compat._common import check_beside, check_rank, check_scale, check_values, integer_pair, sized
 from qgen.compat._matmul import blocks_of, wrap
 from qgen.experts.layer import moe
-from qgen.runtime.dtypes import VALUE_FORMATS, check_value_dtype
-from qgen.runtime.matmul.product import Matrix
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.dtypes import VALUE_FORMATS, check_value_dtype
+from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.tensor import QuantizedTensor
 
 PADDING = 128
 GATES = {"silu": "vllm_silu_mul_rounded_once", "gelu": "sglang_gelu_mul"}

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from qgen import kv
 from qgen.compat._common import check_rank, check_scale, check_single, destination, fp8_of
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
-from qgen.runtime.tracing import reinterpreted
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.core.tracing import reinterpreted
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")

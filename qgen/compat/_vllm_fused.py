@@ -19,10 +19,10 @@ from qgen.compat._common import (
     layout_of,
     sized,
 )
-from qgen.runtime.fused import fused_quantize
-from qgen.runtime.given import Given
-from qgen.runtime.shapes import round_up
-from qgen.runtime.tracing import reinterpreted
+from qgen.runtime.core.shapes import round_up
+from qgen.runtime.core.tracing import reinterpreted
+from qgen.runtime.ops.fused import fused_quantize
+from qgen.runtime.ops.given import Given
 
 
 def rms_norm_static_fp8_quant(

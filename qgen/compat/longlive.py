@@ -9,10 +9,10 @@ from torch import Tensor
 
 from qgen import kv
 from qgen.compat._common import destination, integer
-from qgen.runtime.dtypes import VALUE_FORMATS
-from qgen.runtime.shapes import round_up
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.dtypes import VALUE_FORMATS
+from qgen.runtime.core.shapes import round_up
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor
 
 __all__ = ["dequantize_kv_cache_fp4", "scale_rule_to_fp4_limits"]
 

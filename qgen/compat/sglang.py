@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.catalog import parse_spec
 from qgen.compat._common import (
     Pair,
     as_column,
@@ -39,13 +38,14 @@ from qgen.compat._matmul import (
     w8a8_block_int8_matmul,
 )
 from qgen.compat._moe import fused_experts
+from qgen.compiler.catalog import parse_spec
 from qgen.fnuz import halve_codes
-from qgen.runtime.dtypes import check_value_dtype
-from qgen.runtime.ops import dequantize, quantize, requantize
-from qgen.runtime.shapes import round_up
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
-from qgen.runtime.tracing import constant_when_traced
+from qgen.runtime.core.dtypes import check_value_dtype
+from qgen.runtime.core.shapes import round_up
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.core.tracing import constant_when_traced
+from qgen.runtime.ops.convert import dequantize, quantize, requantize
 
 __all__ = [
     "apply_fp8_linear",

@@ -36,9 +36,9 @@ from qgen.compat._vllm_fused import (
     silu_and_mul_per_block_quant,
     silu_and_mul_quant,
 )
-from qgen.runtime.ops import quantize
-from qgen.runtime.shapes import round_up
-from qgen.runtime.tracing import constant_when_traced
+from qgen.runtime.core.shapes import round_up
+from qgen.runtime.core.tracing import constant_when_traced
+from qgen.runtime.ops.convert import quantize
 
 __all__ = [
     "concat_and_cache_mla",

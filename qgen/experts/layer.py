@@ -5,22 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.dsl.levels import ALL, TENSOR
+from qgen.dsl.ir.levels import ALL, TENSOR
 from qgen.fused import gate_of
-from qgen.runtime import backends, calls
-from qgen.runtime.devices import arch_of, check_arch
-from qgen.runtime.dtypes import check_value_dtype
-from qgen.runtime.fused import fused_quantize, produce
-from qgen.runtime.library import op
-from qgen.runtime.matmul.grouped import Routes, Tables, multiply_groups
-from qgen.runtime.matmul.pairs import add_choices, sort_pairs
-from qgen.runtime.matmul.product import Matrix, name_of
-from qgen.runtime.ops import quantize
-from qgen.runtime.producer import Producer
-from qgen.runtime.scheme import Scheme, resolve
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
-from qgen.runtime.tracing import is_tracing
+from qgen.runtime.core.archs import arch_of, check_arch
+from qgen.runtime.core.dtypes import check_value_dtype
+from qgen.runtime.core.operand import Matrix, indices
+from qgen.runtime.core.producer import Producer
+from qgen.runtime.core.scheme import Scheme, resolve
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.core.tracing import is_tracing
+from qgen.runtime.jit import backends
+from qgen.runtime.kernels.gemm.problem import Routes
+from qgen.runtime.ops import calls
+from qgen.runtime.ops.convert import quantize
+from qgen.runtime.ops.fused import fused_quantize, produce
+from qgen.runtime.ops.grouped import multiply_groups
+from qgen.runtime.ops.library import op
+from qgen.runtime.ops.moe import combine, permute
+from qgen.runtime.ops.products import name_of
 
 MOST_TOKENS = 65536
 """So many are taken at once, which bounds the working memory."""
@@ -139,12 +142,12 @@ def _moe(
     out: Tensor,
 ) -> None:
     """Between the products, rows stay sorted by expert."""
-    backends.choose(backend, x.device)
+    backends.check(backend, x.device)
     first_scale, second_scale = input_scales
     scales = {"w13_input_scale": first_scale, "w2_input_scale": second_scale}
     _check_scheme(scheme, check_arch(arch) or arch_of(x.device), scales)
     if expert_map is not None:
-        calls.indices(expert_map, "expert_map", x.device, 1)
+        indices(expert_map, "expert_map", x.device, 1)
     if 0 in (ids.numel(), *w2.shape) or (expert_map is not None and not len(expert_map)):
         out.zero_()
         return
@@ -152,15 +155,14 @@ def _moe(
     options: dict[str, Any] = {"backend": backend, "arch": arch}
 
     def run(x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
-        counts, pairs, tokens, factors = sort_pairs(ids, weights, expert_map, experts, backend)
+        counts, assignments, tokens, factors = permute(ids, weights, expert_map, experts, backend, arch)
         rows: Matrix = x if scheme is None else quantize(x, scheme, scale=first_scale, **options)
-        both, tables = x.new_empty((len(pairs), 2 * inner)), Tables()
+        both, tables = x.new_empty((len(assignments), 2 * inner)), dict[int, Tensor]()
         multiply_groups(
             rows,
             w13,
-            Routes(counts, tokens, None, factors if weight_on_input else None),
+            Routes(counts, tables, tokens, None, factors if weight_on_input else None),
             both,
-            tables=tables,
             **options,
         )
         if scheme is None:
@@ -168,17 +170,16 @@ def _moe(
         else:
             rows = fused_quantize(both, gate, scheme, scale=second_scale, **options)
         del both
-        each = out.view(-1, hidden) if out.shape[1] == choices else x.new_empty((len(pairs), hidden))
+        each = out.view(-1, hidden) if out.shape[1] == choices else x.new_empty((len(assignments), hidden))
         multiply_groups(
             rows,
             w2,
-            Routes(counts, None, pairs, None if weight_on_input else factors),
+            Routes(counts, tables, None, assignments, None if weight_on_input else factors),
             each,
-            tables=tables,
             **options,
         )
         if out.shape[1] != choices:
-            add_choices(each.view(-1, choices, hidden), out, backend)
+            combine(each.view(-1, choices, hidden), out, backend, arch)
 
     count = ids.numel() // choices
     whole = (

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from qgen.fnuz import to_fnuz
-from qgen.runtime.ops import requantize
-from qgen.runtime.slicing import take_rows
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.slicing import take_rows
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.ops.convert import requantize
 
 
 def merge_gate_up(codes: Tensor, scale: Tensor) -> QuantizedTensor:

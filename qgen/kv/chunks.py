@@ -1,18 +1,19 @@
 """Caches kept as a list of separately allocated chunks."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qgen.runtime import calls, plans
-from qgen.runtime.dtypes import check_value_dtype
-from qgen.runtime.job import Members, Plain
-from qgen.runtime.library import op
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.dtypes import check_value_dtype
+from qgen.runtime.core.operand import Plain, Sizes
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.kernels.convert.problem import Members
+from qgen.runtime.ops import calls, launchers
+from qgen.runtime.ops.library import op
 
 MAX_MEMBERS = 128
 """Of one launch, whose arguments hold every chunk's addresses."""
@@ -59,35 +60,38 @@ def dequantize_chunks(
 def _dequantize_chunks(
     chunks: Sequence[QuantizedTensor], out: Tensor, backend: str | None, arch: str | None
 ) -> None:
-    forms = tuple(map(plans.describe, chunks))
-    key = ("chunks", backend, arch, plans.describe(out), forms)
-    plan = plans.find(key) or plans.keep(key, _plan(chunks, forms, out, backend, arch))
-    plan(chunks, out)
+    forms = tuple(map(launchers.describe, chunks))
+    key = (("chunks", backend, arch, launchers.describe(out), forms),)
+    (launchers.find(key) or launchers.make(key, _bind, chunks, forms, out, backend, arch))(chunks, out)
 
 
-def _plan(
+def _bind(
     chunks: Sequence[QuantizedTensor],
     forms: Sequence[Hashable],
     out: Tensor,
     backend: str | None,
     arch: str | None,
-) -> Callable[[Sequence[QuantizedTensor], Tensor], None]:
+) -> tuple[launchers.Resize, bool]:
     calls.check_writable(out, "out")
     launches, start = [], 0
     for _, alike in itertools.groupby(range(len(chunks)), forms.__getitem__):
         places = list(alike)
         for first in places[::MAX_MEMBERS]:
             count, rows = min(MAX_MEMBERS, places[-1] + 1 - first), chunks[first].shape[0]
-            job = calls.dequantizing(chunks[first], out.dtype, arch, out.narrow(0, start, rows)).job
-            assert isinstance(job.sink, Plain)
-            sink = replace(job.sink, values=replace(job.sink.values, outer=rows * out.stride(0)))
-            run = plans.prepare(replace(job, sink=sink, routing=Members(count)), backend)
+            problem = calls.dequantizing(chunks[first], out.dtype, arch, out.narrow(0, start, rows)).problem
+            assert isinstance(problem.output, Plain)
+            output = replace(
+                problem.output, values=replace(problem.output.values, outer=rows * out.stride(0))
+            )
+            run = calls.bind(replace(problem, output=output, routing=Members(count)), backend)(
+                Sizes(problem.size)
+            )
             launches.append((run, slice(first, first + count), slice(start, start + count * rows)))
             start += count * rows
 
-    def plan(chunks: Sequence[QuantizedTensor], out: Tensor) -> None:
+    def call(chunks: Sequence[QuantizedTensor], out: Tensor) -> None:
         for run, members, rows in launches:
             parts = zip(*[chunk._parts for chunk in chunks[members]], strict=True)
             run([*parts, out[rows] if len(launches) > 1 else out])
 
-    return plan
+    return lambda *_: call, False

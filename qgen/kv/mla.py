@@ -9,23 +9,24 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from qgen.dsl.levels import HEAD, TENSOR
+from qgen.dsl.ir.levels import HEAD, TENSOR
 from qgen.kv.paged import gathered
-from qgen.runtime import paging
-from qgen.runtime.dtypes import check_value_dtype
-from qgen.runtime.given import Given, present
-from qgen.runtime.library import op
-from qgen.runtime.paging import Cache, Move, check_cache
-from qgen.runtime.scheme import VARIANTS
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor, assemble
-from qgen.runtime.tracing import constant_when_traced
+from qgen.runtime.core.dtypes import check_value_dtype
+from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.scheme import VARIANTS
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor, assemble
+from qgen.runtime.core.tracing import constant_when_traced
+from qgen.runtime.ops import paging
+from qgen.runtime.ops.given import Given, present
+from qgen.runtime.ops.library import op
+from qgen.runtime.ops.paging import Move, check_cache
 
 
 def store_mla(
     kv_c: Tensor,
     k_pe: Tensor,
-    cache: Cache,
+    cache: Matrix,
     slot_mapping: Tensor,
     *,
     backend: str | None = None,
@@ -41,7 +42,7 @@ def store_mla(
 def _kv_store_mla(
     kv_c: Tensor,
     k_pe: Tensor,
-    cache: Cache,
+    cache: Matrix,
     slot_mapping: Tensor,
     backend: str | None,
     arch: str | None,
@@ -73,7 +74,7 @@ def _kv_store_mla(
 
 
 def gather_mla(
-    cache: Cache,
+    cache: Matrix,
     block_table: Tensor,
     seq_lens: Tensor | None = None,
     *,
@@ -99,7 +100,7 @@ def gather_mla(
 
 @op("out")
 def _kv_gather_mla(
-    cache: Cache,
+    cache: Matrix,
     table: Tensor,
     lengths: Tensor | None,
     out: Tensor,
@@ -115,7 +116,7 @@ def _kv_gather_mla(
     paging.gather(moves, table, lengths, backend, arch)
 
 
-def _raw_bytes(cache: Cache) -> int:
+def _raw_bytes(cache: Matrix) -> int:
     if isinstance(cache, Tensor):
         return 0
     span, raw = _record(cache._key)
@@ -130,7 +131,7 @@ def _record(key: str) -> tuple[int, int]:
     return (record.span, record.raw) if record else (0, 0)
 
 
-def _with_one_head(cache: Cache) -> Cache:
+def _with_one_head(cache: Matrix) -> Matrix:
     if isinstance(cache, Tensor):
         return cache[:, :, None]
     if HEAD in cache.variant.levels:
@@ -140,7 +141,7 @@ def _with_one_head(cache: Cache) -> Cache:
     return assemble(cache._key, cache._names, parts, shape, cache.scale_layout)
 
 
-def _halves(cache: Cache, latent: int, raw_dtype: torch.dtype) -> tuple[Cache, Cache] | None:
+def _halves(cache: Matrix, latent: int, raw_dtype: torch.dtype) -> tuple[Matrix, Matrix] | None:
     """Views for the latent and the rotary part, unless the two may share a dynamic field or a byte."""
     if isinstance(cache, Tensor):
         return cache[..., :latent], cache[..., latent:]

@@ -5,18 +5,19 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from qgen.dsl.formats import Cast
-from qgen.runtime import given as given_values
-from qgen.runtime import paging
-from qgen.runtime.devices import arch_of
-from qgen.runtime.dtypes import SIGNED, check_value_dtype
-from qgen.runtime.given import Given, present
-from qgen.runtime.library import op
-from qgen.runtime.paging import Cache, Move, check_cache
-from qgen.runtime.reference import casts, packing
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.storage import check_tensor
-from qgen.runtime.tensor import QuantizedTensor, assemble, checked_shape, empty
+from qgen.dsl.ir.formats import Cast
+from qgen.runtime.core import casts, packing
+from qgen.runtime.core.archs import arch_of
+from qgen.runtime.core.dtypes import SIGNED, check_value_dtype
+from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.storage import check_tensor
+from qgen.runtime.core.tensor import QuantizedTensor, assemble, checked_shape, empty
+from qgen.runtime.ops import given as given_values
+from qgen.runtime.ops import paging
+from qgen.runtime.ops.given import Given, present
+from qgen.runtime.ops.library import op
+from qgen.runtime.ops.paging import Move, check_cache
 
 
 def allocate(
@@ -49,7 +50,7 @@ def allocate(
         if field.name in names:
             value = present(static).get(field.name, float(field.name.endswith("scale")))
             on_device = value.to(device) if isinstance(value, Tensor) else value
-            _, convert = given_values.plan(field, on_device, tuple(size), device)
+            _, convert = given_values.passing(field, on_device, tuple(size), device)
             numbers = torch.as_tensor(convert(on_device), dtype=torch.float32, device=device).flatten()
             stored = packing.narrowed(casts.encode(numbers, Cast.to(field.format)), field.format)
             parts[field.name].view(stored.dtype).copy_(stored)
@@ -66,8 +67,8 @@ def _zeros(form: Tensor, head_major: bool, device: torch.device) -> Tensor:
 def store(
     key: Tensor,
     value: Tensor,
-    key_cache: Cache,
-    value_cache: Cache,
+    key_cache: Matrix,
+    value_cache: Matrix,
     slot_mapping: Tensor,
     *,
     backend: str | None = None,
@@ -92,8 +93,8 @@ def store(
 def _kv_store(
     key: Tensor,
     value: Tensor,
-    key_cache: Cache,
-    value_cache: Cache,
+    key_cache: Matrix,
+    value_cache: Matrix,
     slot_mapping: Tensor,
     backend: str | None,
     arch: str | None,
@@ -104,8 +105,8 @@ def _kv_store(
 
 
 def gather(
-    key_cache: Cache,
-    value_cache: Cache,
+    key_cache: Matrix,
+    value_cache: Matrix,
     block_table: Tensor,
     seq_lens: Tensor | None = None,
     *,
@@ -135,7 +136,7 @@ def gather(
 
 
 def gathered(
-    cache: Cache,
+    cache: Matrix,
     token: Sequence[int],
     block_table: Tensor,
     dtype: torch.dtype | None,
@@ -168,8 +169,8 @@ def gathered(
 
 @op("keys", "values")
 def _kv_gather(
-    key_cache: Cache,
-    value_cache: Cache,
+    key_cache: Matrix,
+    value_cache: Matrix,
     table: Tensor,
     lengths: Tensor | None,
     keys: Tensor,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from qgen.runtime.devices import arch_of, check_arch
+from qgen.runtime.core.archs import arch_of, check_arch
 
 Scale = torch.Tensor | float | None
 

@@ -14,9 +14,9 @@ from qgen.checkpoints.slabs import ARCH
 from qgen.kv.scales import Scales
 from qgen.models.attention import call_layers, with_forward
 from qgen.models.experts import QuantizedExperts, plain_product, run_experts
-from qgen.models.linear import QuantizedLinear
 from qgen.models.structure import is_experts, is_linear, layer_name, weight_of
-from qgen.runtime.scheme import Scheme, resolve
+from qgen.nn.linear import QuantizedLinear
+from qgen.runtime.core.scheme import Scheme, resolve
 from qgen.sharding import shared_fields, tensor_scales
 
 KV_SCHEME = "fp8_tensor"

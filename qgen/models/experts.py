@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from qgen.experts import moe
-from qgen.models.module import QuantizedModule, autocasts, spans_tokens
 from qgen.models.structure import expert_weights, is_experts, is_transposed, weight_of
-from qgen.runtime.matmul.grouped import grouped_matmul
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.nn.module import QuantizedModule, autocasts, spans_tokens
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.ops.grouped import grouped_matmul
 
 Inputs = Mapping[str, tuple[Scheme | str | None, Mapping[str, Tensor]] | None]
 """By weight: the scheme of its input, and what to give that scheme."""

@@ -12,11 +12,11 @@ from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.models import offload
 from qgen.models.attention import call_layers
 from qgen.models.experts import Inputs, QuantizedExperts
-from qgen.models.linear import QuantizedLinear
-from qgen.models.module import QuantizedModule
 from qgen.models.structure import is_linear, is_transposed, layer_name, targets, weight_names, weight_of
-from qgen.runtime.scheme import Scheme, resolve
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.nn.linear import QuantizedLinear
+from qgen.nn.module import QuantizedModule
+from qgen.runtime.core.scheme import Scheme, resolve
+from qgen.runtime.core.tensor import QuantizedTensor
 
 if TYPE_CHECKING:
     from qgen.models.calibration import Calibration

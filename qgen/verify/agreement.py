@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.runtime.devices import arch_of
-from qgen.runtime.dtypes import SIGNED
-from qgen.runtime.ops import dequantize, quantize
-from qgen.runtime.scheme import Scheme
-from qgen.runtime.shapes import Triple
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.archs import arch_of
+from qgen.runtime.core.dtypes import SIGNED
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.core.shapes import Triple
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.ops.convert import dequantize, quantize
 from qgen.verify import samples
 from qgen.verify.compiling import required_inputs, summary
 from qgen.verify.findings import Finding

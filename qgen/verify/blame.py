@@ -8,8 +8,8 @@ from pathlib import PurePath
 
 import torch
 
-from qgen.dsl.levels import ALL, Level
-from qgen.dsl.program import Node
+from qgen.dsl.ir.levels import ALL, Level
+from qgen.dsl.ir.program import Node
 from qgen.verify.findings import number
 from qgen.verify.trace import Trace
 

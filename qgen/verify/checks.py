@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from qgen.runtime import backends as known_backends
-from qgen.runtime.devices import TARGETS, arch_of, capability
-from qgen.runtime.scheme import Scheme
+from qgen.runtime.core.archs import TARGETS, arch_of, features
+from qgen.runtime.core.scheme import Scheme
+from qgen.runtime.jit import backends as known_backends
+from qgen.runtime.jit.backends import BACKENDS
 from qgen.verify import compiling
 from qgen.verify.agreement import Agreement
 from qgen.verify.findings import Finding, Report
@@ -40,11 +41,11 @@ def verify(
     scheme = named.scheme()
     device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     report = Report(scheme.name)
-    for backend in known_backends.MODULES if backends is None else dict.fromkeys(backends):
+    for backend in BACKENDS if backends is None else dict.fromkeys(backends):
         if backends is not None:
-            known_backends.choose(backend, device)
-        if obstacle := known_backends.load(backend).obstacle(device):
-            report.untried[f"running {backend}"] = obstacle
+            known_backends.check(backend, device)
+        if reason := BACKENDS[backend].unavailable(device):
+            report.untried[f"running {backend}"] = reason
         else:
             report.ran.append(backend)
 
@@ -75,15 +76,15 @@ def _archs_to_run(scheme: Scheme, device: torch.device) -> Iterator[str | None]:
         spare = (arch for arch in TARGETS if scheme.on(arch) is variant)
         if variant is not scheme.on(own) and (arch := next(spare, next(iter(variant.archs), None))):
             yield arch
-    if capability(own) > 80 and scheme.on("sm80") is scheme.on(own):
+    if features(own).fp8_casts and scheme.on("sm80") is scheme.on(own):
         yield "sm80"
 
 
 def _compile(report: Report, named: Named, targets: Sequence[compiling.Target], status: Status) -> None:
     tasks = []
     for target in targets:
-        if obstacle := compiling.obstacle(target.backend):
-            report.untried[f"compiling with {target.backend}"] = obstacle
+        if reason := compiling.cannot_compile(target.backend):
+            report.untried[f"compiling with {target.backend}"] = reason
         else:
             tasks.append((named, target))
     failed: dict[str, list[compiling.Target]] = {}

@@ -1,20 +1,22 @@
 """Compiling schemes for GPUs that need not be present."""
 
 import functools
-import importlib.util
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from qgen.dsl.levels import COLUMN, ELEMENT
-from qgen.runtime import backends, calls, fused
-from qgen.runtime.cuda import nvrtc
-from qgen.runtime.job import Job
-from qgen.runtime.producer import Producer
-from qgen.runtime.scheme import Scheme, Variant
-from qgen.runtime.tensor import empty
+from qgen.dsl.ir.levels import COLUMN, ELEMENT
+from qgen.runtime.core.producer import Producer
+from qgen.runtime.core.scheme import Scheme, Variant
+from qgen.runtime.core.tensor import empty
+from qgen.runtime.jit import backends
+from qgen.runtime.jit.backends import BACKENDS
+from qgen.runtime.jit.dispatch import Noted
+from qgen.runtime.ops import launchers
+from qgen.runtime.ops.convert import dequantize, quantize
+from qgen.runtime.ops.fused import fused_quantize
 from qgen.verify import workers
 from qgen.verify.named import Named
 
@@ -32,7 +34,12 @@ class Target:
 
 def targets(archs: Iterable[str]) -> list[Target]:
     """Each architecture with each backend that has kernels for it."""
-    return [Target(name, arch) for arch in archs for name in backends.preference(arch) if name != "torch"]
+    return [
+        Target(name, arch)
+        for arch in archs
+        for name in backends.preference(arch)
+        if BACKENDS[name].cannot_compile
+    ]
 
 
 def listed(targets: Iterable[Target]) -> str:
@@ -43,15 +50,10 @@ def listed(targets: Iterable[Target]) -> str:
     return " and ".join(f"{backend} for {', '.join(names)}" for backend, names in archs.items())
 
 
-def obstacle(backend: str) -> str | None:
+def cannot_compile(backend: str) -> str | None:
     """Why `backend` cannot compile here, if it cannot."""
-    if backend == "cuda":
-        return nvrtc.obstacle()
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
-
-
-def compiler(backend: str) -> backends.Compiler:
-    return cast(backends.Compiler, backends.load(backend))
+    ask = BACKENDS[backend].cannot_compile
+    return ask(None) if ask else None
 
 
 def required_inputs(variant: Variant) -> dict[str, Any]:
@@ -59,33 +61,29 @@ def required_inputs(variant: Variant) -> dict[str, Any]:
     return {declared.name: 1.0 for declared in variant.inputs if declared.default is None}
 
 
-def job_of(
+def dry_run(
     scheme: Scheme,
-    op: str,
-    arch: str,
+    op: str | Producer,
+    target: Target,
     shape: Sequence[int] = SHAPE,
     dtype: torch.dtype = torch.bfloat16,
     layout: str = "row_major",
-) -> Job:
-    """What a call of `op`, "quantize" or "dequantize", would run on `arch`."""
-    if op == "dequantize":
-        q = empty(scheme, shape, scale_layout=layout, device="meta", arch=arch)
-        return calls.dequantizing(q, dtype, arch).job
-    x = torch.empty(shape, dtype=dtype, device="meta")
-    return calls.quantizing(x, scheme, dtype, layout, arch, given=required_inputs(scheme.on(arch))).job
-
-
-def fused_job_of(
-    producer: Producer, scheme: Scheme, arch: str, shape: Sequence[int], dtype: torch.dtype, layout: str
-) -> Job:
-    """With every input of the producer given, and values of `shape`."""
-    values = torch.empty(shape, dtype=dtype, device="meta")
-    stand_ins = {ELEMENT: values, COLUMN: values.new_empty(shape[-1])}
-    given = {each.name: stand_ins.get(each.level, 1.0) for each in producer.inputs[1 + producer.gated :]}
-    x = torch.cat([values] * (1 + producer.gated), -1)
-    return fused.producing(
-        x, producer, scheme, layout, arch, given=required_inputs(scheme.on(arch)) | given
-    ).job
+) -> Noted:
+    """What "quantize", "dequantize" or a producer with all its inputs would run, for values of `shape`."""
+    options: dict[str, Any] = {"backend": target.backend, "arch": target.arch}
+    with launchers.dry_run() as noted:
+        x, given = torch.empty(shape, dtype=dtype), required_inputs(scheme.on(target.arch))
+        if isinstance(op, Producer):
+            stand_ins = {ELEMENT: x, COLUMN: x.new_empty(shape[-1])}
+            given |= {each.name: stand_ins.get(each.level, 1.0) for each in op.inputs[1 + op.gated :]}
+            fused_quantize(
+                torch.cat([x] * (1 + op.gated), -1), op, scheme, scale_layout=layout, **options, **given
+            )
+        elif op == "quantize":
+            quantize(x, scheme, scale_layout=layout, **options, **given)
+        else:
+            dequantize(empty(scheme, shape, scale_layout=layout, arch=target.arch), dtype, **options)
+    return noted[0]
 
 
 def failures(tasks: Sequence[tuple[Named, Target]], jobs: int | None = None) -> Iterator[str | None]:
@@ -99,7 +97,8 @@ def _compile(task: tuple[Named, Target]) -> str | None:
     scheme = _built(named)
     for op in ("quantize", "dequantize") if scheme.on(target.arch).quantizer else ("dequantize",):
         try:
-            compiler(target.backend).compile_for(job_of(scheme, op, target.arch))
+            for program in dry_run(scheme, op, target).programs():
+                program.compile()
         except Exception as error:
             return f"{op}: {summary(error)}"
     return None
@@ -108,7 +107,7 @@ def _compile(task: tuple[Named, Target]) -> str | None:
 @functools.cache
 def _built(named: Named) -> Scheme:
     """From the spec, since a built-in's generated package may be the stale one that a build replaces."""
-    from qgen.build import build_and_import
+    from qgen.compiler.build import build_and_import
 
     built: Scheme = build_and_import(named.lowered()).SCHEME
     return built

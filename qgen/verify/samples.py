@@ -7,14 +7,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from qgen.dsl.formats import Cast, Format
-from qgen.dsl.levels import ALL, Level
-from qgen.dsl.records import CODES
-from qgen.runtime.layouts import ROW_MAJOR
-from qgen.runtime.reference import casts, packing
-from qgen.runtime.scheme import Variant
-from qgen.runtime.shapes import Triple, round_up
-from qgen.runtime.tensor import QuantizedTensor, empty
+from qgen.dsl.ir.formats import Cast, Format
+from qgen.dsl.ir.levels import ALL, Level
+from qgen.dsl.ir.records import CODES
+from qgen.runtime.core import casts, packing
+from qgen.runtime.core.layouts import ROW_MAJOR
+from qgen.runtime.core.scheme import Variant
+from qgen.runtime.core.shapes import Triple, round_up
+from qgen.runtime.core.tensor import QuantizedTensor, empty
 
 LARGEST = 2.0**126
 """Up to here, finite input must give finite output."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qgen.dsl.formats import Format
-from qgen.dsl.program import Branch
-from qgen.dsl.records import CODES
-from qgen.runtime.ops import dequantize, quantize
-from qgen.runtime.scheme import Variant
+from qgen.dsl.ir.formats import Format
+from qgen.dsl.ir.program import Branch
+from qgen.dsl.ir.records import CODES
+from qgen.runtime.core.scheme import Variant
+from qgen.runtime.ops.convert import dequantize, quantize
 from qgen.verify import samples, sweeps
 from qgen.verify.blame import blame, cell_around, place
 from qgen.verify.compiling import required_inputs

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from qgen.dsl.levels import ALL, Level
+from qgen.dsl.ir.levels import ALL, Level
 from qgen.verify.findings import Topic
 from qgen.verify.samples import LARGEST, MOST_VALUES
 

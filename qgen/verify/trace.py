@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qgen.dsl.formats import Cast, FloatFormat, IntFormat, TableFormat
-from qgen.dsl.levels import ALL, ELEMENT, Level
-from qgen.dsl.program import Branch, Node, Reduction
-from qgen.dsl.records import CODES
-from qgen.runtime.dtypes import VALUE_FORMATS
-from qgen.runtime.reference import arithmetic, casts
-from qgen.runtime.reference.grid import Grid
-from qgen.runtime.shapes import matrices_of
+from qgen.dsl.ir.formats import Cast, FloatFormat, IntFormat, TableFormat
+from qgen.dsl.ir.levels import ALL, ELEMENT, Level
+from qgen.dsl.ir.program import Branch, Node, Reduction
+from qgen.dsl.ir.records import CODES
+from qgen.runtime.core import arithmetic, casts
+from qgen.runtime.core.dtypes import VALUE_FORMATS
+from qgen.runtime.core.shapes import matrices_of
+from qgen.runtime.kernels.convert.reference.grid import Grid
 
 OWN = ("sqrt", "round_away", "exponent", "pow2", "pow2_floor", "pow2_ceil")
 TORCH = ("neg", "abs", "add", "sub", "mul", "div", "floor", "ceil", "trunc", "lt", "le", "eq", "ne", "where")

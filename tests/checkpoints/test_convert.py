@@ -11,10 +11,9 @@ from safetensors.torch import load_file, save_file
 
 import qgen
 from qgen.checkpoints import convert, load, slabs
-from qgen.checkpoints.write_compressed import form_of
+from qgen.checkpoints.formats.write_compressed import form_of
 from tests.cli.conftest import ROOT
-from tests.matmul.test_products import error
-from tests.support import assert_same_bytes, assert_same_parts
+from tests.support import assert_same_bytes, assert_same_parts, error
 
 TOKENS = torch.tensor([[5, 9, 200, 31]])
 

@@ -10,8 +10,9 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import qgen
-from qgen.checkpoints import convert, load, native
-from qgen.checkpoints.files import metadata_of
+from qgen.checkpoints import convert, load
+from qgen.checkpoints.formats import native
+from qgen.checkpoints.stored import metadata_of
 from tests.support import assert_same_bytes, assert_same_parts
 
 IDS = torch.arange(5, 60, 7)[None]

@@ -10,8 +10,7 @@ import torch
 import qgen
 from qgen.checkpoints import CheckpointError, load
 from tests.checkpoints.formats import E2M1, FP8, packed, written
-from tests.matmul.test_products import error
-from tests.support import assert_same_bytes
+from tests.support import assert_same_bytes, error
 
 
 def integers(bits, size):

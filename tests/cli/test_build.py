@@ -7,19 +7,12 @@ from pathlib import Path
 import pytest
 
 import qgen
-from qgen import build
+from qgen.compiler import build
 from qgen.templates.render import render_index
+from tests.cli.support import contents, edit
 from tests.support import assert_same_bytes, assert_same_parts, randn
 
 SPEC = Path("examples/my.yaml")
-
-
-def contents(folder="qgen_schemes"):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def edit(old, new):
-    SPEC.write_text(SPEC.read_text().replace(old, new))
 
 
 def test_the_package_imports_as_the_command_says(command, folder, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qgen
-from qgen.runtime.cuda import nvrtc
+from qgen.runtime.jit import nvrtc
 from tests.support import DEVICE, assert_same_bytes, randn
 
 
@@ -54,7 +54,7 @@ def test_the_triton_file_stands_alone(command, without_qgen):
     assert_same_bytes(scale, expected.scale)
 
 
-@pytest.mark.skipif(bool(nvrtc.obstacle()), reason="needs NVRTC")
+@pytest.mark.skipif(bool(nvrtc.unavailable()), reason="needs NVRTC")
 def test_each_cuda_file_compiles_alone(command):
     files = command("show", "examples/fp5.qg", "--target", "cuda", "--arch", "sm90", "--out", "o").out.split()
     assert [Path(file).name for file in files] == ["fp5_quantize_pass1.cu", "fp5_quantize_pass2.cu"]

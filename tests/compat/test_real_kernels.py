@@ -1,62 +1,17 @@
 """The drop-ins against the peers' own kernels: vLLM's bit for bit, and sglang's within one code step."""
 
-import functools
-
 import pytest
 import torch
 
 from qgen.compat import sglang, vllm
-from tests.support import DEVICE, assert_same_bytes, randn
+from tests.compat.real import FP8, HALVES, ROWS, WIDTH, scales, values, zeros
+from tests.support import assert_same_bytes
 
 pytestmark = pytest.mark.gpu
 
-FP8 = torch.float8_e4m3fn
-ROWS, WIDTH = 515, 4096  # two million values, and rows that no alignment divides
-HALVES = [torch.bfloat16, torch.float16]
 every_dtype = pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
 LAYOUTS = {"row_major": (False, False), "column_major": (True, False), "tma_aligned": (True, True)}
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
-
-
-def found(peer, name):
-    if peer is None:
-        pytest.skip(f"needs {name}")
-    return peer
-
-
-@pytest.fixture(scope="module")
-def ops():
-    from qgen.bench import peers
-
-    return found(peers.vllm(), "vLLM's compiled kernels")
-
-
-@pytest.fixture(scope="module")
-def fp8_kernel():
-    from qgen.bench import peers
-
-    return found(peers.sglang("fp8_kernel"), "sglang's fp8_kernel")
-
-
-@pytest.fixture(scope="module")
-def int8_kernel():
-    from qgen.bench import peers
-
-    return found(peers.sglang("int8_kernel"), "sglang's int8_kernel")
-
-
-@functools.cache
-def values(dtype, rows=ROWS, width=WIDTH):
-    return randn(rows, width, dtype=torch.float32).clamp(-6e4, 6e4).to(dtype)
-
-
-def zeros(*shape, dtype=torch.float32):
-    return torch.zeros(shape, dtype=dtype, device=DEVICE)
-
-
-def scales(*shape):
-    generator = torch.Generator().manual_seed(1)
-    return (torch.rand(shape, generator=generator) * 0.1 + 0.003).to(DEVICE)
 
 
 def by_columns(rows, columns, pitch, dtype=torch.float32):

@@ -5,10 +5,9 @@ import torch
 
 import qgen
 from qgen.compat import vllm
-from tests.compat.test_real_kernels import FP8, HALVES, ROWS, WIDTH, ops, scales, values, zeros  # noqa: F401
+from tests.compat.real import FP8, HALVES, ROWS, WIDTH, scales, values, zeros
 from tests.fused.oracle import assert_close_codes
-from tests.fused.test_producers import normal
-from tests.support import DEVICE, assert_same_bytes
+from tests.support import DEVICE, assert_same_bytes, normal
 
 pytestmark = [
     pytest.mark.gpu,

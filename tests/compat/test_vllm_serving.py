@@ -6,10 +6,8 @@ import torch.nn.functional as F
 
 from qgen.compat import vllm
 from tests.fused.oracle import assert_close_codes
-from tests.fused.test_producers import normal
-from tests.kv.test_mla import entry
-from tests.kv.test_paged import integers
-from tests.support import DEVICE, assert_same_bytes, randn
+from tests.kv.support import entry, integers
+from tests.support import DEVICE, assert_same_bytes, normal, randn
 
 FP8 = torch.float8_e4m3fn
 every_dtype = pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)

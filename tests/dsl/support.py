@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import pytest
 
-from qgen.dsl import fold
 from qgen.dsl.errors import SpecError
-from qgen.dsl.formats import f32
+from qgen.dsl.ir.formats import f32
+from qgen.dsl.ir.model import Scheme
+from qgen.dsl.ir.program import Branch, Program
 from qgen.dsl.library import builtins, loads
-from qgen.dsl.lower import lower
-from qgen.dsl.model import Scheme
-from qgen.dsl.program import Branch, Program
+from qgen.dsl.lower.scheme import lower
+from qgen.dsl.passes import fold
 
 Row = list[float]
 
@@ -93,3 +93,82 @@ def _reduce(statistic: str, values: Row) -> float:
         pairs = [values[start : start + 2] for start in range(0, len(values), 2)]
         values = [fold.apply(op, *pair) if len(pair) == 2 else pair[0] for pair in pairs]
     return values[0]
+
+
+RULE = "scale_rule = absmax\n"
+
+
+EVERYTHING = """
+format fp5  = float(exponent=2, mantissa=2, specials=none)
+format lut5 = table(-4, -3, -2, -1.5, -1, -0.5, -1 / 3, -0.1, -0.0, 0.1, 1 / 3, 0.5, 1, 1.5, 2, 3, 4)
+
+rule floored(v, least = 1e-10) = max(v, least)
+rule nested {
+    store outer: f16 per group(64) = floored(amax) / 16
+    store scale: uint4 = ceil(amax / qmax / outer)
+}
+
+scheme base(size = 16, level) {
+    granularity = group(size)
+    input bias: f32 per level = 0
+}
+
+scheme s(gain = 2) extends base(size=32, level=row) {
+    "Größe: a \\"quoted\\" word"    # a comment
+    choose kind in (fp5, lut5) by sum(abs(error))
+    dtype = kind
+    scale_rule = nested
+    let step = scale * outer
+    let shifted = (x - bias) * gain
+    store picked: uint4 = kind
+    encode = shifted / step
+    decode = code * step / gain
+    record per group(64) = outer, scale, picked,
+        codes(bits=0..3, order=halves(32)), pad(1), codes(bits=4, at=296 + i)
+    on gfx942, gfx950 { let step = scale * outer * 2 }
+}
+"""
+EVERYTHING_IN_YAML = """
+formats:
+  fp5: float(exponent=2, mantissa=2, specials=none)
+  lut5: [-4, -3, -2, -1.5, -1, -0.5, -1 / 3, -0.1, -0.0, 0.1, 1 / 3, 0.5, 1, 1.5, 2, 3, 4]
+rules:
+  floored(v, least = 1e-10): max(v, least)
+  nested:
+    store:
+      outer: {format: f16, per: group(64), value: floored(amax) / 16}
+      scale: uint4 = ceil(amax / qmax / outer)
+schemes:
+  base:
+    parameters: {size: 16, level: }
+    granularity: group(size)
+    input:
+      bias: {per: level, default: 0}
+s:
+  description: 'Größe: a "quoted" word'
+  parameters: {gain: 2.0}
+  extends: base(size=32, level=per_token)
+  dtype: kind
+  let:
+    shifted: (x - bias) * gain
+    step: scale * outer
+  choose:
+    kind: {in: [fp5, lut5], by: sum(abs(error))}
+  scale_rule: nested
+  store: {picked: uint4 = kind}
+  encode: shifted / step
+  decode: |
+    code * step  # a comment
+      / gain
+  record:
+    per: group(64)
+    items:
+      - outer, scale, picked
+      - codes(bits=0..3, order=halves(32))
+      - pad(1)
+      - codes(bits=4, at=296 + i)
+  on:
+    gfx950, gfx942:
+      let: {step: scale * outer * 2}
+"""
+SHORT_IN_YAML = "s:\n  granularity: group(64)\n  dtype: e4m3fn\n  fp8_max: 448.0\n  scale_rule: absmax\n"

@@ -7,10 +7,7 @@ import pytest
 
 from qgen.dsl.errors import SpecError
 from qgen.dsl.library import builtins, load
-from tests.dsl.support import refusal, spec
-from tests.dsl.test_spec_parsing import SHORT_IN_YAML
-
-RULE = "scale_rule = absmax\n"
+from tests.dsl.support import RULE, SHORT_IN_YAML, refusal, spec
 
 
 def assert_refused(marked, message, hint, yaml=False):

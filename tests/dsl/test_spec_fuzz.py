@@ -10,10 +10,10 @@ import torch
 import qgen
 from qgen.dsl.errors import SpecError
 from qgen.dsl.library import loads
-from qgen.dsl.printer import to_text
-from tests.dsl.test_spec_parsing import EVERYTHING, EVERYTHING_IN_YAML
+from qgen.dsl.sema.printer import to_text
+from tests.dsl.support import EVERYTHING, EVERYTHING_IN_YAML
+from tests.manual import blocks
 from tests.random_specs import random_spec
-from tests.test_docs import blocks
 
 COUNT = int(os.environ.get("QGEN_FUZZ", "400"))
 NUMBERS = """

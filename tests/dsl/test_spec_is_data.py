@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import qgen
-from qgen import build, checkpoints
+from qgen import checkpoints
+from qgen.compiler import build
 from qgen.dsl.errors import SpecError
 from qgen.dsl.library import loads
-from qgen.dsl.lower import lower
+from qgen.dsl.lower.scheme import lower
 from qgen.templates.render import render
 from tests.dsl.support import model, refusal, spec
 from tests.support import assert_same_bytes, randn

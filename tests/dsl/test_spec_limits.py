@@ -4,11 +4,10 @@ import cProfile
 
 import pytest
 
-from qgen import build
+from qgen.compiler import build
 from qgen.dsl.library import builtins, loads
-from qgen.dsl.printer import to_text
-from tests.dsl.support import refusal, spec
-from tests.dsl.test_spec_errors import RULE
+from qgen.dsl.sema.printer import to_text
+from tests.dsl.support import RULE, refusal, spec
 
 
 def lines(template, count):

@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from qgen.dsl.formats import F32, Cast, IntFormat, f32
-from qgen.dsl.levels import ELEMENT, ROW, TENSOR, Level
+from qgen.dsl.ir.formats import F32, Cast, IntFormat, f32
+from qgen.dsl.ir.levels import ELEMENT, ROW, TENSOR, Level
+from qgen.dsl.ir.program import Input
 from qgen.dsl.library import builtins, load
-from qgen.dsl.lower import lower
-from qgen.dsl.program import Input
+from qgen.dsl.lower.scheme import lower
 from tests.dsl.support import branch, builtin, dequantize, model, ops, quantize, read_back, spec
 
 GROUP = Level(1, 1, 4)

@@ -8,87 +8,11 @@ from pathlib import Path
 import pytest
 
 from qgen.dsl.library import builtins, load, loads
-from qgen.dsl.lower import lower
-from qgen.dsl.printer import to_text
-from tests.dsl.support import model, spec
-
-EVERYTHING = """
-format fp5  = float(exponent=2, mantissa=2, specials=none)
-format lut5 = table(-4, -3, -2, -1.5, -1, -0.5, -1 / 3, -0.1, -0.0, 0.1, 1 / 3, 0.5, 1, 1.5, 2, 3, 4)
-
-rule floored(v, least = 1e-10) = max(v, least)
-rule nested {
-    store outer: f16 per group(64) = floored(amax) / 16
-    store scale: uint4 = ceil(amax / qmax / outer)
-}
-
-scheme base(size = 16, level) {
-    granularity = group(size)
-    input bias: f32 per level = 0
-}
-
-scheme s(gain = 2) extends base(size=32, level=row) {
-    "Größe: a \\"quoted\\" word"    # a comment
-    choose kind in (fp5, lut5) by sum(abs(error))
-    dtype = kind
-    scale_rule = nested
-    let step = scale * outer
-    let shifted = (x - bias) * gain
-    store picked: uint4 = kind
-    encode = shifted / step
-    decode = code * step / gain
-    record per group(64) = outer, scale, picked,
-        codes(bits=0..3, order=halves(32)), pad(1), codes(bits=4, at=296 + i)
-    on gfx942, gfx950 { let step = scale * outer * 2 }
-}
-"""
-
-EVERYTHING_IN_YAML = """
-formats:
-  fp5: float(exponent=2, mantissa=2, specials=none)
-  lut5: [-4, -3, -2, -1.5, -1, -0.5, -1 / 3, -0.1, -0.0, 0.1, 1 / 3, 0.5, 1, 1.5, 2, 3, 4]
-rules:
-  floored(v, least = 1e-10): max(v, least)
-  nested:
-    store:
-      outer: {format: f16, per: group(64), value: floored(amax) / 16}
-      scale: uint4 = ceil(amax / qmax / outer)
-schemes:
-  base:
-    parameters: {size: 16, level: }
-    granularity: group(size)
-    input:
-      bias: {per: level, default: 0}
-s:
-  description: 'Größe: a "quoted" word'
-  parameters: {gain: 2.0}
-  extends: base(size=32, level=per_token)
-  dtype: kind
-  let:
-    shifted: (x - bias) * gain
-    step: scale * outer
-  choose:
-    kind: {in: [fp5, lut5], by: sum(abs(error))}
-  scale_rule: nested
-  store: {picked: uint4 = kind}
-  encode: shifted / step
-  decode: |
-    code * step  # a comment
-      / gain
-  record:
-    per: group(64)
-    items:
-      - outer, scale, picked
-      - codes(bits=0..3, order=halves(32))
-      - pad(1)
-      - codes(bits=4, at=296 + i)
-  on:
-    gfx950, gfx942:
-      let: {step: scale * outer * 2}
-"""
+from qgen.dsl.lower.scheme import lower
+from qgen.dsl.sema.printer import to_text
+from tests.dsl.support import EVERYTHING, EVERYTHING_IN_YAML, SHORT_IN_YAML, model, spec
 
 SHORT = spec("fp8_max = 448; scale_rule = absmax", "e4m3fn", "group(64)")
-SHORT_IN_YAML = "s:\n  granularity: group(64)\n  dtype: e4m3fn\n  fp8_max: 448.0\n  scale_rule: absmax\n"
 
 
 @pytest.mark.parametrize(("text", "yaml"), [(EVERYTHING, EVERYTHING_IN_YAML), (SHORT, SHORT_IN_YAML)])

@@ -3,9 +3,9 @@
 import pytest
 
 from qgen.dsl.errors import SpecError
-from qgen.dsl.levels import COLUMN, ELEMENT, TENSOR
+from qgen.dsl.ir.levels import COLUMN, ELEMENT, TENSOR
 from qgen.dsl.library import loads
-from qgen.dsl.lower import lower
+from qgen.dsl.lower.scheme import lower
 
 
 def test_yaml_and_the_dsl_agree_and_unread_inputs_are_dropped():

@@ -8,8 +8,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from qgen.dsl.formats import FloatFormat, IntFormat, TableFormat
-from qgen.dsl.vocabulary import MODES
+from qgen.dsl.ir.formats import FloatFormat, IntFormat, TableFormat
+from qgen.dsl.parse.vocabulary import MODES
 from tests.dsl.support import branch, quantize, spec
 
 FORMATS = [

@@ -3,8 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.fused.test_producers import normal
-from tests.support import DEVICE
+from tests.support import DEVICE, normal
 
 
 def routing(tokens, experts, choices, seed=0):

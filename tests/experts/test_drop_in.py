@@ -6,11 +6,9 @@ import torch.nn.functional as F
 
 import qgen
 from qgen.bench import experts, peers
-from qgen.compat.sglang import fused_experts
+from qgen.compat._moe import fused_experts
 from tests.experts.oracle import each_choice, routing, weights
-from tests.fused.test_producers import normal
-from tests.matmul.test_products import error
-from tests.support import DEVICE, assert_same_bytes
+from tests.support import DEVICE, assert_same_bytes, error, normal
 
 W8A8 = [
     ("fp8_expert", {"use_fp8_w8a8": True}, 0.06),

@@ -4,41 +4,27 @@ import pytest
 import torch
 
 import qgen
-from qgen.runtime import plans
-from qgen.runtime.cuda import matmul as cuda
-from qgen.runtime.cuda import nvrtc
-from qgen.runtime.devices import arch_of
-from qgen.runtime.matmul.grouped import Routes, multiply_groups
-from tests.fused.test_producers import normal
-from tests.matmul.test_products import BF16_WEIGHTS, FP8_SUMS, error, operand, values
-from tests.support import DEVICE, HAS_GPU, assert_same_bytes
+from qgen.runtime.core.shapes import round_up
+from qgen.runtime.kernels.gemm.cuda import template, w8a8
+from qgen.runtime.kernels.gemm.problem import Routes
+from qgen.runtime.ops.grouped import describe
+from tests.matmul.support import (
+    BF16_WEIGHTS,
+    FP8_SUMS,
+    assert_grouped,
+    assert_product,
+    on_hopper,
+    operand,
+    run_config,
+    tensor,
+)
+from tests.support import DEVICE, assert_same_bytes, normal, values
 
 PAIRS = [
     ("fp8_group128", "fp8_block128", FP8_SUMS),
     ("int8_token_asym", "int8_token", 2e-7),
     (torch.bfloat16, "gguf_q4_0", BF16_WEIGHTS),
 ]
-on_hopper = pytest.mark.skipif(HAS_GPU and arch_of(DEVICE) != "sm90", reason="needs an sm90 GPU, or none")
-
-
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    if request.param == "triton":
-        pytest.importorskip("triton")
-    return request.param
-
-
-def tensor(counts, dtype=torch.int32):
-    return torch.tensor(counts, dtype=dtype, device=DEVICE)
-
-
-def one_after_another(a, b, counts):
-    x, w, start = values(a), values(b), 0
-    expected = x.new_zeros(len(x), w.shape[1])
-    for group, count in enumerate(counts):
-        rows = slice(start, start := start + max(count, 0))
-        expected[rows] = x[rows] @ w[group].T
-    return expected
 
 
 @pytest.mark.parametrize(("a", "b", "tolerance"), PAIRS, ids=str)
@@ -46,7 +32,7 @@ def test_contiguous(a, b, tolerance, backend):
     first, second, counts = operand(a, 30, 160), operand(b, 4, 70, 160, seed=1), [3, 0, 19, 5]
     out = torch.full((30, 70), torch.nan, device=DEVICE)
     qgen.grouped_matmul(first, second, tensor(counts), out=out, backend=backend)
-    assert error(out, one_after_another(first, second, counts)) <= tolerance
+    assert_grouped(out, first, second, counts, tolerance)
     assert not out[27:].any()
 
 
@@ -54,7 +40,7 @@ def test_contiguous(a, b, tolerance, backend):
 def test_taller_tiles_and_counts_out_of_range(counts, backend):
     a, b = operand("int8_token", 200 - 50 * (counts[0] < 0), 64), operand("int8(matrix)", 2, 20, 64, seed=1)
     found = qgen.grouped_matmul(a, b, tensor(counts, torch.int64), torch.float32, backend=backend)
-    assert error(found, one_after_another(a, b, counts)) <= 2e-7
+    assert_grouped(found, a, b, counts, 2e-7)
 
 
 @pytest.mark.parametrize(("a", "b", "tolerance"), [*PAIRS, ("fp8_block128", "fp8_token", FP8_SUMS)], ids=str)
@@ -63,7 +49,8 @@ def test_masked_rows_are_left_alone(a, b, tolerance, backend):
     out = torch.full((3, 18, 20), 7.0, device=DEVICE)
     qgen.grouped_matmul(first, second, counts, out=out, backend=backend)
     valid = torch.arange(18, device=DEVICE) < counts[:, None]
-    assert error(out[valid], (values(first) @ values(second).mT)[valid]) <= tolerance
+    x, w = values(first), values(second)
+    assert_product(out[valid], (x @ w.mT)[valid], (x.abs() @ w.abs().mT)[valid], tolerance)
     assert (out[~valid] == 7).all()
 
 
@@ -75,34 +62,23 @@ def test_masked_rows_are_left_alone(a, b, tolerance, backend):
 def test_four_bit_weights_in_cuda(name, layout, counts):
     a, b = operand(torch.float16, sum(counts) + 2, 288), operand(name, 3, 72, 288, seed=1, layout=layout)
     found = qgen.grouped_matmul(a, b, tensor(counts), backend="cuda", arch="sm90")
-    assert error(found, one_after_another(a, b, counts)) < 6e-4 and not found[-2:].any()
+    assert_grouped(found, a, b, counts, 6e-4)
 
 
 @on_hopper
 @pytest.mark.parametrize(("a", "b"), [("fp8_group128", "fp8_block128"), ("int8_token", "int8_token")])
 @pytest.mark.parametrize(
-    "tiles", [list(cuda.direct.SHAPES)[-1], next(iter(cuda.narrow.SHAPES))], ids=["direct", "narrow"]
+    "config", [[*w8a8.LargeM.times][-1], next(iter(w8a8.SmallM.times))], ids=["large", "small"]
 )
-def test_eight_bit_codes_in_cuda_are_gathered_weighed_and_scattered(a, b, tiles, monkeypatch):
-    monkeypatch.setattr(cuda.rows, "MOST_GATHERING_COLUMNS", 72 if "fp8" in a else 64)
-    monkeypatch.setattr(cuda, "default_tiles", lambda product: tiles)
-    plans.forget()
-    counts = [3, 0, tiles.rows + 5, tiles.rows // 2 + 1]
-    rows, x, w = sum(counts) + 2, operand(a, 9, 144), operand(b, 4, 72, 144, seed=1)
+def test_eight_bit_codes_in_cuda_are_gathered_weighed_and_scattered(a, b, config, monkeypatch):
+    monkeypatch.setattr(template, "MOST_GATHERING_COLUMNS", 72 if "fp8" in a else 64)
+    counts = [3, 0, config.block_m + 5, config.block_m // 2 + 1]
+    rows, x, w = round_up(sum(counts) + 2, 9), operand(a, 9, 144), operand(b, 4, 72, 144, seed=1)
     targets, factors = torch.randperm(rows, device=DEVICE).int(), torch.rand(rows, device=DEVICE)
     out = torch.full((rows, 72), torch.nan, dtype=torch.float16, device=DEVICE)
-    multiply_groups(x, w, Routes(tensor(counts), targets % 9, targets, factors), out, "cuda", "sm90")
-    assert error(out[targets], one_after_another(values(x)[targets % 9], w, counts) * factors[:, None]) < 6e-4
-    assert not out[targets[-2:]].any()
-
-
-@pytest.mark.skipif(bool(nvrtc.obstacle()), reason="needs NVRTC")
-def test_the_cuda_kernel_compiles():
-    pytest.importorskip("triton")
-    from tests.experts.compiling import product
-
-    [text] = cuda.sources(product(None, "nvfp4", "sm90"), list(cuda.lookup.SHAPES)[-1:])
-    assert nvrtc.cubin(text, "sm90", "a matmul", specific=True).startswith(b"\x7fELF")
+    routes = Routes(tensor(counts), {}, targets % 9, targets, factors)
+    run_config(w8a8.impl, config, describe(x, w, routes, out, "sm90"), x, w, out, routes=routes)
+    assert_grouped(out[targets], values(x)[targets % 9], w, counts, 6e-4, factors[:, None])
 
 
 empty = pytest.mark.parametrize(

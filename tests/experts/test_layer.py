@@ -6,12 +6,10 @@ import torch.nn.functional as F
 
 import qgen
 from qgen.experts import layer
-from qgen.runtime.matmul.pairs import add_choices, sort_pairs
+from qgen.runtime.ops.moe import combine, permute
 from tests.experts.oracle import each_choice, routing, weights
-from tests.experts.test_grouped import backend, on_hopper, tensor  # noqa: F401
-from tests.fused.test_producers import normal
-from tests.matmul.test_products import SPEC, error, values
-from tests.support import DEVICE, HAS_GPU, assert_same_bytes
+from tests.matmul.support import SPEC, on_hopper, tensor
+from tests.support import DEVICE, HAS_GPU, assert_same_bytes, error, normal, values
 
 CLOSE = 8e-3 if HAS_GPU else 1e-4
 """FP8 tensor cores move a few of the second product's codes by a step."""
@@ -43,7 +41,7 @@ def expected(x, w13, w2, factors, ids, scheme=None, scales=(None, None), **optio
         ("nvfp4", "mxfp4", (None, None)),
     ],
 )
-def test_quantized_activations(stored, scheme, scales, backend):  # noqa: F811
+def test_quantized_activations(stored, scheme, scales, backend):
     arguments = layer_of(stored)
     found = qgen.moe(
         *arguments, input_scheme=scheme, w13_input_scale=scales[0], w2_input_scale=scales[1], backend=backend
@@ -52,7 +50,7 @@ def test_quantized_activations(stored, scheme, scales, backend):  # noqa: F811
 
 
 @pytest.mark.parametrize("stored", [None, "int4_group128", "int8_token", "mxfp4", "own_table"])
-def test_weights_alone(stored, backend):  # noqa: F811
+def test_weights_alone(stored, backend):
     arguments = layer_of(stored, dtype=torch.float16)
     assert error(qgen.moe(*arguments, backend=backend), expected(*arguments).sum(1)) < 1e-3
 
@@ -80,7 +78,7 @@ def test_experts_beyond_32_bits_of_offset():
     assert error(found, expected(x, w13, w2, *routes, "int8_token").sum(1)) < CLOSE
 
 
-def test_gelu_with_the_weight_on_the_input_and_no_sum(backend):  # noqa: F811
+def test_gelu_with_the_weight_on_the_input_and_no_sum(backend):
     arguments = layer_of("int8_token")
     found = qgen.moe(*arguments, activation="gelu", weight_on_input=True, no_combine=True, backend=backend)
     assert error(found, expected(*arguments, activation=F.gelu, on_input=True)) < CLOSE
@@ -98,7 +96,7 @@ def test_in_place_with_leading_dimensions_and_in_chunks(choices, strided, monkey
     assert_same_bytes(own.reshape(6, -1), whole)
 
 
-def test_ids_without_an_expert_add_nothing(backend):  # noqa: F811
+def test_ids_without_an_expert_add_nothing(backend):
     x, w13, w2, factors, _ = layer_of("fp8_expert", tokens=4)
     ids = tensor([[1, -1], [3, 1], [2**32 + 1, -(2**40)], [1, 1]], torch.int64)
     found = qgen.moe(x, w13, w2, factors, ids, input_scheme="fp8_tensor", no_combine=True, backend=backend)
@@ -106,7 +104,7 @@ def test_ids_without_an_expert_add_nothing(backend):  # noqa: F811
     assert not found[ids != 1].any()
 
 
-def test_the_shares_of_expert_parallelism_add_up(backend):  # noqa: F811
+def test_the_shares_of_expert_parallelism_add_up(backend):
     x, w13, w2, factors, ids = layer_of(None, experts=4, hidden=32, inner=16)
     shares = [
         qgen.moe(x, w13[own], w2[own], factors, ids, expert_map=tensor(places), backend=backend)
@@ -115,13 +113,13 @@ def test_the_shares_of_expert_parallelism_add_up(backend):  # noqa: F811
     assert error(sum(shares), expected(x, w13, w2, factors, ids).sum(1)) < CLOSE
 
 
-def test_all_tokens_on_one_expert(backend):  # noqa: F811
+def test_all_tokens_on_one_expert(backend):
     x, w13, w2, factors, ids = layer_of("int8_token", tokens=40, experts=9, hidden=32, inner=16, choices=1)
     found = qgen.moe(x, w13, w2, factors, ids.fill_(8), backend=backend)
     assert error(found, expected(x, w13, w2, factors, ids).sum(1)) < CLOSE
 
 
-def test_no_tokens(backend):  # noqa: F811
+def test_no_tokens(backend):
     assert qgen.moe(*layer_of("fp8_token", tokens=0), input_scheme="fp8_token", backend=backend).shape == (
         0,
         160,
@@ -137,25 +135,25 @@ def test_no_tokens(backend):  # noqa: F811
         pytest.param(30000, False, 128, marks=pytest.mark.gpu),
     ],
 )
-def test_the_sort_is_stable(tokens, mapped, shares, backend, monkeypatch):  # noqa: F811
+def test_the_sort_is_stable(tokens, mapped, shares, backend, monkeypatch):
     if backend == "triton":
-        monkeypatch.setattr("qgen.runtime.triton.pairs.MOST_SHARES", shares)
+        monkeypatch.setattr("qgen.runtime.kernels.moe.triton.impl.MOST_SHARES", shares)
     ids, factors = torch.randint(-2, 9, (tokens, 3), device=DEVICE), torch.rand(tokens, 3, device=DEVICE)
     places = [4, -1, 0, 7, 1, 2]
     own = [(places[i] if 0 <= i < 6 else -1) if mapped else i for i in ids.flatten().tolist()]
     own = [i if 0 <= i < 5 else 5 for i in own]
     order = sorted(range(3 * tokens), key=own.__getitem__)
-    found = sort_pairs(ids, factors, tensor(places) if mapped else None, 5, backend)
-    assert found.counts.tolist() == [own.count(i) for i in range(5)] and found.pairs.tolist() == order
+    found = permute(ids, factors, tensor(places) if mapped else None, 5, backend, None)
+    assert found.counts.tolist() == [own.count(i) for i in range(5)] and found.assignments.tolist() == order
     assert found.tokens.tolist() == [pair // 3 for pair in order]
     assert_same_bytes(found.weights, factors.flatten()[order])
 
 
 @pytest.mark.parametrize(("choices", "width"), [(2, 8), (11, 1032), (3, 12)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_token_s_results_are_rounded_once(choices, width, dtype, backend):  # noqa: F811
+def test_a_token_s_results_are_rounded_once(choices, width, dtype, backend):
     each = torch.randint(-250, 250, (3, choices, width), device=DEVICE).to(dtype)
-    add_choices(each, out := each.new_empty(3, 1, width), backend)
+    combine(each, out := each.new_empty(3, 1, width), backend, None)
     assert_same_bytes(out, each.double().sum(1, keepdim=True).to(dtype))
 
 

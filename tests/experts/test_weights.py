@@ -7,8 +7,7 @@ import torch
 
 import qgen
 from qgen import experts
-from tests.fused.test_producers import normal
-from tests.support import DEVICE, assert_same_bytes
+from tests.support import DEVICE, assert_same_bytes, normal
 
 FP8 = torch.float8_e4m3fn
 

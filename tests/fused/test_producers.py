@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import qgen
 from tests.fused import oracle
-from tests.kernels.test_built_ins import ENCODING
-from tests.support import DEVICE, HAS_GPU, assert_same_bytes, assert_same_parts, randn
+from tests.kernels.data import ENCODING
+from tests.support import DEVICE, HAS_GPU, assert_same_bytes, assert_same_parts, normal, randn
 
 SPEC = qgen.parse_spec("""
 scheme own { dtype = int5; granularity = group(48); scale_rule = absmax }
@@ -32,10 +32,6 @@ producer ratios {
 producer bent { value = input_dtype(tanh(x) + log(1 + abs(x))) }
 """)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-
-def normal(*shape, dtype=torch.bfloat16, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype).to(DEVICE)
 
 
 def scheme(name):

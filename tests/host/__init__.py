@@ -8,8 +8,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from qgen.runtime import cache
-from qgen.runtime.cuda import driver, source
+from qgen.runtime.jit import cache, cuda_program, driver, headers
+from qgen.runtime.jit.backends import BACKENDS
+from qgen.runtime.kernels.common.cuda import traits
+from qgen.runtime.kernels.convert.cuda import source
 
 HERE = Path(__file__).parent
 COMPILE = (
@@ -47,44 +49,50 @@ def _machine():
     return _library((HERE / "machine.cpp").read_text(), ("-O2", "-U_FORTIFY_SOURCE"), ctypes.RTLD_GLOBAL)
 
 
-def _load(preamble, body, name, device, options=KERNEL_OPTIONS):
-    _machine()
-    entry = f"""
-template <class A> void call(void (*kernel)(A), const void* a) {{ kernel(*static_cast<const A*>(a)); }}
-extern "C" __attribute__((visibility("default"))) void entry(const void* a) {{ call({name}, a); }}
+class Function:
+    """Stands in for the driver's."""
+
+    def __init__(self, program):
+        _machine()
+        text, options, self.threads = program.source, KERNEL_OPTIONS, program.threads
+        if program.specific:
+            text, options = (
+                f"#define SHARED_BYTES {program.shared_bytes}\n{text}",
+                (*options, "-fno-threadsafe-statics"),
+            )
+        for header, stand_in in (("hardware.cuh", "shim.h"), ("hopper.cuh", "hopper.h")):
+            text = text.replace(
+                headers.body((traits.FOLDER / header).read_text()), (HERE / stand_in).read_text()
+            )
+        text += f"""
+extern "C" __attribute__((visibility("default")))
+void entry(const qg::Kernel::Arguments* arguments) {{ {program.name}(*arguments); }}
 """
-    shim = preamble.replace(source.header("hardware"), (HERE / "shim.h").read_text())
-    return _library(shim + body + entry, options).entry
+        self.entry = _library(text, options).entry
 
+    def launcher(self, cluster=0):
+        def launch(blocks, arguments):
+            room = ctypes.create_string_buffer(ctypes.sizeof(arguments) + 64)
+            aligned = ctypes.byref(room, -ctypes.addressof(room) % 64)
+            ctypes.memmove(aligned, ctypes.byref(arguments), ctypes.sizeof(arguments))
+            run = _machine().launch_clusters if cluster else _machine().launch
+            faults = run(self.entry, blocks, self.threads, aligned, cluster)
+            assert faults >= 0, "a deadlock"
+            assert not faults, f"{faults} misaligned accesses, indices out of bounds or divergent barriers"
 
-def _load_hopper(preamble, body, name, device, shared_bytes):
-    shim = f"#define SHARED_BYTES {shared_bytes}\n{(HERE / 'hopper.h').read_text()}"
-    body = body.replace(source.header("hopper"), shim)
-    return _load(preamble, body, name, device, (*KERNEL_OPTIONS, "-fno-threadsafe-statics"))
+        return launch
+
+    def resident_clusters(self, cluster):
+        return 4 // cluster
 
 
 def _tensor_map(address, rows, columns, pitch, box, index):
     assert address % 16 == pitch % 16 == 0 and box[0] <= 256 and box[1] in driver.SWIZZLES
-    return struct.pack("=6Q80x", address, rows, columns, pitch, *box)
-
-
-def _launcher(function, blocks, threads, changing, fixed, device, shared_bytes=0, cluster=0):
-    def launch(*values):
-        data = changing.pack(*values) + fixed
-        room = ctypes.create_string_buffer(len(data) + 512)
-        argument = ctypes.byref(room, -ctypes.addressof(room) % 64)
-        ctypes.memmove(argument, data, len(data))
-        run = _machine().launch_clusters if cluster else _machine().launch
-        faults = run(function, blocks, threads, argument, cluster)
-        assert faults >= 0, "a deadlock"
-        assert not faults, f"{faults} misaligned accesses, indices out of bounds or divergent barriers"
-
-    return launch
+    return headers.TensorMap(address, rows, columns, pitch, *box)
 
 
 def install():
     """From now on the "cuda" backend runs CPU tensors, and only those."""
-    driver.load, driver.load_hopper, driver.launcher = _load, _load_hopper, _launcher
-    driver.tensor_map, driver.obstacle = _tensor_map, lambda device: None
-    driver.processors = lambda device: 4
-    driver.resident_clusters = lambda function, threads, shared_bytes, cluster, index: 4 // cluster
+    cuda_program.load = functools.cache(lambda program, device: Function(program))
+    driver.tensor_map, driver.processors = _tensor_map, lambda device: 4
+    BACKENDS["cuda"] = BACKENDS["cuda"]._replace(unavailable=lambda device: None)

@@ -184,15 +184,15 @@ void multiply(Sum (&d)[Count], const Left& a, u64 b, bool accumulate, const char
   }
 }
 
-#define QG_PRODUCT(Name, N, Number, Item, types)                                                                   \
+#define QG_MMA(Name, N, Number, Item, types)                                                                   \
   struct Name {                                                                                                    \
     using Sum = Number;                                                                                            \
     static constexpr int width = N;                                                                                \
     static void run(Sum (&d)[N / 2], hopper::Left a, u64 b, u32 more) { hopper::multiply<Item>(d, a, b, more, types); } \
   };
 
-#define QG_FLOAT_PRODUCT(Name, N, types) QG_PRODUCT(Name, N, float, u8, types)
-#define QG_INTEGER_PRODUCT(Name, N, types) QG_PRODUCT(Name, N, int, u8, types)
-#define QG_REGISTER_PRODUCT(Name, N, types) QG_PRODUCT(Name, N, float, u16, types)
+#define QG_FLOAT_MMA(Name, N, types) QG_MMA(Name, N, float, u8, types)
+#define QG_INTEGER_MMA(Name, N, types) QG_MMA(Name, N, int, u8, types)
+#define QG_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, float, u16, types)
 
 }  // namespace qg::hopper

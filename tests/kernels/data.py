@@ -76,3 +76,6 @@ def check_dequantize(q, backend, dtype=torch.float32, arch=None):
 def check_round_trip(x, scheme, backend, **options):
     q = check_quantize(x, scheme, backend, **options)
     check_dequantize(q, backend, x.dtype, options.get("arch"))
+
+
+ENCODING = [name for name in qgen.schemes() if qgen.scheme(name).variants[0].quantizer]

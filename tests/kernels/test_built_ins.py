@@ -5,6 +5,7 @@ import torch
 
 import qgen
 from tests.kernels.data import (
+    ENCODING,
     check_dequantize,
     check_quantize,
     check_round_trip,
@@ -13,7 +14,6 @@ from tests.kernels.data import (
 )
 from tests.support import DEVICE, assert_same_bytes, assert_same_parts, randn
 
-ENCODING = [name for name in qgen.schemes() if qgen.scheme(name).variants[0].quantizer]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 

@@ -112,7 +112,7 @@ def test_ragged_last_group(backend):
     ],
 )
 def test_empty_tensors_launch_no_kernel(name, shape, scales, backend, monkeypatch):
-    monkeypatch.setattr(f"qgen.runtime.{backend.replace('torch', 'reference')}.backend.prepare", None)
+    monkeypatch.setattr("qgen.runtime.jit.dispatch.bind", None)
     q = qgen.quantize(torch.empty(shape, device=DEVICE), name, backend=backend)
     assert q.scale.shape == scales and (q.scale.float() > 0).all()
     assert qgen.dequantize(q, backend=backend).shape == shape

@@ -5,18 +5,8 @@ import torch
 
 import qgen
 from qgen import kv
-from tests.kv.test_paged import integers
+from tests.kv.support import entry, integers
 from tests.support import DEVICE, assert_same_bytes, randn
-
-
-def entry(kv_c, k_pe):
-    """The 656 bytes of each token, and the values that they stand for."""
-    groups = kv_c.float().unflatten(1, (4, 128))
-    scale = (groups.abs().amax(2, keepdim=True).double() / 448).clamp(min=1e-4).log2().ceil().exp2().float()
-    codes = (groups / scale).to(torch.float8_e4m3fn)
-    parts = [codes.flatten(1), scale.flatten(1), k_pe.contiguous()]
-    values = torch.cat([(codes.float() * scale).flatten(1), k_pe.float()], 1)
-    return torch.cat([part.view(torch.uint8) for part in parts], 1), values
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -5,6 +5,7 @@ import torch
 
 import qgen
 from qgen import kv
+from tests.kv.support import integers
 from tests.processes import python
 from tests.support import DEVICE, HAS_GPU, assert_same_bytes, assert_same_parts, randn
 
@@ -14,10 +15,6 @@ scheme unstored extends int8_token { let top per tensor = amax; scale_rule = (am
 """)
 BLOCKS, BLOCK_SIZE = 5, 6
 SLOTS = [7, -1, 0, 29, -30, 12, -(2**40), 13, -(2**33), 3 - 2**32, 20]
-
-
-def integers(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def framed(name, heads, size, head_major=False, **static):

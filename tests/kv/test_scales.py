@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from qgen import kv
-from qgen.compat.vllm import maybe_remap_kv_scale_name
+from qgen.compat._vllm_cache import maybe_remap_kv_scale_name
 from qgen.kv import scales
 
 

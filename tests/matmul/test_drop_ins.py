@@ -5,9 +5,8 @@ import torch
 
 import qgen
 from qgen.compat import sglang, vllm
-from tests.fused.test_producers import normal
-from tests.matmul.test_products import error, operand, values
-from tests.support import DEVICE, assert_same_bytes
+from tests.matmul.support import operand
+from tests.support import DEVICE, assert_same_bytes, error, normal, values
 
 ONE_ROUNDING = 2.0**-11
 

@@ -6,16 +6,13 @@ import pytest
 import torch
 
 import qgen
-from qgen.runtime.cuda import matmul, nvrtc
-from qgen.runtime.cuda.matmul import direct, lookup, narrow
-from qgen.runtime.devices import arch_of
-from qgen.runtime.matmul.product import describe
-from tests.fused.test_producers import normal
-from tests.matmul.test_products import error, operand, values
-from tests.runtime.serving_jobs import meta
-from tests.support import DEVICE, HAS_GPU, assert_same_bytes
+from qgen.runtime.kernels.gemm.cuda import mixed_input, w8a8
+from qgen.runtime.ops.products import describe
+from tests.matmul.support import assert_matmul, on_hopper, operand, run_config
+from tests.support import DEVICE, HAS_GPU, assert_same_bytes, meta, normal, values
 
-pytestmark = pytest.mark.skipif(HAS_GPU and arch_of(DEVICE) != "sm90", reason="needs an sm90 GPU, or none")
+pytestmark = on_hopper
+LARGE, SMALL, MIXED = *w8a8.impl.templates, *mixed_input.impl.templates
 BF16, F16 = torch.bfloat16, torch.float16
 PAIRS = [
     ("fp8_group128", "fp8_block128", "tma_aligned"),
@@ -38,13 +35,8 @@ def product(a, b, shape=(300, 1024), n=512, dtype=BF16):
     return describe(first, second, meta(n), None, meta(*shape[:-1], n, dtype=dtype), "sm90", False)
 
 
-@pytest.mark.skipif(bool(nvrtc.obstacle()), reason="needs NVRTC")
-@pytest.mark.parametrize(("a", "b"), [PAIRS[n][:2] for n in (0, 2, 6, 7)], ids=str)
-def test_they_compile(a, b):
-    found = product(a, b)
-    assert matmul.refusal(found) is None
-    for text in matmul.sources(found):
-        assert nvrtc.cubin(text, "sm90", "a matmul", specific=True).startswith(b"\x7fELF")
+def impl_for(a):
+    return mixed_input.impl if isinstance(a, torch.dtype) else w8a8.impl
 
 
 @pytest.mark.parametrize(
@@ -66,20 +58,20 @@ def test_they_compile(a, b):
     ],
 )
 def test_what_is_left_to_triton(a, b, options, words):
-    assert words in matmul.refusal(product(a, b, **options))
+    assert words in impl_for(a).unsupported(product(a, b, **options))
 
 
-def check(a, b, layout, tiles, m, n, k):
+def check(a, b, layout, config, m, n, k):
     first = operand(a, m, k, layout=layout)
     second = operand(b, n, k, seed=1, layout=layout if isinstance(a, torch.dtype) else "row_major")
     frame, bias = torch.full((m + 2, n + 16), 7.0, dtype=F16, device=DEVICE), normal(n)
     out = frame[1:-1, 8:-8]
-    run = matmul.launcher(describe(first, second, bias, None, out, "sm90", False), tiles)
-    run(first, second, bias, None, out)
-    assert error(out, values(first) @ values(second).T + bias) < (2e-3 if b == "int4_group128" else 6e-4)
+    problem = describe(first, second, bias, None, out, "sm90", False)
+    run_config(impl_for(a), config, problem, first, second, out, bias)
+    assert_matmul(out, first, second, 2e-3 if b == "int4_group128" else 6e-4, bias)
     if HAS_GPU:
         found = out.clone()
-        run(first, second, bias, None, out)
+        run_config(impl_for(a), config, problem, first, second, out, bias)
         assert_same_bytes(out, found)
     out.fill_(7)
     assert (frame == 7).all()
@@ -87,41 +79,41 @@ def check(a, b, layout, tiles, m, n, k):
 
 @pytest.mark.parametrize(("a", "b", "layout"), PAIRS, ids=str)
 def test_pairs(a, b, layout):
-    for kernel in [lookup] if isinstance(a, torch.dtype) else [direct, narrow]:
-        check(a, b, layout, next(iter(kernel.SHAPES)), 5, 72, 416)
+    for kernel in [MIXED] if isinstance(a, torch.dtype) else [LARGE, SMALL]:
+        check(a, b, layout, next(iter(kernel.times)), 5, 72, 416)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("a", "b", "layout"), PAIRS, ids=str)
 def test_large_pairs(a, b, layout):
-    for tiles in lookup.SHAPES if isinstance(a, torch.dtype) else (*direct.SHAPES, *narrow.SHAPES):
-        check(a, b, layout, tiles, 2500, 9000, 1696)
+    for config in MIXED.times if isinstance(a, torch.dtype) else (*LARGE.times, *SMALL.times):
+        check(a, b, layout, config, 2500, 9000, 1696)
 
 
-@pytest.mark.parametrize("tiles", direct.TUNABLE, ids=lambda t: f"{t.rows}x{t.columns}")
-def test_direct_tiles_hang_over_every_edge_and_go_round_the_ring(tiles):
-    check(*PAIRS[0], tiles, tiles.rows + 3, 4 * tiles.columns - 8, 128 * tiles.stages // 2 + 16)
+@pytest.mark.parametrize("config", LARGE.tunable, ids=lambda t: f"{t.block_m}x{t.block_n}")
+def test_large_m_tiles_hang_over_every_edge_and_go_round_the_pipeline(config):
+    check(*PAIRS[0], config, config.block_m + 3, 4 * config.block_n - 8, 128 * config.stages // 2 + 16)
 
 
 @pytest.mark.parametrize(
-    ("pair", "tiles"),
-    [(PAIRS[0], tiles) for tiles in narrow.TUNABLE] + [(PAIRS[7], tiles) for tiles in lookup.TUNABLE],
-    ids=lambda each: f"{each.rows}x{each.columns}x{each.stages}" if hasattr(each, "rows") else each[1],
+    ("pair", "config"),
+    [(PAIRS[0], config) for config in SMALL.tunable] + [(PAIRS[7], config) for config in MIXED.tunable],
+    ids=lambda each: f"{each.block_m}x{each.block_n}x{each.stages}" if hasattr(each, "block_m") else each[1],
 )
-def test_swapped_tiles_hang_over_every_edge_and_go_round_the_ring(pair, tiles):
-    check(*pair, tiles, 3, 24, tiles.depth * tiles.stages + 32)
-    check(*pair, replace(tiles, splits=3), tiles.rows + 3, tiles.columns + 8, tiles.depth + 32)
+def test_swapped_tiles_hang_over_every_edge_and_go_round_the_pipeline(pair, config):
+    check(*pair, config, 3, 24, config.block_k * config.stages + 32)
+    check(*pair, replace(config, split_k=3), config.block_m + 3, config.block_n + 8, config.block_k + 32)
 
 
-@pytest.mark.parametrize(("pair", "kernel"), [(0, direct), (0, narrow), (2, narrow), (6, lookup)])
+@pytest.mark.parametrize(("pair", "kernel"), [(0, LARGE), (0, SMALL), (2, SMALL), (6, MIXED)])
 def test_a_block_goes_from_tile_to_tile(pair, kernel):
-    tiles = next(iter(kernel.SHAPES))
-    check(*PAIRS[pair], tiles, 3, 9 * tiles.columns * (200 if HAS_GPU else 1), 2 * tiles.depth + 32)
+    config = next(iter(kernel.times))
+    check(*PAIRS[pair], config, 3, 9 * config.block_n * (200 if HAS_GPU else 1), 2 * config.block_k + 32)
 
 
 @pytest.mark.parametrize("rows", [100, 200])
 def test_the_last_tiles_are_halved(rows):
-    check(*PAIRS[2], max(direct.SHAPES, key=lambda tiles: tiles.rows), rows, 16, 128)
+    check(*PAIRS[2], max(LARGE.times, key=lambda config: config.block_m), rows, 16, 128)
 
 
 @pytest.mark.parametrize("shape", [(3, 20, 512), (1, 512), (512,)])

@@ -4,21 +4,8 @@ import pytest
 import torch
 
 import qgen
-from tests.fused.test_producers import normal
-from tests.kernels.data import random_bytes_like
-from tests.support import DEVICE, HAS_GPU, assert_same_bytes
-
-SPEC = qgen.parse_spec("""
-format eight = table(-1, -0.6, -0.3, -0.1, 0.1, 0.3, 0.6, 1)
-scheme own_table { dtype = eight; granularity = group(24); scale_rule = absmax }
-scheme four_by_rows {
-    dtype = uint4; granularity = row; store scale: f32 = amax / 7
-    encode = x / scale + 8; decode = (code - 8) * scale
-}
-scheme group_asym extends int8_group(64) { scale_rule = affine }
-""")
-FP8_SUMS = 4e-4 if HAS_GPU else 2e-6
-"""Tensor cores keep about 13 bits of a sum of FP8 products."""
+from tests.matmul.support import BF16_WEIGHTS, F16_WEIGHTS, FP8_SUMS, check, operand
+from tests.support import DEVICE, HAS_GPU, assert_same_bytes, normal, values
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -28,34 +15,6 @@ def backend(request):
     return request.param
 
 
-def operand(name, *shape, seed=0, layout="row_major"):
-    """Each row and each run of 32 has a size of its own, so that a misplaced scale shows."""
-    sizes = (normal(*shape[:-1], -(-shape[-1] // 32), seed=seed + 9).float() / 2).exp()
-    x = (normal(*shape, seed=seed) + 0.25) * sizes.repeat_interleave(32, -1)[..., : shape[-1]]
-    if isinstance(name, torch.dtype):
-        return x.to(name)
-    if name == "gguf_q6_k":
-        q = random_bytes_like(qgen.empty(name, shape, device=DEVICE))
-        q.codes.bitwise_and_(0x1F)
-        return q
-    return qgen.quantize(x, SPEC[name] if name in SPEC else name, scale_layout=layout, backend="torch")  # noqa: SIM401
-
-
-def values(x):
-    return (x if isinstance(x, torch.Tensor) else qgen.dequantize(x, backend="torch")).double()
-
-
-def error(found, expected):
-    assert found.shape == expected.shape
-    return float((found.double() - expected).norm() / expected.norm())
-
-
-def check(a, b, backend, tolerance, **options):
-    found = qgen.matmul(a, b, out_dtype=torch.float32, backend=backend, **options)
-    assert error(found, values(a) @ values(b).mT) <= tolerance
-
-
-BF16_WEIGHTS, F16_WEIGHTS = 2.0**-9, 2.0**-12
 PAIRS = [
     ("fp8_group128", "fp8_block128", FP8_SUMS),
     ("fp8_token", "fp8_token", FP8_SUMS),
@@ -243,7 +202,7 @@ def test_empty(m, n, k, backend):
         (lambda a, b: qgen.matmul(a, b, None, torch.int8), TypeError, "out_dtype"),
         (lambda a, b: qgen.matmul(a, b, out=normal(4, 2)), ValueError, "out must have shape"),
         (lambda a, b: qgen.matmul(a, b, code_sums=b.codes.sum(1)), ValueError, "code_sums is for INT8"),
-        (lambda a, b: qgen.matmul(a, b, backend="cuda"), ValueError, "cannot run this matmul"),
+        (lambda a, b: qgen.matmul(a, b, backend="cuda"), ValueError, "cannot run fp8_token x int8_token"),
     ],
 )
 def test_bad_arguments(call, error, words):

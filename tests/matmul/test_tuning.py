@@ -1,23 +1,22 @@
 """The saved tables of launch shapes."""
 
 import json
+import pkgutil
 from dataclasses import replace
 
 import pytest
 import torch
 
 import qgen
-from qgen.bench.matmuls import product_of
+from qgen.bench.matmuls import problem_of
 from qgen.cli import main
-from qgen.runtime import plans
-from qgen.runtime.cuda import matmul as cuda
-from qgen.runtime.cuda.matmul import lookup
-from qgen.runtime.devices import arch_of
-from qgen.runtime.matmul import tuning
-from qgen.runtime.matmul.tiles import Tiles
-from tests.matmul.test_products import check, error, operand, values
+from qgen.runtime.kernels.gemm import tuning
+from qgen.runtime.kernels.gemm.cuda import mixed_input
+from qgen.runtime.kernels.gemm.problem import GemmConfig
+from qgen.runtime.ops import launchers
+from tests.matmul.support import assert_matmul, check, on_hopper, operand
 from tests.processes import output, python
-from tests.support import DEVICE, HAS_GPU
+from tests.support import DEVICE
 
 FORMAT_1 = """{"format": 1, "products": {"int8_token x int8_token, N=40, K=256": {
     "2": {"rows": 16, "columns": 16, "depth": 32, "warps": 4, "stages": 2, "swapped": true, "splits": 3},
@@ -29,54 +28,63 @@ FORMAT_1 = """{"format": 1, "products": {"int8_token x int8_token, N=40, K=256":
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path))
     (tmp_path / "tuning").mkdir()
-    plans.forget()
+    launchers.forget()
     yield tuning.path_of(DEVICE)
-    plans.forget()
+    launchers.forget()
+
+
+def launched(monkeypatch, home):
+    """The configs that calls take from the table."""
+    impl, used = pkgutil.resolve_name(home), []
+    bind = impl.bind
+
+    def noting(problem, config=None):
+        launcher = bind(problem, config)
+        return lambda sizes: used.append(config) or launcher(sizes)
+
+    monkeypatch.setitem(vars(impl), "bind", noting)
+    return used
 
 
 def test_a_saved_table_is_used_by_nearest_rows(path, monkeypatch):
-    kernels = pytest.importorskip("qgen.runtime.triton.matmul")
+    pytest.importorskip("triton")
     path.write_text(FORMAT_1)
-    launcher, used = kernels.launcher, []
-    monkeypatch.setattr(
-        kernels, "launcher", lambda layout, tiles: used.append(tiles.rows) or launcher(layout, tiles)
-    )
+    used = launched(monkeypatch, "qgen.runtime.kernels.gemm.triton.impl")
     for rows in (1, 19, 21):
         check(operand("int8_token", rows, 256), operand("int8_token", 40, 256), "triton", 2e-7)
-    assert used == [16, 16, 32]
+    assert [config.block_m for config in used] == [16, 16, 32]
 
 
-@pytest.mark.skipif(HAS_GPU and arch_of(DEVICE) != "sm90", reason="needs an sm90 GPU, or none")
+@on_hopper
 @pytest.mark.parametrize("known", [True, False])
 def test_a_cuda_entry_is_used_if_there_is_such_a_kernel(path, monkeypatch, known):
     a, b = operand(torch.float16, 3, 256), operand("nf4", 40, 256)
-    tiles = replace(lookup.TUNABLE[-1], splits=2, **({} if known else {"depth": 32}))
-    tuning.save(path, tuning.key_of(product_of(a, b)[0]), 4, tiles)
-    launcher, used = cuda.launcher, []
-    monkeypatch.setattr(
-        cuda, "launcher", lambda product, tiles: used.append(tiles) or launcher(product, tiles)
-    )
-    assert error(qgen.matmul(a, b, backend="cuda", arch="sm90"), values(a) @ values(b).T) < 6e-4
-    assert (used == [tiles]) == known
+    config = replace(mixed_input.MixedInput().tunable[-1], split_k=2, **({} if known else {"block_k": 32}))
+    tuning.save(path, problem_of(a, b)[0].key, 4, config)
+    used = launched(monkeypatch, "qgen.runtime.kernels.gemm.cuda.mixed_input:impl")
+    assert_matmul(qgen.matmul(a, b, backend="cuda", arch="sm90"), a, b, 6e-4)
+    assert (used == [config]) == known
 
 
 def test_saving_keeps_what_was_there(path):
     path.write_text(FORMAT_1)
-    before, tiles = tuning.read(path), Tiles(64, 64, 64, 4, 3, False)
+    before, tiles = tuning.read(path), GemmConfig(64, 64, 64, 4, 3, False)
     tuning.save(path, "other", 7, tiles)
     assert tuning.read(path) == before | {"other": {7: tiles}} and len(before) == 1
+    assert json.loads(path.read_text())["format"] == 2
+    assert before["int8_token x int8_token, N=40, K=256"][2] == GemmConfig(16, 16, 32, 4, 2, True, split_k=3)
 
 
 @pytest.mark.parametrize(
     "text",
-    ["", "[]", FORMAT_1[:80], FORMAT_1.replace('"format": 1', '"format": 2'), FORMAT_1.replace("16", "17")],
+    ["", "[]", FORMAT_1[:80], FORMAT_1.replace('"format": 1', '"format": 3'), FORMAT_1.replace("16", "17")],
 )
 def test_a_bad_table_warns_and_is_not_overwritten(path, text):
     path.write_text(text)
-    with pytest.warns(UserWarning, match="default tiles"):
-        assert tuning.tuned(product_of(torch.ones(1, 8, device=DEVICE), operand("mxfp4", 4, 8))[0]) == {}
+    with pytest.warns(UserWarning, match="default configs"):
+        assert tuning.tuned(problem_of(torch.ones(1, 8, device=DEVICE), operand("mxfp4", 4, 8))[0]) == {}
     with pytest.raises(ValueError, match="mend it or remove it"):
-        tuning.save(path, "other", 1, Tiles(64, 64, 64, 4, 3, False))
+        tuning.save(path, "other", 1, GemmConfig(64, 64, 64, 4, 3, False))
     assert path.read_text() == text
 
 
@@ -97,10 +105,10 @@ def test_processes_and_threads_that_save_at_once_lose_nothing(path):
     code = f"""
         import pathlib
         from concurrent.futures import ThreadPoolExecutor
-        from qgen.runtime.matmul import tuning
+        from qgen.runtime.kernels.gemm import tuning
 
         def save(rows):
-            tuning.save(pathlib.Path({str(path)!r}), "key", rows, tuning.Tiles(16, 16, 32, 4, 2, False, 1))
+            tuning.save(pathlib.Path({str(path)!r}), "key", rows, tuning.GemmConfig(16, 16, 32, 4, 2, False, 1))
 
         list(ThreadPoolExecutor(4).map(save, range(FIRST, 61, 2)))
     """

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import qgen
+from qgen.eval.quality import Judge
 from qgen.models import experts, structure
 from qgen.models.experts import QuantizedExperts
-from qgen.models.quality import Judge
 from tests.models.twins import IDS, error, logits, rounded, tiny, twin
 
 FOUR = {"num_local_experts": 4, "num_experts_per_tok": 2}

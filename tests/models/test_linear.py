@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qgen
-from qgen.models import module
+from qgen.nn import module
 from tests.models.twins import error, logits, rounded, tiny, twin
 from tests.support import assert_same_bytes
 

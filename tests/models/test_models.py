@@ -11,8 +11,7 @@ from torch import nn
 
 import qgen
 from qgen.bench import decoding
-from tests.matmul.test_products import error
-from tests.support import DEVICE, HAS_GPU, assert_same_bytes
+from tests.support import DEVICE, HAS_GPU, assert_same_bytes, error
 
 TOKENS = torch.tensor([[5, 9, 200, 31]])
 
@@ -73,7 +72,7 @@ def test_generate(llama):
         compiled, eager = (
             run(tokens).logits for run in (torch.compile(model, fullgraph=True, backend="eager"), model)
         )
-    if HAS_GPU:  # there the whole model's last bits differ, though a layer's do not
+    if HAS_GPU:  # a layer's bits are equal, but traced attention takes another fp32 kernel there
         torch.testing.assert_close(compiled, eager, rtol=1e-4, atol=1e-4)
     else:
         assert_same_bytes(compiled, eager)

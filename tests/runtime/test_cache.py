@@ -2,15 +2,12 @@
 
 import errno
 import signal
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 
-from qgen.runtime import backends, cache
-from qgen.runtime.cuda import nvrtc
+from qgen.runtime.jit import cache, nvrtc
 from tests.processes import needs_compilers, output, python
 
 SOURCE = 'extern "C" __global__ void k(float* x) { *x = 1; }'
@@ -26,12 +23,12 @@ def folder(tmp_path, monkeypatch):
 def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(folder):
     code = """
         import hashlib, torch, qgen
-        from qgen.runtime import backends, calls
+        from qgen.verify.compiling import Target, dry_run
 
         x = torch.linspace(-1, 1, 96).view(2, 48)
-        job = calls.quantizing(x, "fp8_group(size=48)", x.dtype, arch="sm90").job
+        [program] = dry_run(qgen.scheme("fp8_group(size=48)"), "quantize", Target("cuda", "sm90")).programs()
         codes = qgen.quantize(x, "fp8_group(size=48)").codes.view(torch.uint8).numpy().tobytes()
-        print(hashlib.sha256(backends.load("cuda").compile_for(job)[0] + codes).hexdigest())
+        print(hashlib.sha256(program.compile() + codes).hexdigest())
     """
     digests = {output(process) for process in [python(code, QGEN_CACHE_DIR=str(folder)) for _ in range(8)]}
     entries = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
@@ -77,7 +74,7 @@ def test_threads_never_see_part_of_an_entry(folder):
 def test_a_kill_in_mid_write_leaves_no_entry():
     code = """
         import os, pathlib, signal
-        from qgen.runtime import cache
+        from qgen.runtime.jit import cache
 
         def write_half(path, data):
             with open(path, "wb", buffering=0) as file:
@@ -119,14 +116,13 @@ def test_a_copy_of_a_cache_serves_as_built_kernels(folder, monkeypatch):
 @needs_compilers
 def test_tritons_kernels_survive_damage_to_both_caches_and_their_loss(folder, tmp_path):
     code = """
-        import hashlib, torch, triton
-        from qgen.runtime import calls
-        from qgen.runtime.triton import backend, compiler
+        import hashlib, qgen, triton
+        from qgen.runtime.jit import triton_cache as compiler
+        from qgen.verify.compiling import Target, dry_run
 
         made, binary = [], compiler.binary
         compiler.binary = lambda *given: made.append((given, binary(*given))) or made[-1][1]
-        x = torch.ones(2, 128)
-        backend.compile_for(calls.quantizing(x, "int8_token", x.dtype, arch="sm90").job)
+        dry_run(qgen.scheme("int8_token"), "quantize", Target("triton", "sm90"), (2, 128)).programs()[0].compile()
         [((source, arch, options, _), ours)] = made
         if COMPARE:
             own = triton.compile(source, compiler.target_of(arch), options)
@@ -149,7 +145,7 @@ def test_tritons_kernels_survive_damage_to_both_caches_and_their_loss(folder, tm
 def test_one_switch_logs_each_compile_and_each_choice():
     code = f"""
         import torch, qgen
-        from qgen.runtime.cuda import nvrtc
+        from qgen.runtime.jit import nvrtc
 
         for _ in range(2):
             qgen.quantize(torch.ones(2, 128), "fp8_token")
@@ -158,17 +154,4 @@ def test_one_switch_logs_each_compile_and_each_choice():
     assert python(code, QGEN_LOG="1").communicate()[1].splitlines() == [
         "qgen: torch.float32 to fp8_token [1, 2, 128] on cpu: the torch backend",
         "qgen: compiling k in CUDA for sm90",
-    ]
-
-
-def test_a_fallback_warns_once_with_the_reason(monkeypatch):
-    monkeypatch.setattr(backends, "arch_of", lambda device: "sm90")
-    monkeypatch.setattr(backends.load("cuda"), "obstacle", lambda device: "a reason")
-    monkeypatch.setattr(backends.load("triton"), "obstacle", lambda device: None)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        chosen = [backends.default.__wrapped__(torch.device("cuda", 7)) for _ in range(3)]
-    assert chosen == ["triton"] * 3
-    assert [str(each.message) for each in seen] == [
-        "qgen uses its slower triton backend on cuda:7 (cuda: a reason)"
     ]

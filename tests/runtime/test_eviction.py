@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qgen
-from qgen.runtime import cache, eviction
+from qgen.runtime.jit import cache, eviction
 from tests.dsl.support import spec
 
 MIB = 1 << 20

@@ -10,9 +10,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import qgen
 from qgen import kv
 from qgen.compat import vllm
-from qgen.runtime import devices
-from qgen.runtime.matmul import reference
-from qgen.runtime.reference import arithmetic
+from qgen.runtime.core import archs, arithmetic
+from qgen.runtime.kernels.gemm import reference
 from tests.processes import output, python
 from tests.support import DEVICE, assert_same_bytes, assert_same_parts, randn
 
@@ -174,11 +173,11 @@ def test_a_producers_text_rebuilds_it():
 
 
 def test_a_device_without_float64_multiplies_in_fp32(monkeypatch):
-    assert not devices.has_float64(torch.device("mps"))
+    assert not archs.has_float64(torch.device("mps"))
     x, q = randn(4, 64).float(), int8(8, 64)
     exact, gated = qgen.matmul(x, q, backend="torch"), qgen.gated_quantize(x, "int8_token", backend="torch")
     for module in (reference, arithmetic):
         monkeypatch.setattr(module, "has_float64", lambda device: False)
-    assert reference.values(q).dtype == torch.float32
+    assert reference._values(q).dtype == torch.float32
     assert (qgen.matmul(x, q, backend="torch") - exact).norm() < 1e-6 * exact.norm()
     assert_same_parts(qgen.gated_quantize(x, "int8_token", backend="torch"), gated)

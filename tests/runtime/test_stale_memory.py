@@ -5,7 +5,7 @@ import torch
 
 import qgen
 from qgen.compat import sglang, vllm
-from qgen.runtime import plans
+from qgen.runtime.ops import launchers
 from tests.support import DEVICE, randn, raw
 
 COUNTS = torch.tensor([3, 0], device=DEVICE)
@@ -14,7 +14,7 @@ COUNTS = torch.tensor([3, 0], device=DEVICE)
 @pytest.fixture(autouse=True)
 def stale_memory():
     """In this mode torch fills new tensors with NaN or the largest integer."""
-    plans.forget()
+    launchers.forget()
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

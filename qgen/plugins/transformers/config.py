@@ -6,9 +6,9 @@ from typing import Any
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qgen import catalog
-from qgen.checkpoints import native
-from qgen.runtime.scheme import Scheme, resolve, restore
+from qgen.checkpoints.formats import native
+from qgen.compiler import catalog
+from qgen.runtime.core.scheme import Scheme, resolve, restore
 
 Described = str | dict[str, str] | None
 """A built-in scheme's name, or another's name and spec."""

@@ -10,12 +10,12 @@ from torch import nn
 
 from qgen.checkpoints import Checkpoint, CheckpointError
 from qgen.models import offload
-from qgen.models.module import QuantizedModule
 from qgen.models.swap import calibrated, swap
+from qgen.nn.module import QuantizedModule
 from qgen.plugins.transformers.config import Request
 from qgen.plugins.transformers.extras import ScaledActivation
 from qgen.plugins.transformers.quantizer import Order, attach, listed
-from qgen.runtime.scheme import Scheme, resolve
+from qgen.runtime.core.scheme import Scheme, resolve
 
 if TYPE_CHECKING:
     from qgen.models.calibration import Calibration

@@ -10,13 +10,14 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load, native, slabs
+from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load, slabs
+from qgen.checkpoints.formats import native
 from qgen.models import offload
 from qgen.models.structure import is_transposed, targets
 from qgen.plugins.transformers import extras, reading, routing, saving
 from qgen.plugins.transformers.config import QgenConfig, Request, scheme_of
 from qgen.plugins.transformers.staging import Quantized, Stage
-from qgen.runtime.tensor import empty
+from qgen.runtime.core.tensor import empty
 
 CODES = re.compile(r"(\.q?weight(_packed)?|\.codes|_proj(_blocks)?)$")
 OWN_NAMES = "model"

@@ -12,7 +12,7 @@ from qgen.models.structure import is_linear, is_transposed, weight_names
 from qgen.plugins.transformers.routing import Route, flipped
 from qgen.plugins.transformers.rows import gather
 from qgen.plugins.transformers.staging import Quantized
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.tensor import QuantizedTensor
 
 
 class Read(NamedTuple):

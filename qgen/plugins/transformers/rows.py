@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qgen.dsl.levels import ALL, MATRIX, ROW, Level
-from qgen.runtime.dtypes import SIGNED
-from qgen.runtime.reordered import ReorderedTensor
-from qgen.runtime.tensor import QuantizedTensor, assemble, laid_out
+from qgen.dsl.ir.levels import ALL, MATRIX, ROW, Level
+from qgen.runtime.core.dtypes import SIGNED
+from qgen.runtime.core.reordered import ReorderedTensor
+from qgen.runtime.core.tensor import QuantizedTensor, assemble, laid_out
 
 
 def gather(sources: Sequence[QuantizedTensor], rows: Tensor) -> QuantizedTensor:
@@ -44,7 +44,7 @@ def gather(sources: Sequence[QuantizedTensor], rows: Tensor) -> QuantizedTensor:
         for f in variant.separate_fields
     ]
     if finer := tuple((old, new) for old, new in levels.items() if old != new):
-        from qgen.derive import with_levels
+        from qgen.compiler.derive import with_levels
 
         variant = with_levels(variant.scheme, finer).on(variant.arch)
     shape = torch.Size((*rows.shape, first.shape[-1]))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.checkpoints import native
-from qgen.models.module import QuantizedModule
+from qgen.checkpoints.formats import native
 from qgen.models.structure import is_transposed
+from qgen.nn.module import QuantizedModule
 
 
 def flatten(model: Any) -> tuple[dict[str, Tensor], dict[str, str], int]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from qgen.checkpoints import Activations
 from qgen.models import offload
 from qgen.models.swap import replacement, swap
-from qgen.runtime.tensor import QuantizedTensor
+from qgen.runtime.core.tensor import QuantizedTensor
 
 ROOM = "_qgen_room"
 """A buffer as large as a module's quantized weights. A device map counts it, and so shows where they go."""

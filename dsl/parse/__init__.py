@@ -1,0 +1,1 @@
+"""The DSL and YAML, to syntax."""

@@ -1,0 +1,42 @@
+"""Which statistics each part of a quantizer needs, so the runtime can skip those a given field spares."""
+
+from dataclasses import dataclass
+
+from qgen.dsl.ir.program import Program, Reduction
+from qgen.templates.printer import statistics
+
+Needs = tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    statistics: list[tuple[object, ...]]
+    """The arguments of the runtime's `Reduce`."""
+    givable: dict[str, Needs]
+    results: Needs
+
+
+def dependencies(program: Program) -> Dependencies:
+    numbers = {index: number for number, index in enumerate(statistics(program))}
+    shown: list[frozenset[int | str]] = []
+    reduces: list[tuple[object, ...]] = []
+    givable: dict[str, frozenset[int | str]] = {}
+    for index, node in enumerate(program.nodes):
+        behind = frozenset[int | str]().union(*(shown[argument] for argument in node.args))
+        if isinstance(node.detail, Reduction):
+            of_input = program.nodes[node.args[0]].op == "x"
+            reduces.append((node.detail.statistic, node.detail.over, node.level, _ordered(behind), of_input))
+            behind = frozenset({numbers[index]})
+        elif node.op == "given":  # once for each candidate of a choice
+            name = str(node.detail)
+            givable[name] = givable.get(name, frozenset()) | behind
+            behind = frozenset({name})
+        shown.append(behind)
+    results = frozenset[int | str]().union(*(shown[index] for index in program.results))
+    return Dependencies(
+        reduces, {name: _ordered(needs) for name, needs in givable.items()}, _ordered(results)
+    )
+
+
+def _ordered(needs: frozenset[int | str]) -> Needs:
+    return tuple(sorted(needs, key=lambda need: (isinstance(need, str), need)))

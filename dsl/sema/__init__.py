@@ -1,0 +1,1 @@
+"""Syntax to the checked model: names, inheritance and constants."""

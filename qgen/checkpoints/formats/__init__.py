@@ -1,0 +1,1 @@
+"""Each checkpoint format's reader or writer."""

@@ -1,0 +1,1 @@
+"""Measuring what a scheme does to a model's weights and predictions."""

@@ -1,0 +1,1 @@
+"""Schemes, quantized tensors, layouts, operands and the table of architectures."""

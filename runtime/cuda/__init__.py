@@ -1,1 +1,0 @@
-"""The CUDA backend: C++ skeletons in include/, compiled by NVRTC and launched through the driver."""

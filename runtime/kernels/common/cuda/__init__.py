@@ -1,0 +1,1 @@
+"""The shared headers, and the C++ that describes an operand to them."""

@@ -1,0 +1,136 @@
+"""A conversion as a CUDA program: the template, the generated structs, and the traits that join them."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from qgen.runtime.core.archs import features
+from qgen.runtime.core.scheme import Reduce
+from qgen.runtime.jit import headers
+from qgen.runtime.jit.cuda_program import CudaProgram
+from qgen.runtime.kernels.common.cuda.traits import (
+    FORMATS,
+    cells_type,
+    generated_headers,
+    input_type,
+    instance,
+    level_type,
+    pointer_count,
+    scheme_type,
+    storage_type,
+    traits,
+    values_type,
+)
+from qgen.runtime.kernels.common.reader import Cells, Storage, Values
+from qgen.runtime.kernels.convert.cuda import shapes
+from qgen.runtime.kernels.convert.kernel import Computed, Emit, InTile, Kernel, Passed
+
+TEMPLATE, CLEAR = Path(__file__).with_name("convert.cuh"), Path(__file__).with_name("clear.cuh")
+CLEAR_THREADS = 256
+
+Shaped = tuple[Kernel, int]
+"""A kernel, and how many chunks each of its threads holds."""
+
+
+@functools.cache
+def program(launched: int, shaped: tuple[Shaped, ...], arch: str | None) -> CudaProgram:
+    """One kernel, or two that share a launch, for blocks of so many threads."""
+    kernels = [kernel for kernel, _ in shaped]
+    generated = [k.input.producer.folder / "kernels.cuh" for k in kernels if isinstance(k.input, Computed)]
+    generated += generated_headers(*(end for kernel in kernels for end in (kernel.input, kernel.output)))
+    names = [f"Traits{number}" for number in range(len(kernels))]
+    declared = [_traits(name, *each) for name, each in zip(names, shaped, strict=True)]
+    counts = [n for kernel in kernels for n in (len(kernel.arrays), pointer_count(kernel))]
+    kind = "Convert" if len(kernels) == 1 else "ConvertPair"
+    return CudaProgram(
+        name=kernels[0].name,
+        includes=(TEMPLATE, *generated),
+        declarations="\n".join([*declared, f"using Kernel = {instance(kind, *names)};"]),
+        arguments=headers.struct(TEMPLATE, f"{kind}Arguments", *counts),
+        threads=launched,
+        resident_blocks=min(shapes.resident_blocks(k, threads(*shaped[0]), launched) for k in kernels),
+        arch=arch,
+        software_casts=not features(kernels[0].arch).fp8_casts,
+    )
+
+
+@functools.cache
+def clearing(arch: str | None) -> CudaProgram:
+    return CudaProgram(
+        name="qgen_clear",
+        includes=(CLEAR,),
+        declarations="using Kernel = Clear;",
+        arguments=headers.struct(CLEAR, "Keys"),
+        threads=CLEAR_THREADS,
+        arch=arch,
+    )
+
+
+def threads(kernel: Kernel, unroll: int) -> int:
+    return kernel.tiling.slots // kernel.tiling.chunk // unroll
+
+
+def _traits(name: str, kernel: Kernel, unroll: int) -> str:
+    plain = isinstance(kernel.input, Values) and kernel.input.offsets is None and not kernel.routing
+    return traits(
+        name,
+        kernel,
+        unroll,
+        {"Input": _input(kernel), "Output": _output(kernel)},
+        backwards=kernel.backwards,
+        reads_ahead=plain and (kernel.follows_own or kernel.gathers),
+        follows_pass=kernel.follows_own,
+    )
+
+
+def _input(kernel: Kernel) -> str:
+    if not isinstance(input := kernel.input, Computed):
+        rounding = kernel.dtype if isinstance(kernel.output, Storage) else torch.float32
+        return input_type(input, kernel.tiling.chunk, rounding)
+    return _nested(
+        "Produced",
+        f"producer_{input.producer.digest}::Arithmetic",
+        FORMATS[kernel.dtype],
+        instance("List", *map(_given, input.inputs)),
+        instance("List", *map(_statistic, kernel.statistics, input.producer.statistics)),
+        _given(input.written) if input.written and not kernel.gathers else "Nowhere",
+    )
+
+
+def _output(kernel: Kernel) -> str:
+    if isinstance(output := kernel.output, Values):
+        return values_type(output)
+    assert output.variant.quantizer is not None
+    uses = kernel.statistics[kernel.produced :]
+    return _nested(
+        "Encoded",
+        scheme_type(output.variant),
+        "Nowhere" if kernel.gathers else storage_type(output, kernel.tiling.chunk),
+        FORMATS[kernel.dtype],
+        instance("List", *map(_given, kernel.given)),
+        instance("List", *map(_statistic, uses, output.variant.quantizer.statistics)),
+    )
+
+
+def _nested(name: str, *parts: str) -> str:
+    return instance(name, ",".join(f"\n      {part}" for part in parts))
+
+
+def _given(given: Passed) -> str:
+    if isinstance(given, Values):
+        return values_type(given)
+    if isinstance(given, Cells):
+        return instance("InMemory", cells_type(given))
+    return instance("ByValue", given.array) if given else "Absent"
+
+
+def _statistic(use: InTile | Emit | Cells | None, reduce: Reduce) -> str:
+    match use:
+        case InTile():
+            return instance("InTile", level_type(reduce.over), use.row_bits, use.column_bits)
+        case Emit():
+            return instance("Emit", _statistic(use.within, reduce), level_type(use.patch), cells_type(use.to))
+        case Cells():
+            return instance("Fetch", cells_type(use))
+    return "Skip"

@@ -1,0 +1,1 @@
+"""Conversions in PyTorch, on any device, written to be believed rather than to be fast."""

@@ -1,0 +1,1 @@
+"""Matmuls in Triton, for any pair of arrays."""

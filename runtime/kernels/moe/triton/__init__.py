@@ -1,0 +1,1 @@
+"""The permutation and the combination in Triton."""

@@ -1,1 +1,0 @@
-"""Products of quantized tensors."""

@@ -1,0 +1,1 @@
+"""The ops: their arguments' checks, their plans, and their declarations for graphs."""

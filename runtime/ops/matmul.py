@@ -1,0 +1,70 @@
+"""The matmul op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgen.runtime.core.operand import Matrix, plain
+from qgen.runtime.core.reordered import ReorderedTensor
+from qgen.runtime.ops import launchers, products
+from qgen.runtime.ops.convert import dequantize
+from qgen.runtime.ops.launchers import describe
+from qgen.runtime.ops.library import op
+
+
+def matmul(
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *,
+    batch_invariant: bool = False,
+    code_sums: Tensor | None = None,
+    backend: str | None = None,
+    arch: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T + bias`, rounded once. Either operand is a plain tensor, or a quantized one of any scheme.
+
+    Args:
+        a: [..., M, K].
+        b: [N, K], or with the leading dimensions of `a`.
+        out_dtype: by default that of `out`, or of a plain `a`, or else bf16.
+        batch_invariant: keep each row's bits independent of the other rows and their number.
+        code_sums: `b.codes.sum(1)`, which spares an INT8 product with zero points from finding them.
+        backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
+        arch: multiply as this architecture would, without the formats that it lacks.
+    """
+    out = products.result(a, products.result_shape(a, b), out_dtype, out)
+    if isinstance(b, ReorderedTensor):
+        values = a if isinstance(a, Tensor) else dequantize(a, backend=backend, arch=arch)
+        a, b = values.index_select(-1, b.order), b.stored
+    _matmul(a, b, bias, code_sums, bool(batch_invariant), backend, arch, out)
+    return out
+
+
+@op("out")
+def _matmul(
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None,
+    code_sums: Tensor | None,
+    batch_invariant: bool,
+    backend: str | None,
+    arch: str | None,
+    out: Tensor,
+) -> None:
+    a, b = _steppable(a), _steppable(b)
+    settings = "matmul", backend, arch, batch_invariant, describe(b), describe(bias), describe(code_sums)
+    if (run := launchers.find(key := (settings, describe(a), describe(out)))) is None:
+        run = launchers.make(key, _bind, backend, a, b, bias, code_sums, out, arch, batch_invariant)
+    run(a, b, out, bias, code_sums, None)
+
+
+def _bind(backend: str | None, a: Matrix, b: Matrix, *rest: Any) -> tuple[launchers.Resize, bool]:
+    return products.bind(products.describe(a, b, *rest), a, b, backend)
+
+
+def _steppable(x: Matrix) -> Matrix:
+    return x.contiguous() if isinstance(x, Tensor) and x.ndim > 3 and plain(x).scattered else x

@@ -1,0 +1,71 @@
+"""Quantized tensors as pytrees, whose leaves are their parts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from qgen.runtime.core import storage
+from qgen.runtime.core.reordered import ReorderedTensor
+from qgen.runtime.core.scheme import VARIANTS
+from qgen.runtime.core.tensor import QuantizedTensor, assemble
+from qgen.runtime.core.tracing import is_tracing
+from qgen.runtime.ops import arguments
+
+Context = tuple[str, tuple[str, ...], tuple[int, ...], str]
+"""The branch, its parts' names, the width and the layout. The other dimensions are those of the codes."""
+
+
+def _flatten(q: QuantizedTensor) -> tuple[list[Any], Context]:
+    return list(q._parts), (q._key, q._names, tuple(q.shape[-1:]), q.scale_layout)
+
+
+def _unflatten(leaves: Iterable[Any], context: Context) -> QuantizedTensor:
+    """Kernels trust a tensor's parts, so they are checked. Leaves that are no tensors reach no kernel."""
+    (key, names, width, scale_layout), parts = context, list(leaves)
+    if not all([isinstance(part, torch.Tensor) for part in parts]):  # noqa: C419 - for torch.compile
+        return assemble(key, names, parts, torch.Size(width), scale_layout)
+    shape = torch.Size((*parts[0].shape[:-1], *width))
+    if not is_tracing() and all(type(part) is torch.Tensor for part in parts):
+        storage.adopt(VARIANTS[key], tuple(shape), scale_layout, dict(zip(names, parts, strict=True)))
+    return assemble(key, names, parts, shape, scale_layout)
+
+
+def _with_keys(q: QuantizedTensor) -> tuple[list[Any], Context]:
+    parts, context = _flatten(q)
+    return [(pytree.GetAttrKey(name), part) for name, part in zip(q._names, parts, strict=True)], context
+
+
+def _loaded(dumped: list[Any]) -> Context:
+    variant = arguments.branch_from(dumped[0])
+    return variant.key, variant.names, tuple(dumped[1]), dumped[2]
+
+
+def _reordered(leaves: Iterable[Any], context: None) -> ReorderedTensor:
+    stored, order = leaves
+    if isinstance(order, torch.Tensor):
+        return ReorderedTensor(stored, order)
+    return object.__new__(ReorderedTensor)._hold(stored, order)
+
+
+def register() -> None:
+    pytree.register_pytree_node(
+        QuantizedTensor,
+        _flatten,
+        _unflatten,
+        serialized_type_name="qgen.QuantizedTensor",
+        to_dumpable_context=lambda context: [arguments.branch_text(context[0]), *context[2:]],
+        from_dumpable_context=_loaded,
+        flatten_with_keys_fn=_with_keys,
+    )
+    pytree.register_pytree_node(
+        ReorderedTensor,
+        lambda q: ([q.stored, q.order], None),
+        _reordered,
+        serialized_type_name="qgen.ReorderedTensor",
+        flatten_with_keys_fn=lambda q: (
+            [(pytree.GetAttrKey(n), getattr(q, n)) for n in ("stored", "order")],
+            None,
+        ),
+    )

@@ -1,0 +1,13 @@
+"""What the tests of `qgen build` share."""
+
+from pathlib import Path
+
+from tests.matmul.support import SPEC
+
+
+def contents(folder="qgen_schemes"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def edit(old, new):
+    SPEC.write_text(SPEC.read_text().replace(old, new))

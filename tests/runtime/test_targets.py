@@ -1,0 +1,41 @@
+"""Each kernel template compiles for every target, within its shared memory, and each scheme for one."""
+
+import pytest
+
+from qgen.runtime.core.archs import TARGETS
+from qgen.runtime.jit import headers, nvrtc
+from tests.processes import needs_compilers, output, python
+
+pytestmark = [needs_compilers, pytest.mark.crosscompile]
+
+
+def run(function, *arguments):
+    assert (
+        output(python(f"from tests.runtime import targets; print(targets.{function}(*{arguments}))"))
+        == "None\n"
+    )
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("family", ["conversions", "matmuls", "experts"])
+def test_every_target(family, arch):
+    run(f"compile_{family}", arch)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "grouped"),
+    [
+        ("fp8_group128", "fp8_block128", False),
+        ("int8_token", "int8_token", False),
+        (None, "int4_group128_asym(size=32)", False),
+        (None, "nvfp4", False),
+        (None, "nvfp4", True),
+    ],
+)
+def test_the_kernels_of_sm90(a, b, grouped):
+    run("compile_hopper", a, b, grouped)
+
+
+@pytest.mark.parametrize("header", sorted(headers.ROOT.rglob("*.cuh")), ids=lambda path: path.name)
+def test_a_header_includes_what_it_uses(header):
+    assert nvrtc.compile_source(headers.joined([header]), nvrtc.options_for("sm90", True), header.name)
