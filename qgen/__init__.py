@@ -10,10 +10,9 @@ from qgen.fake import fake_quantize
 from qgen.fnuz import to_fnuz
 from qgen.fused import gated_quantize, layer_norm_quantize, rms_norm_quantize
 from qgen.models.calibration import Calibration, calibrate
-from qgen.models.experts import QuantizedExperts
-from qgen.models.pretrained import load_model
-from qgen.models.swap import quantize_model
+from qgen.nn.experts import QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
+from qgen.pretrained import load_model, quantize_model
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.scheme import Scheme

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from qgen.models.experts import QuantizedExperts
+from qgen.nn.experts import QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.reordered import ReorderedTensor

@@ -11,7 +11,7 @@ from qgen.runtime.core import arithmetic, casts
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.core.tensor import QuantizedTensor
-from qgen.runtime.kernels.convert.reference.grid import Grid
+from qgen.runtime.kernels.convert.grid import Grid
 from qgen.runtime.ops import convert as ops
 
 TRITON = {

@@ -8,6 +8,7 @@ from typing import ClassVar
 from qgen.dsl.ir.formats import Cast, Format
 from qgen.dsl.ir.program import Branch, Field, Node, Program, Reduction
 from qgen.dsl.passes.analysis import Analysis
+from qgen.dsl.passes.needs import statistics
 from qgen.templates.names import Namer, Symbols
 
 LONGEST_INLINE = 48
@@ -35,11 +36,6 @@ class Function:
     statements: list[tuple[str, str]]
     """Each name, and its expression."""
     results: list[str]
-
-
-def statistics(program: Program) -> list[int]:
-    """The nodes that reduce. A statistic's number is its place here."""
-    return [index for index, node in enumerate(program.nodes) if node.op == "reduce"]
 
 
 def givable(branch: Branch) -> list[str]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from qgen.dsl.ir.program import Program, Reduction
-from qgen.templates.printer import statistics
 
 Needs = tuple[int | str, ...]
 
@@ -40,3 +39,8 @@ def dependencies(program: Program) -> Dependencies:
 
 def _ordered(needs: frozenset[int | str]) -> Needs:
     return tuple(sorted(needs, key=lambda need: (isinstance(need, str), need)))
+
+
+def statistics(program: Program) -> list[int]:
+    """The nodes that reduce. A statistic's number is its place here."""
+    return [index for index, node in enumerate(program.nodes) if node.op == "reduce"]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,16 +15,9 @@ from qgen.checkpoints.files import Source
 from qgen.checkpoints.stored import DTYPES, Weight
 from qgen.dsl.ir.formats import FloatFormat
 from qgen.kv.scales import Scales, checked_scales, resolve_scales
+from qgen.nn.module import Activations
 from qgen.runtime.core.operand import Matrix
-from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.tensor import QuantizedTensor
-
-
-class Activations(NamedTuple):
-    """How a layer's input is quantized: a scheme, and what to give it."""
-
-    scheme: Scheme
-    given: dict[str, Tensor]
 
 
 class Parts:

@@ -9,15 +9,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from qgen import sharding
-from qgen.checkpoints import slabs, structure
-from qgen.checkpoints.checkpoint import Activations, Checkpoint, non_finite_field
+from qgen import sharding, slabs
+from qgen.checkpoints import structure
+from qgen.checkpoints.checkpoint import Checkpoint, non_finite_field
 from qgen.checkpoints.formats import compressed_limits, native, write_compressed
 from qgen.checkpoints.formats.write_compressed import Form, form_of
 from qgen.checkpoints.structure import Structure
 from qgen.checkpoints.weights import Weights
 from qgen.dsl.ir.levels import TENSOR, Level
-from qgen.models.selection import check_patterns, is_skipped
+from qgen.nn.module import Activations
+from qgen.nn.selection import check_patterns, is_skipped
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.tensor import QuantizedTensor, empty

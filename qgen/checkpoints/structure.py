@@ -11,8 +11,8 @@ from torch import nn
 
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.extras import MissingExtra, extra
-from qgen.models import structure as modules
-from qgen.models.selection import is_usually_skipped
+from qgen.nn import structure as modules
+from qgen.nn.selection import is_usually_skipped
 
 PIECES = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),

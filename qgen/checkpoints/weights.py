@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qgen.checkpoints import slabs
+from qgen import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.checkpoints.structure import Role
 from qgen.runtime.core.operand import Matrix

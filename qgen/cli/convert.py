@@ -13,11 +13,11 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from qgen import checkpoints
+from qgen import checkpoints, pretrained
 from qgen.checkpoints.conversion import SHARD_BYTES
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say
-from qgen.models import calibration, pretrained
+from qgen.models import calibration
 from qgen.runtime.core.scheme import Scheme
 from qgen.sharding import shared_fields
 

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from qgen import checkpoints
+from qgen import checkpoints, pretrained
 from qgen.checkpoints import files, read
 from qgen.cli import arguments, plot
 from qgen.cli.output import counted, progress, say, table, warn
 from qgen.eval.quality import Judge, Quality
 from qgen.eval.weights import Evaluation, Measurement, Score, evaluate
-from qgen.models import pretrained
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.jit import backends

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from qgen.checkpoints import slabs
+from qgen import slabs
 from qgen.fake import fake_quantize
 from qgen.models import offload
 from qgen.models.attention import call_layers, with_forward
-from qgen.models.experts import plain_product, run_experts
-from qgen.models.structure import targets, weight_of
+from qgen.nn.experts import plain_product, run_experts
+from qgen.nn.structure import targets, weight_of
 from qgen.runtime.core.scheme import Scheme
 
 KEPT_BYTES = 2 << 30

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qgen.checkpoints.slabs import ARCH
 from qgen.kv.scales import Scales
 from qgen.models.attention import call_layers, with_forward
-from qgen.models.experts import QuantizedExperts, plain_product, run_experts
-from qgen.models.structure import is_experts, is_linear, layer_name, weight_of
+from qgen.nn.experts import QuantizedExperts, plain_product, run_experts
 from qgen.nn.linear import QuantizedLinear
+from qgen.nn.structure import is_experts, is_linear, layer_name, weight_of
 from qgen.runtime.core.scheme import Scheme, resolve
 from qgen.sharding import shared_fields, tensor_scales
+from qgen.slabs import ARCH
 
 KV_SCHEME = "fp8_tensor"
 

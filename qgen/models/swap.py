@@ -1,20 +1,19 @@
 """Replacing a model's linear layers and experts with quantized ones."""
 
-import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from qgen.checkpoints import slabs
+from qgen import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.models import offload
 from qgen.models.attention import call_layers
-from qgen.models.experts import Inputs, QuantizedExperts
-from qgen.models.structure import is_linear, is_transposed, layer_name, targets, weight_names, weight_of
+from qgen.nn.experts import Inputs, QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
 from qgen.nn.module import QuantizedModule
+from qgen.nn.structure import is_linear, is_transposed, layer_name, targets, weight_names, weight_of
 from qgen.runtime.core.scheme import Scheme, resolve
 from qgen.runtime.core.tensor import QuantizedTensor
 
@@ -29,38 +28,14 @@ HOOKS = (
 )  # fmt: skip
 
 
-def quantize_model(
+def quantize_layers(
     model: Model,
-    weights: Scheme | str | Checkpoint,
-    activations: Scheme | str | None = None,
-    *,
-    calibration: "Calibration | None" = None,
-    skip: Iterable[str] = (),
-    include: Iterable[str] = (),
+    weights: Scheme | str,
+    inputs: Scheme | None,
+    calibration: "Calibration | None",
+    skip: Iterable[str],
+    include: Iterable[str],
 ) -> Model:
-    """Swap the model's linear layers and experts for quantized ones. A failure changes nothing.
-
-    Args:
-        weights: a scheme, or a checkpoint from `qgen.checkpoints.load`. A checkpoint gives every parameter,
-            so the model's own may be on the meta device.
-        activations: the scheme of the layers' inputs; by default none, or what the checkpoint says.
-        calibration: static input scales, from `qgen.calibrate`.
-        skip: patterns such as "*.down_proj", for layers to leave beside heads and routers.
-        include: patterns for heads and routers to quantize after all.
-    """
-    inputs = None if activations is None else resolve(activations)
-    if calibration is not None and inputs is None:
-        raise ValueError("calibration needs activations, the scheme that it is for")
-    if isinstance(weights, Checkpoint):
-        if skip or include:
-            raise ValueError(
-                "skip and include are for a scheme: a checkpoint says itself which layers are quantized"
-            )
-        plugin = _plugin(model)
-        if hasattr(plugin, "load_into"):
-            plugin.load_into(model, weights, inputs, calibration)
-            return model
-        return _attached(_load(model, weights, inputs, calibration))
     scheme, chosen = resolve(weights), targets(model, skip, include)
     static = {name: calibrated(name, own, inputs, calibration) for name, own in chosen.items()}
     made: dict[tuple[nn.Module, tuple[str, ...]], QuantizedModule] = {}
@@ -75,7 +50,7 @@ def quantize_model(
                 found = {weight: slabs.quantized(weight_of(module, weight), scheme, None) for weight in own}
                 made[key] = replacement(module, found, static[name])
         layers[name] = made[key]
-    return _attached(swap(model, layers))
+    return swap(model, layers)
 
 
 def replacement(
@@ -124,26 +99,7 @@ def calibrated(
     }
 
 
-def _plugin(model: nn.Module) -> Any:
-    """qgen's quantizer for transformers, if this is one of that library's models."""
-    library = sys.modules.get("transformers.modeling_utils")
-    if library is None or not isinstance(model, library.PreTrainedModel):
-        return None
-    try:
-        from qgen.plugins import transformers
-    except ImportError:  # PLUGIN
-        return None
-
-    return transformers
-
-
-def _attached(model: Model) -> Model:
-    if hasattr(plugin := _plugin(model), "attach"):  # PLUGIN
-        plugin.attach(model)
-    return model
-
-
-def _load(
+def load_layers(
     model: Model, checkpoint: Checkpoint, inputs: Scheme | None, calibration: "Calibration | None"
 ) -> Model:
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}

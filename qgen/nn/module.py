@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from qgen.checkpoints import slabs
-from qgen.checkpoints.checkpoint import Activations
+from qgen import slabs
 from qgen.dsl.ir.levels import ALL
 from qgen.nn.weight import Weight
 from qgen.runtime.core.archs import arch_of
@@ -20,6 +19,13 @@ from qgen.runtime.core.tracing import constant_when_traced, key_of
 from qgen.runtime.ops.convert import dequantize, quantize
 from qgen.runtime.ops.grouped import grouped_matmul
 from qgen.runtime.ops.matmul import matmul
+
+
+class Activations(NamedTuple):
+    """How a layer's input is quantized: a scheme, and what to give it."""
+
+    scheme: Scheme
+    given: dict[str, Tensor]
 
 
 @dataclass(frozen=True)

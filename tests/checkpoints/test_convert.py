@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qgen
-from qgen.checkpoints import convert, load, slabs
+from qgen import slabs
+from qgen.checkpoints import convert, load
 from qgen.checkpoints.formats.write_compressed import form_of
 from tests.cli.conftest import ROOT
 from tests.support import assert_same_bytes, assert_same_parts, error

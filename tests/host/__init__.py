@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,7 +10,6 @@ from pathlib import Path
 from qgen.runtime.jit import cache, cuda_program, driver, headers
 from qgen.runtime.jit.backends import BACKENDS
 from qgen.runtime.kernels.common.cuda import traits
-from qgen.runtime.kernels.convert.cuda import source
 
 HERE = Path(__file__).parent
 COMPILE = (

@@ -46,7 +46,7 @@ def tensor(counts, dtype=torch.int32):
 
 
 def assert_product(found, expected, terms, tolerance):
-    """The whole is within `tolerance`, and each element within twice that of the sum of its terms' magnitudes."""
+    """The whole is within `tolerance`, and each element within twice that of its terms' magnitudes."""
     assert error(found, expected) <= tolerance
     wrong = (found.double() - expected).abs() > 2 * tolerance * terms
     assert not wrong.any(), f"{int(wrong.sum())} elements are off, the first at {wrong.nonzero()[0].tolist()}"

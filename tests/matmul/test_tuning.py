@@ -108,7 +108,7 @@ def test_processes_and_threads_that_save_at_once_lose_nothing(path):
         from qgen.runtime.kernels.gemm import tuning
 
         def save(rows):
-            tuning.save(pathlib.Path({str(path)!r}), "key", rows, tuning.GemmConfig(16, 16, 32, 4, 2, False, 1))
+            tuning.save(pathlib.Path({str(path)!r}), "key", rows, tuning.GemmConfig(16, 16, 32, 4, 2, False))
 
         list(ThreadPoolExecutor(4).map(save, range(FIRST, 61, 2)))
     """

@@ -8,8 +8,8 @@ import torch
 
 import qgen
 from qgen.eval.quality import Judge
-from qgen.models import experts, structure
-from qgen.models.experts import QuantizedExperts
+from qgen.nn import experts, structure
+from qgen.nn.experts import QuantizedExperts
 from tests.models.twins import IDS, error, logits, rounded, tiny, twin
 
 FOUR = {"num_local_experts": 4, "num_experts_per_tok": 2}

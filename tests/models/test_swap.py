@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import qgen
-from qgen.models import structure
+from qgen.nn import structure
 from tests.models.twins import IDS, error, logits, rounded, tiny, twin
 
 

@@ -12,7 +12,7 @@ import transformers as hf
 
 import qgen
 import qgen.plugins.transformers
-from qgen.models.pretrained import read_text
+from qgen.pretrained import read_text
 from tests.plugins.tiny import IDS, build, decoded, error, logits, quantized, stored, write
 
 ROUNDING = 1e-4

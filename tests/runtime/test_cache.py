@@ -122,7 +122,7 @@ def test_tritons_kernels_survive_damage_to_both_caches_and_their_loss(folder, tm
 
         made, binary = [], compiler.binary
         compiler.binary = lambda *given: made.append((given, binary(*given))) or made[-1][1]
-        dry_run(qgen.scheme("int8_token"), "quantize", Target("triton", "sm90"), (2, 128)).programs()[0].compile()
+        dry_run(qgen.scheme("int8_token"), "quantize", Target("triton", "sm90")).programs()[0].compile()
         [((source, arch, options, _), ours)] = made
         if COMPARE:
             own = triton.compile(source, compiler.target_of(arch), options)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qgen
-from qgen.runtime.jit import nvrtc
+from qgen.runtime.jit import backends, nvrtc
 from qgen.runtime.ops import launchers
 from tests.processes import needs_compilers, output, python
 from tests.support import meta
@@ -86,8 +86,8 @@ def test_it_imports_and_runs_without_triton_or_cuda():
 
 @needs_compilers
 def test_a_compiler_that_lacks_a_gpu_says_what_to_upgrade():
-    from qgen.verify.compiling import cannot_compile
 
+    cannot_compile = backends.triton_cannot_compile
     assert cannot_compile("sm90") is cannot_compile("gfx942") is nvrtc.unavailable("sm90") is None
     assert "upgrade Triton" in cannot_compile("sm990") and "upgrade torch" in nvrtc.unavailable("sm990")
     assert "gfx908" in cannot_compile("gfx906")

@@ -66,7 +66,8 @@ def test_so_is_a_kernel_that_does_not_compile(bind):
 def test_a_struct_is_read_from_its_header(tmp_path):
     (tmp_path / "inner.cuh").write_text("#pragma once\nstruct Inner { u32 a, b[2]; };  // a pair\n")
     (header := tmp_path / "outer.cuh").write_text(
-        '#include "inner.cuh"\ntemplate <int N>\nstruct alignas(64) Outer {\n  Inner inner;\n  const u8* at[N];\n\n  u32 f();\n};\n'
+        '#include "inner.cuh"\ntemplate <int N>\nstruct alignas(64) Outer {\n'
+        "  Inner inner;\n  const u8* at[N];\n\n  u32 f();\n};\n"
     )
     outer = headers.struct(header, "Outer", 3)
     assert (outer.at.offset, outer.at.size, ctypes.sizeof(outer)) == (16, 24, 64)

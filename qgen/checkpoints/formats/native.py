@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.checkpoints.checkpoint import Activations, Entry, Parts
+from qgen.checkpoints.checkpoint import Entry, Parts
 from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.formats.settings import setting
 from qgen.checkpoints.stored import metadata_of
+from qgen.nn.module import Activations
 from qgen.runtime.core import storage
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.reordered import ReorderedTensor

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.checkpoints.checkpoint import Activations, Entry, Parts
+from qgen.checkpoints.checkpoint import Entry, Parts
 from qgen.checkpoints.formats import words
 from qgen.checkpoints.formats.read_gptq import in_group_order
 from qgen.checkpoints.formats.settings import FLOATS, block_level, compiled, family, group_level, setting
 from qgen.checkpoints.stored import Weight
 from qgen.compiler.catalog import scheme
 from qgen.dsl.ir.levels import ROW, TENSOR, Level
+from qgen.nn.module import Activations
 from qgen.runtime.core.dtypes import VALUE_FORMATS
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.shapes import cells_shape

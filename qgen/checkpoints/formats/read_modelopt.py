@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from qgen.checkpoints.checkpoint import Activations, Entry, Parts
+from qgen.checkpoints.checkpoint import Entry, Parts
 from qgen.checkpoints.codes import may_be_codes
 from qgen.checkpoints.formats.read_floats import FP8, fp8_input, fp8_weight, input_scale
 from qgen.checkpoints.formats.settings import FLOATS, setting
 from qgen.checkpoints.stored import Weight
 from qgen.compiler.catalog import scheme
 from qgen.dsl.ir.levels import ROW, TENSOR, Level
+from qgen.nn.module import Activations
 from qgen.runtime.core.shapes import cells_shape
 from qgen.runtime.core.tensor import QuantizedTensor
 

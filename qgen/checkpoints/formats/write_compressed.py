@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgen.checkpoints.checkpoint import Activations
 from qgen.checkpoints.formats import words
 from qgen.dsl.ir.formats import FloatFormat, Format, IntFormat
 from qgen.dsl.ir.levels import ALL, ROW, TENSOR, Level
+from qgen.nn.module import Activations
 from qgen.runtime.core import casts, packing
 from qgen.runtime.core.dtypes import VALUE_FORMATS, is_signed_integer
 from qgen.runtime.core.scheme import Scheme, Variant

@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load, slabs
+from qgen import slabs
+from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load
 from qgen.checkpoints.formats import native
 from qgen.models import offload
-from qgen.models.structure import is_transposed, targets
+from qgen.nn.structure import is_transposed, targets
 from qgen.plugins.transformers import extras, reading, routing, saving
 from qgen.plugins.transformers.config import QgenConfig, Request, scheme_of
 from qgen.plugins.transformers.staging import Quantized, Stage

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qgen.checkpoints import Activations, Checkpoint, CheckpointError, slabs
-from qgen.models.structure import is_linear, is_transposed, weight_names
+from qgen import slabs
+from qgen.checkpoints import Activations, Checkpoint, CheckpointError
+from qgen.nn.structure import is_linear, is_transposed, weight_names
 from qgen.plugins.transformers.routing import Route, flipped
 from qgen.plugins.transformers.rows import gather
 from qgen.plugins.transformers.staging import Quantized

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qgen.checkpoints.formats import native
-from qgen.models.structure import is_transposed
 from qgen.nn.module import QuantizedModule
+from qgen.nn.structure import is_transposed
 
 
 def flatten(model: Any) -> tuple[dict[str, Tensor], dict[str, str], int]:

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qgen.runtime.core import storage
-from qgen.runtime.core.layouts import Buffer
 from qgen.runtime.core.operand import Plain, Sizes
 from qgen.runtime.core.shapes import round_up
 from qgen.runtime.jit.dispatch import Launcher, Run
+from qgen.runtime.kernels.convert.grid import Grid
 from qgen.runtime.kernels.convert.problem import ConvertProblem
-from qgen.runtime.kernels.convert.reference.grid import Grid
 from qgen.runtime.kernels.convert.schedule import Pass, Schedule, Shapes, schedule
 
 
@@ -31,8 +29,8 @@ class Kernels(NamedTuple):
     threads: Callable[[Part], int]
     launcher: Callable[..., Launcher]
     """Of the parts of one launch. Its `Run` takes a list with a tensor or a number for each array."""
-    zeros: Callable[[ConvertProblem], Callable[[int], torch.Tensor]]
-    """Makes so many int32 keys."""
+    keys: Callable[[ConvertProblem], Callable[[int, bool], torch.Tensor]]
+    """Makes so many int32 keys, given whether several patches meet in one."""
 
 
 def launches(problem: ConvertProblem, kernels: Kernels) -> list[list[Part]]:
@@ -58,15 +56,15 @@ def _chain(parts: Sequence[Part], kernels: Kernels) -> Launcher:
     device, spare = problem.device, [None] * (len(planned.arrays) - len(problem.arrays))
     if not spare:
         return launchers[0]
-    folds, allocate = [fold for each in planned.passes for fold in each.folds], storage.allocator(device)
-    zeros = kernels.zeros(problem) if planned.keys else None
+    folds = [fold for each in planned.passes for fold in each.folds]
+    make_keys = kernels.keys(problem) if planned.keys else None
 
     def launcher(sizes: Sizes) -> Run:
         size, total, keyed = planned.size_of(sizes.size), 0, []
         for index, (level, _) in planned.keys.items():
             keyed.append((index, total))
             total += round_up(math.prod(level.cells(*size)), 4)
-        must_be_zero, launches = planned.keys_meet(size), [each(sizes) for each in launchers]
+        meet, launches = planned.keys_meet(size), [each(sizes) for each in launchers]
 
         def run(arrays: list[Any]) -> None:
             arrays += spare
@@ -75,8 +73,8 @@ def _chain(parts: Sequence[Part], kernels: Kernels) -> Launcher:
             for fold in folds:
                 patches = torch.empty(fold.patch.cells(*size), dtype=torch.float32, device=device)
                 arrays[fold.parts] = arrays[fold.totals] = patches
-            if zeros:
-                keys = zeros(total) if must_be_zero else allocate([Buffer((total,), (1,), torch.int32)])[0]
+            if make_keys:
+                keys = make_keys(total, meet)
                 for index, start in keyed:
                     arrays[index] = keys[start:] if start else keys
             for launch, each in zip(launches, planned.passes, strict=True):

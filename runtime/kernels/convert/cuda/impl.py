@@ -130,16 +130,17 @@ def _pointers(parts: Sequence[Part]) -> Callable[[list[Any]], list[int]]:
     return lambda arrays: [f32_bits(v) if isinstance(v, float) else v.data_ptr() for v in arrays]
 
 
-def zeros(problem: ConvertProblem) -> Callable[[int], torch.Tensor]:
+def keys(problem: ConvertProblem) -> Callable[[int, bool], torch.Tensor]:
     program, allocate = source.clearing(problem.target), storage.allocator(problem.device)
     launch = cuda_program.load(program, problem.device).launcher()
 
-    def make(count: int) -> torch.Tensor:
-        [keys] = allocate([Buffer((count,), (1,), torch.int32)])
-        launch(ceil_div(count, program.threads), program.arguments(first=keys.data_ptr(), count=count))
-        return keys
+    def make(count: int, meet: bool) -> torch.Tensor:
+        [made] = allocate([Buffer((count,), (1,), torch.int32)])
+        if meet:
+            launch(ceil_div(count, program.threads), program.arguments(first=made.data_ptr(), count=count))
+        return made
 
     return make
 
 
-KERNELS = passes.Kernels(shapes, threads, launcher, zeros)
+KERNELS = passes.Kernels(shapes, threads, launcher, keys)

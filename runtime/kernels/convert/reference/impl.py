@@ -17,6 +17,7 @@ from qgen.runtime.core.operand import Array, Quantized
 from qgen.runtime.core.shapes import Triple
 from qgen.runtime.jit.dispatch import Launcher, Program, Run
 from qgen.runtime.kernels.convert import passes
+from qgen.runtime.kernels.convert.grid import Grid
 from qgen.runtime.kernels.convert.problem import (
     BlockTable,
     ConvertProblem,
@@ -26,7 +27,6 @@ from qgen.runtime.kernels.convert.problem import (
     ValidRows,
 )
 from qgen.runtime.kernels.convert.reference import routing
-from qgen.runtime.kernels.convert.reference.grid import Grid
 
 
 def unsupported(problem: ConvertProblem) -> str | None:

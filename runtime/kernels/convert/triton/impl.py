@@ -46,8 +46,9 @@ def bind(problem: ConvertProblem) -> Launcher:
     return passes.bind(problem, KERNELS)
 
 
-def zeros(problem: ConvertProblem) -> Callable[[int], torch.Tensor]:
-    return functools.partial(torch.zeros, dtype=torch.int32, device=problem.device)
+def keys(problem: ConvertProblem) -> Callable[[int, bool], torch.Tensor]:
+    """Its kernels raise even a key that only one patch has."""
+    return lambda count, meet: torch.zeros(count, dtype=torch.int32, device=problem.device)
 
 
 def threads(part: Part) -> int:
@@ -141,4 +142,4 @@ def launcher(*parts: Part) -> Launcher:
     return sized
 
 
-KERNELS = passes.Kernels(shapes, threads, launcher, zeros)
+KERNELS = passes.Kernels(shapes, threads, launcher, keys)

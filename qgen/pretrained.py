@@ -1,6 +1,8 @@
-"""Models and their tokenizers, from transformers."""
+"""Whole models: quantizing one, and loading one and its tokenizer from transformers."""
 
 import os
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,56 @@ from torch import Tensor
 
 from qgen.checkpoints import Checkpoint, load
 from qgen.extras import extra
+from qgen.models.calibration import Calibration
+from qgen.models.swap import Model, load_layers, quantize_layers
+from qgen.runtime.core.scheme import Scheme, resolve
+
+
+def quantize_model(
+    model: Model,
+    weights: Scheme | str | Checkpoint,
+    activations: Scheme | str | None = None,
+    *,
+    calibration: Calibration | None = None,
+    skip: Iterable[str] = (),
+    include: Iterable[str] = (),
+) -> Model:
+    """Swap the model's linear layers and experts for quantized ones. A failure changes nothing.
+
+    Args:
+        weights: a scheme, or a checkpoint from `qgen.checkpoints.load`. A checkpoint gives every parameter,
+            so the model's own may be on the meta device.
+        activations: the scheme of the layers' inputs; by default none, or what the checkpoint says.
+        calibration: static input scales, from `qgen.calibrate`.
+        skip: patterns such as "*.down_proj", for layers to leave beside heads and routers.
+        include: patterns for heads and routers to quantize after all.
+    """
+    inputs, plugin = None if activations is None else resolve(activations), _plugin(model)
+    if calibration is not None and inputs is None:
+        raise ValueError("calibration needs activations, the scheme that it is for")
+    if isinstance(weights, Checkpoint):
+        if skip or include:
+            raise ValueError(
+                "skip and include are for a scheme: a checkpoint says itself which layers are quantized"
+            )
+        if plugin:
+            plugin.load_into(model, weights, inputs, calibration)
+            return model
+        return load_layers(model, weights, inputs, calibration)
+    model = quantize_layers(model, weights, inputs, calibration, skip, include)
+    if plugin:
+        plugin.attach(model)
+    return model
+
+
+def _plugin(model: torch.nn.Module) -> Any:
+    """qgen's quantizer for transformers, if this is one of that library's models."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if library is None or not isinstance(model, library.PreTrainedModel):
+        return None
+    from qgen.plugins import transformers
+
+    return transformers
 
 
 def load_model(

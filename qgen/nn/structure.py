@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from qgen.models.selection import check_patterns, is_skipped, is_usually_skipped
 from qgen.nn.module import QuantizedModule
+from qgen.nn.selection import check_patterns, is_skipped, is_usually_skipped
 
 LINEAR_OPS = {
     "linear", "matmul", "mm", "addmm", "add", "add_", "t", "transpose", "view", "reshape", "contiguous",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qgen.experts import moe
-from qgen.models.structure import expert_weights, is_experts, is_transposed, weight_of
 from qgen.nn.module import QuantizedModule, autocasts, spans_tokens
+from qgen.nn.structure import expert_weights, is_experts, is_transposed, weight_of
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.ops.grouped import grouped_matmul
