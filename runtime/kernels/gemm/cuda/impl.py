@@ -69,18 +69,18 @@ class Hopper:
 
     def programs(self, problem: GemmProblem, config: GemmConfig | None = None) -> list[Program]:
         configs = [config] if config else [each for own in self.templates for each in own.times]
-        found: list[Program] = [program(self._template(each), describe(problem, each)) for each in configs]
+        found: list[Program] = [program(self.template_of(each), describe(problem, each)) for each in configs]
         return [*found, _groups().arranging(problem)] if problem.grouping else found
 
     def bind(self, problem: GemmProblem, config: GemmConfig | None = None) -> Launcher:
         if config:
-            return _launcher(problem, self._template(config), config)
+            return _launcher(problem, self.template_of(config), config)
         ladder = list(map(self._chooser(problem), LADDER))
         launchers = {each: self.bind(problem, each) for each in set(ladder)}
         rungs, last, rows_at = [launchers[each] for each in ladder], len(LADDER) - 1, problem.rows_at
         return lambda sizes: rungs[bisect.bisect_left(LADDER, rows_at(sizes.size), hi=last)](sizes)
 
-    def _template(self, config: GemmConfig) -> Template:
+    def template_of(self, config: GemmConfig) -> Template:
         return next(own for own in self.templates if replace(config, split_k=1) in own.tunable)
 
     def _chooser(self, problem: GemmProblem) -> Callable[[int], GemmConfig]:
