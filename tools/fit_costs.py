@@ -1,7 +1,7 @@
 """Fit the constants from which sm90's matmuls choose their default configs. It needs such a GPU.
 
-Every config is timed on random dense and grouped cases. Its `costs.Times` are then fitted by least squares on the
-logarithm of the time, and printed for its template's `times`, with how much the picks lose to the best configs.
+Every config is timed on random dense and grouped cases. Its `costs.Times` are fitted by least squares on the
+logarithm of the time, and printed for its template's `times`, with how much the picks lose to the best ones.
 """
 
 import argparse

@@ -3,7 +3,9 @@
 import functools
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ from qgen.bench import peers, timing
 from qgen.bench.cases import Case
 
 HOST_ROWS = (1, 64)
+NEW_ROWS = range(3, 1003)
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,28 @@ def overheads(case: Case, device: torch.device) -> Overheads:
         for library, peer in eager.items():
             times[f"{library}, M={rows}"] = timing.host_time(functools.partial(peer, few, **given))
     return Overheads(case.label, first, temporary, times)
+
+
+def new_row_counts(device: torch.device) -> dict[str, tuple[float, float]]:
+    """Host microseconds of a call with a number of rows never seen before, and of the same call again."""
+    x, w = (torch.randn(rows, 1024, dtype=torch.bfloat16, device=device) for rows in (NEW_ROWS[-1], 1024))
+    plain, int4, fp8 = [x[:m] for m in (2, *NEW_ROWS)], "int4_group128", "fp8_token"
+    quantized = [qgen.quantize(each, fp8) for each in plain]
+    return {
+        "quantize, fp8_group128": _new_and_again(lambda a: qgen.quantize(a, "fp8_group128"), plain),
+        f"matmul, bf16 x {int4}": _new_and_again(
+            functools.partial(qgen.matmul, b=qgen.quantize(w, int4)), plain
+        ),
+        f"matmul, {fp8} x {fp8}": _new_and_again(
+            functools.partial(qgen.matmul, b=qgen.quantize(w, fp8)), quantized
+        ),
+    }
+
+
+def _new_and_again(call: Callable[[Any], object], inputs: list[Any]) -> tuple[float, float]:
+    def each_once() -> float:
+        left = iter(inputs[1:])
+        return timing.host_time(lambda: call(next(left)), 50, len(NEW_ROWS) // 50)
+
+    call(inputs[0])
+    return each_once(), each_once()

@@ -93,7 +93,7 @@ def host_time(call: Callable[[], Any], calls: int = 200, batches: int = 25) -> f
 
 @contextlib.contextmanager
 def environment(**settings: str) -> Iterator[None]:
-    """Plans remember the settings that they were made under, so they are dropped on the way in and out."""
+    """Launchers remember the settings that they were bound under, so they are dropped before and after."""
     before = dict(os.environ)
     os.environ.update(settings)
     launchers.forget()

@@ -11,7 +11,7 @@ import torch
 
 from qgen.bench import cases, decoding, experts, matmuls
 from qgen.bench.measure import Result, measure
-from qgen.bench.overheads import Overheads, overheads
+from qgen.bench.overheads import Overheads, new_row_counts, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
 from qgen.cli.output import progress, say, table
 from qgen.runtime.core.layouts import LAYOUTS
@@ -54,12 +54,13 @@ def run(args: argparse.Namespace) -> int:
         for case in first_calls:  # before anything else compiles them
             costs.append(overheads(case, device))
             advance(case.label, 1)
+        new_rows = new_row_counts(device) if first_calls else {}
         for timed, case in work:
             results.append(timed(case, device, with_peers=not args.no_peers))
             advance(case.label, 1)
 
     if args.json:
-        found = {"results": results, "overheads": costs}
+        found = {"results": results, "overheads": costs, "new_rows": new_rows}
         print(json.dumps({"device": device_name(device), **found}, default=dataclasses.asdict, indent=1))
         return 0
     say(f"{device_name(device)}, torch {torch.__version__}, random bf16 input")
@@ -67,6 +68,9 @@ def run(args: argparse.Namespace) -> int:
         print_times(results)
     if costs:
         _print_overheads(costs)
+        headings = ["call", "new row count, host us", "repeated"]
+        say()
+        table(headings, [[name, *(f"{t:.1f}" for t in own)] for name, own in new_rows.items()], headings[1:])
     return 0
 
 

@@ -1,4 +1,4 @@
-"""GemmConfig: the part of a matrix that one block of threads holds.
+"""Tiles: the part of a matrix that one block of threads holds.
 
 A tile is a power-of-two grid of slots, so that a cell's slots are told apart by their low bits and reduce by
 halving. A level whose extent is not a power of two leaves gaps in the grid.
