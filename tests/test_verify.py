@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qgen
-from qgen.runtime.core.operand import Plain, Sizes
+from qgen.runtime.core.operand import Plain
 from qgen.runtime.jit.backends import BACKENDS
 from qgen.runtime.kernels import convert
 from qgen.runtime.kernels.convert.reference import impl as reference
@@ -95,10 +95,13 @@ def fake_triton(monkeypatch):
 
     def install(spoil):
         def bind(problem):
-            run = reference.bind(problem)(Sizes(problem.size))
-            return lambda _: (
-                run if isinstance(problem.output, Plain) else lambda arrays: (run(arrays), spoil(*arrays))
-            )
+            def launcher(sizes):
+                run = reference.bind(problem)(sizes)
+                return (
+                    run if isinstance(problem.output, Plain) else lambda arrays: (run(arrays), spoil(*arrays))
+                )
+
+            return launcher
 
         monkeypatch.setitem(
             vars(convert.IMPLS[1]), "code", SimpleNamespace(unsupported=lambda _: None, bind=bind)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.matmul.support import SPEC
+SPEC = Path("examples/my.yaml")
 
 
 def contents(folder="qgen_schemes"):

@@ -9,10 +9,8 @@ import pytest
 import qgen
 from qgen.compiler import build
 from qgen.templates.render import render_index
-from tests.cli.support import contents, edit
+from tests.cli.support import SPEC, contents, edit
 from tests.support import assert_same_bytes, assert_same_parts, randn
-
-SPEC = Path("examples/my.yaml")
 
 
 def test_the_package_imports_as_the_command_says(command, folder, monkeypatch):
