@@ -13,6 +13,7 @@ from qgen.models.calibration import Calibration, calibrate
 from qgen.nn.experts import QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
 from qgen.pretrained import load_model, quantize_model
+from qgen.runtime.core.prepared.tensor import PreparedTensor
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.scheme import Scheme
@@ -23,6 +24,7 @@ from qgen.runtime.ops.convert import dequantize, quantize, requantize
 from qgen.runtime.ops.fused import fused_quantize
 from qgen.runtime.ops.grouped import grouped_matmul
 from qgen.runtime.ops.matmul import matmul
+from qgen.runtime.ops.prepare import prepare
 from qgen.sharding import cat, split, tensor_scales
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ pytrees.register()
 __all__ = [
     "Calibration",
     "NotCompiled",
+    "PreparedTensor",
     "Producer",
     "QuantizedExperts",
     "QuantizedLinear",
@@ -60,6 +63,7 @@ __all__ = [
     "matmul",
     "moe",
     "parse_spec",
+    "prepare",
     "producer",
     "producers",
     "quantize",

@@ -8,6 +8,7 @@ import torch
 
 from qgen.nn.experts import QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
+from qgen.runtime.core.prepared.tensor import PreparedTensor
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.scheme import Scheme, restore
@@ -23,7 +24,7 @@ FIRST_NAMES: dict[str, Any] = {
 
 def register() -> None:
     """Loading checks a tensor's parts, and a spec is data, so `torch.load` may take them by default."""
-    data: list[Any] = [QuantizedTensor, ReorderedTensor, Scheme, Producer]
+    data: list[Any] = [QuantizedTensor, PreparedTensor, ReorderedTensor, Scheme, Producer]
     for public in (*data, QuantizedLinear, QuantizedExperts):
         public.__module__ = "qgen"
     for name, found in FIRST_NAMES.items():

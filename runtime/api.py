@@ -3,15 +3,16 @@
 import importlib
 from typing import Any
 
+from qgen.dsl.ir.decoding import Decoding
 from qgen.dsl.ir.formats import Cast, FloatFormat, IntFormat, TableFormat
 from qgen.dsl.ir.levels import COLUMN, ELEMENT, HEAD, MATRIX, ROW, TENSOR, Level
 from qgen.dsl.ir.program import Field, Input
 from qgen.dsl.ir.records import Piece, Record
 from qgen.runtime.core import arithmetic, casts
+from qgen.runtime.core.grid import Grid
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Linear, Quantizer, Reduce, Scheme, Variant
 from qgen.runtime.core.tensor import QuantizedTensor
-from qgen.runtime.kernels.convert.grid import Grid
 from qgen.runtime.ops import convert as ops
 
 TRITON = {

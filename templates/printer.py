@@ -50,6 +50,7 @@ class Printer(ABC):
 
     operators: ClassVar[dict[str, str]] = OPERATORS
     spelling: ClassVar[dict[str, str]]
+    prints_terms: ClassVar[bool] = True
 
     def __init__(
         self, program: Program, symbols: Symbols, arguments: Sequence[str], fields: Sequence[Field] = ()

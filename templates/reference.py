@@ -6,6 +6,7 @@ from typing import ClassVar
 from qgen.dsl.ir.formats import Cast, Format
 from qgen.dsl.ir.levels import ALL, ELEMENT, Level
 from qgen.dsl.ir.program import APPROXIMATE, Node, Reduction
+from qgen.dsl.passes.graph import finest
 from qgen.templates.names import shortest
 from qgen.templates.printer import OPERATORS, Printer
 
@@ -36,6 +37,8 @@ class ReferencePrinter(Printer):
         )
 
     def result(self, text: str, node: Node, place: int) -> str:
+        if self.fields and all(each.level != ELEMENT for each in self.program.nodes):  # a decoding's terms
+            return self._spread(text, node.level, finest(each.level for each in self.program.nodes))
         return self._spread(
             text, node.level, self.fields[place - 1].level if place and self.fields else ELEMENT
         )

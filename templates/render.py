@@ -11,6 +11,7 @@ import jinja2
 
 from qgen.dsl.ir.formats import Cast, TableFormat
 from qgen.dsl.ir.program import Field, Input, Lowered, LoweredProducer
+from qgen.dsl.passes.affine import affine
 from qgen.dsl.passes.analysis import Analysis
 from qgen.dsl.passes.linearity import linearity
 from qgen.dsl.passes.needs import dependencies
@@ -78,6 +79,8 @@ def _printers(lowered: Unit, printer: type[Printer], symbols: names.Symbols) -> 
     for branch in lowered.branches:
         arguments = [*(declared.name for declared in branch.inputs), *givable(branch)]
         programs = {"quantize": branch.quantize, "dequantize": branch.dequantize}
+        if printer.prints_terms and (split := affine(branch.dequantize)):
+            programs["terms"] = split[1]
         printers = {
             n: printer(each, symbols, arguments, branch.fields) for n, each in programs.items() if each
         }
@@ -150,6 +153,7 @@ def _package(lowered: Lowered) -> dict[str, Any]:
             "pieces": [symbols.python(p) for p in branch.record.pieces] if branch.record else [],
         }
         parts["linear"] = (linear := linearity(branch.dequantize)) and symbols.python(linear)
+        parts["decoding"] = (split := affine(branch.dequantize)) and symbols.python(split[0])
         if branch.record:
             symbols.imported.add("Record")
         if branch.quantize:

@@ -10,6 +10,7 @@ from qgen.templates.printer import Printer
 
 
 class TritonPrinter(Printer):
+    prints_terms = False
     spelling: ClassVar[dict[str, str]] = {
         "x": "x",
         "codes": "load_part(tile, 0, CONFIG)",

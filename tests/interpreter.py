@@ -4,12 +4,17 @@ import os
 
 
 def install():
-    """It patches triton.language again at every call of a device function, which is most of its time."""
     os.environ["TRITON_INTERPRET"] = "1"
     try:
         from triton.runtime import interpreter
     except ImportError:
         return
+    _patch_once(interpreter)
+    _remember_types(interpreter, interpreter.tl.core)
+
+
+def _patch_once(interpreter):
+    """It patches triton.language again at every call of a device function."""
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):
@@ -23,3 +28,27 @@ def install():
         return launch(*arguments, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _remember_types(interpreter, core):
+    """It builds and checks the type and the shape of every value anew, which takes longer than the arithmetic."""
+    to_numpy, found = interpreter._get_np_dtype, {}
+    interpreter._get_np_dtype = lambda own: (
+        found[own.name] if own.name in found else found.setdefault(own.name, to_numpy(own))
+    )
+    build_block, build_tensor, blocks = core.block_type.__init__, core.tensor.__init__, {}
+
+    def block_type(self, element, shape):
+        key = element.name, *[getattr(extent, "value", extent) for extent in shape]
+        if key not in blocks:
+            build_block(self, element, shape)
+            blocks[key] = vars(self)
+        self.__dict__ = blocks[key]
+
+    def tensor(self, handle, type):
+        if (known := vars(type).get("of_tensor")) is None:
+            build_tensor(self, None, type)
+            known = vars(type)["of_tensor"] = dict(vars(self))
+        vars(self).update(known, handle=handle)
+
+    core.block_type.__init__, core.tensor.__init__ = block_type, tensor

@@ -24,7 +24,7 @@ def linearity(program: Program) -> tuple[str | float, tuple[str, ...]] | None:
             ]
         return [name] if (name := sole_field(index)) else []
 
-    node, found = _unrounded(nodes[program.results[0]], nodes), []
+    node, found = unrounded(nodes[program.results[0]], nodes), []
     while node.op in ("mul", "div"):
         own, shared = (
             node.args if nodes[node.args[0]].level == ELEMENT or node.op == "div" else node.args[::-1]
@@ -41,7 +41,7 @@ def linearity(program: Program) -> tuple[str | float, tuple[str, ...]] | None:
     return (offset, tuple(found)) if is_code and offset is not None else None
 
 
-def _unrounded(node: Node, nodes: tuple[Node, ...]) -> Node:
+def unrounded(node: Node, nodes: tuple[Node, ...]) -> Node:
     """A last rounding to the scale's own 16-bit format is left out, as tensor cores cannot do it."""
     if not isinstance(node.detail, Cast) or node.detail.format.bits < 16 or nodes[node.args[0]].op != "mul":
         return node

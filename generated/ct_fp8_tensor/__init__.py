@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Linear,
@@ -58,6 +59,7 @@ SCHEME = _scheme = Scheme(
                 work=7,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FN_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
         ),
     ),
 )

@@ -42,6 +42,15 @@ struct Arithmetic {
     const auto rounded_ = round<BF16_>((code_ - zero_point_) * scale_, -infinity(), infinity());
     return rounded_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto zero_point_bits_ = tile.template field<1>();
+    const auto scale_bits_ = tile.template field<0>();
+    const auto zero_point_ = decode<UINT4_>(zero_point_bits_);
+    const auto scale_ = decode<BF16_>(scale_bits_);
+    return tile.terms(scale_, zero_point_, one(0.0f), one(0.0f), one(1.0f));
+  }
 };
 
 }  // namespace qg::scheme_1fef5f425c0e

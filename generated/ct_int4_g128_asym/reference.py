@@ -46,3 +46,11 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     product_ = difference_ * grid.spread(scale_, GROUP_128_, ELEMENT)
     rounded_ = casts.round_to(product_, TO_BF16_)
     return rounded_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    zero_point_bits_ = fields[1]
+    scale_bits_ = fields[0]
+    zero_point_ = casts.decode(zero_point_bits_, UINT4_)
+    scale_ = casts.decode(scale_bits_, BF16_)
+    return [scale_, zero_point_, grid.constant(0.0), grid.constant(0.0), grid.constant(1.0)]

@@ -31,3 +31,9 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     product_ = (code_ - grid.constant(8.0)) * grid.spread(scale_, GROUP_128_, ELEMENT)
     rounded_ = casts.round_to(product_, TO_BF16_)
     return rounded_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, BF16_)
+    return [scale_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), grid.constant(1.0)]

@@ -31,6 +31,13 @@ struct Arithmetic {
     const auto rounded_ = round<BF16_>(code_ * scale_, -infinity(), infinity());
     return rounded_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto scale_bits_ = tile.template field<0>();
+    const auto scale_ = decode<BF16_>(scale_bits_);
+    return tile.terms(one(1.0f), one(0.0f), one(0.0f), one(0.0f), scale_);
+  }
 };
 
 }  // namespace qg::scheme_9c19f2a0bd9b

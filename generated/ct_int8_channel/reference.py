@@ -28,3 +28,9 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     scale_ = casts.decode(scale_bits_, BF16_)
     rounded_ = casts.round_to(code_ * scale_, TO_BF16_)
     return rounded_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, BF16_)
+    return [grid.constant(1.0), grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), scale_]

@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Level,
@@ -65,6 +66,7 @@ SCHEME = _scheme = Scheme(
                 needs=("global_scale", "scale"),
                 work=6,
             ),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False),
         ),
     ),
 )

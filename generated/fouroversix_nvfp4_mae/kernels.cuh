@@ -65,6 +65,17 @@ struct Arithmetic {
     const auto ratio_ = divide_bounded((code_ * scale_) * (global_scale_ * shrink_), one(1536.0f) * shrink_, one(0.5f) * scale_ * (global_scale_ * shrink_), one(6.0f) * scale_ * (global_scale_ * shrink_));
     return ratio_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto global_scale_bits_ = tile.template field<0>();
+    const auto scale_bits_ = tile.template field<1>();
+    const auto global_scale_ = decode<F32_>(global_scale_bits_);
+    const auto shrink_ = where(one(1.2676506e+30f) < global_scale_, one(1.5258789e-05f), one(1.0f));
+    const auto scale_ = decode<E4M3FN_>(scale_bits_);
+    const auto product_ = (global_scale_ * shrink_) * (one(1.0f) / (one(1536.0f) * shrink_));
+    return tile.terms(scale_, one(0.0f), one(0.0f), one(0.0f), product_);
+  }
 };
 
 }  // namespace qg::scheme_cfc020906d27

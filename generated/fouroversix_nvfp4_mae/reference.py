@@ -68,3 +68,14 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     product_ = code_ * grid.spread(scale_, GROUP_16_, ELEMENT)
     ratio_ = (product_ * (global_scale_ * shrink_)) / (grid.constant(1536.0) * shrink_)
     return ratio_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    global_scale_bits_ = fields[0]
+    scale_bits_ = fields[1]
+    global_scale_ = casts.decode(global_scale_bits_, F32_)
+    shrink_ = torch.where(grid.constant(1.2676506e+30) < global_scale_, grid.constant(1.5258789e-05), grid.constant(1.0))
+    scale_ = casts.decode(scale_bits_, E4M3FN_)
+    ratio_ = grid.constant(1.0) / (grid.constant(1536.0) * shrink_)
+    product_ = (global_scale_ * shrink_) * ratio_
+    return [scale_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), product_]

@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Input,
@@ -61,6 +62,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E5M2_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
         ),
     ),
 )

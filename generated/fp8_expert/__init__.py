@@ -7,6 +7,7 @@ from qgen.runtime.api import (
     ELEMENT,
     MATRIX,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Input,
@@ -68,6 +69,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FN_,), level=MATRIX, fields=(), scale_bits=0, offset=None, shifts=False),
         ),
         Variant(
             archs=("gfx942",),
@@ -90,6 +92,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FNUZ_,), level=MATRIX, fields=(), scale_bits=0, offset=None, shifts=False),
         ),
     ),
 )

@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Input,
@@ -69,6 +70,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
         ),
         Variant(
             archs=("gfx942",),
@@ -91,6 +93,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FNUZ_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
         ),
     ),
 )

@@ -34,6 +34,12 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     return product_
 
 
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, F32_)
+    return [scale_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), grid.constant(1.0)]
+
+
 def quantize_gfx942(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
     scale_ub_ = grid.given("scale_ub", grid.constant(float("inf")))
     amax_ = grid.reduce("amax", x, ELEMENT, GROUP_128_)
@@ -52,3 +58,9 @@ def dequantize_gfx942(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) ->
     scale_ = casts.decode(scale_bits_, F32_)
     product_ = code_ * grid.spread(scale_, GROUP_128_, ELEMENT)
     return product_
+
+
+def terms_gfx942(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, F32_)
+    return [scale_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), grid.constant(1.0)]

@@ -4,6 +4,7 @@
 import torch
 
 from qgen.runtime.api import (
+    Decoding,
     Field,
     FloatFormat,
     Level,
@@ -59,6 +60,7 @@ SCHEME = _scheme = Scheme(
             ),
             quantizer=None,
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(IQ4_NL_,), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False),
         ),
     ),
 )

@@ -44,6 +44,14 @@ struct Arithmetic {
     const auto product_ = code_ * d_;
     return product_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto scale_bits_ = tile.template field<0>();
+    const auto scale_ = decode<UINT8_>(scale_bits_);
+    const auto d_ = pow2(scale_ - one(128.0f));
+    return tile.terms(d_, one(0.0f), one(0.0f), one(0.0f), one(1.0f));
+  }
 };
 
 }  // namespace qg::scheme_4000b8537cf8

@@ -30,3 +30,10 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     code_ = casts.decode(codes_, GGUF_FP4_)
     product_ = code_ * grid.spread(d_, GROUP_32_, ELEMENT)
     return product_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, UINT8_)
+    d_ = arithmetic.pow2(scale_ - grid.constant(128.0))
+    return [d_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), grid.constant(1.0)]

@@ -34,6 +34,15 @@ struct Arithmetic {
     const auto total_ = (scale_ * code_) + min_;
     return total_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto scale_bits_ = tile.template field<0>();
+    const auto min_bits_ = tile.template field<1>();
+    const auto scale_ = decode<F16_>(scale_bits_);
+    const auto min_ = decode<F16_>(min_bits_);
+    return tile.terms(scale_, one(0.0f), min_, one(0.0f), one(1.0f));
+  }
 };
 
 }  // namespace qg::scheme_01dbb18296fc

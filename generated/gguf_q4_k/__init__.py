@@ -4,6 +4,7 @@
 import torch
 
 from qgen.runtime.api import (
+    Decoding,
     Field,
     FloatFormat,
     IntFormat,
@@ -69,6 +70,7 @@ SCHEME = _scheme = Scheme(
                 ),
             ),
             quantizer=None,
+            decoding=Decoding(tables=(UINT4_,), level=GROUP_32_, fields=("global_scale", "scale", "global_min", "min"), scale_bits=17, offset=None, shifts=True),
         ),
     ),
 )

@@ -26,6 +26,21 @@ struct Arithmetic {
     const auto difference_ = ((global_scale_ * scale_) * code_) - (global_min_ * min_);
     return difference_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto global_scale_bits_ = tile.template field<0>();
+    const auto scale_bits_ = tile.template field<2>();
+    const auto global_min_bits_ = tile.template field<1>();
+    const auto min_bits_ = tile.template field<3>();
+    const auto global_scale_ = decode<F16_>(global_scale_bits_);
+    const auto scale_ = decode<UINT6_>(scale_bits_);
+    const auto global_min_ = decode<F16_>(global_min_bits_);
+    const auto min_ = decode<UINT6_>(min_bits_);
+    const auto value_ = -(global_min_ * min_);
+    const auto product_ = global_scale_ * scale_;
+    return tile.terms(product_, one(0.0f), value_, one(0.0f), one(1.0f));
+  }
 };
 
 }  // namespace qg::scheme_77c71f4c07c2

@@ -28,3 +28,18 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     product_3_ = grid.spread(global_min_, GROUP_256_, GROUP_32_) * min_
     difference_ = product_2_ - grid.spread(product_3_, GROUP_32_, ELEMENT)
     return difference_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    global_scale_bits_ = fields[0]
+    scale_bits_ = fields[2]
+    global_min_bits_ = fields[1]
+    min_bits_ = fields[3]
+    global_scale_ = casts.decode(global_scale_bits_, F16_)
+    scale_ = casts.decode(scale_bits_, UINT6_)
+    global_min_ = casts.decode(global_min_bits_, F16_)
+    min_ = casts.decode(min_bits_, UINT6_)
+    product_ = grid.spread(global_min_, GROUP_256_, GROUP_32_) * min_
+    value_ = -product_
+    product_2_ = grid.spread(global_scale_, GROUP_256_, GROUP_32_) * scale_
+    return [product_2_, grid.constant(0.0), value_, grid.constant(0.0), grid.constant(1.0)]

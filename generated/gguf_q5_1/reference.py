@@ -35,3 +35,11 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     min_ = casts.decode(min_bits_, F16_)
     total_ = product_ + grid.spread(min_, GROUP_32_, ELEMENT)
     return total_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[0]
+    min_bits_ = fields[1]
+    scale_ = casts.decode(scale_bits_, F16_)
+    min_ = casts.decode(min_bits_, F16_)
+    return [scale_, grid.constant(0.0), min_, grid.constant(0.0), grid.constant(1.0)]

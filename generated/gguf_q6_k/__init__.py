@@ -4,6 +4,7 @@
 import torch
 
 from qgen.runtime.api import (
+    Decoding,
     Field,
     FloatFormat,
     IntFormat,
@@ -64,6 +65,7 @@ SCHEME = _scheme = Scheme(
             ),
             quantizer=None,
             linear=Linear(32.0, ("global_scale", "scale")),
+            decoding=Decoding(tables=((-32.0, -31.0, -30.0, -29.0, -28.0, -27.0, -26.0, -25.0, -24.0, -23.0, -22.0, -21.0, -20.0, -19.0, -18.0, -17.0, -16.0, -15.0, -14.0, -13.0, -12.0, -11.0, -10.0, -9.0, -8.0, -7.0, -6.0, -5.0, -4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 11.0, 12.0, 13.0, 14.0, 15.0, 16.0, 17.0, 18.0, 19.0, 20.0, 21.0, 22.0, 23.0, 24.0, 25.0, 26.0, 27.0, 28.0, 29.0, 30.0, 31.0),), level=GROUP_16_, fields=("global_scale", "scale"), scale_bits=19, offset=None, shifts=False),
         ),
     ),
 )

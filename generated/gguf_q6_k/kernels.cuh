@@ -22,6 +22,16 @@ struct Arithmetic {
     const auto product_ = (global_scale_ * scale_) * (code_ - one(32.0f));
     return product_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto global_scale_bits_ = tile.template field<0>();
+    const auto scale_bits_ = tile.template field<1>();
+    const auto global_scale_ = decode<F16_>(global_scale_bits_);
+    const auto scale_ = decode<INT8_>(scale_bits_);
+    const auto product_ = global_scale_ * scale_;
+    return tile.terms(product_, one(0.0f), one(0.0f), one(0.0f), one(1.0f));
+  }
 };
 
 }  // namespace qg::scheme_6487b66962cb

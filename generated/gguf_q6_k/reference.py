@@ -22,3 +22,12 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     code_ = casts.decode(codes_, UINT6_)
     product_2_ = grid.spread(product_, GROUP_16_, ELEMENT) * (code_ - grid.constant(32.0))
     return product_2_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    global_scale_bits_ = fields[0]
+    scale_bits_ = fields[1]
+    global_scale_ = casts.decode(global_scale_bits_, F16_)
+    scale_ = casts.decode(scale_bits_, INT8_)
+    product_ = grid.spread(global_scale_, GROUP_256_, GROUP_16_) * scale_
+    return [product_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), grid.constant(1.0)]

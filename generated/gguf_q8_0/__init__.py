@@ -5,6 +5,7 @@ import torch
 
 from qgen.runtime.api import (
     ELEMENT,
+    Decoding,
     Field,
     FloatFormat,
     IntFormat,
@@ -70,6 +71,7 @@ SCHEME = _scheme = Scheme(
                 work=3,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(INT8_,), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False),
         ),
     ),
 )

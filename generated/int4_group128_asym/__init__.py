@@ -5,6 +5,7 @@ import torch
 
 from qgen.runtime.api import (
     ELEMENT,
+    Decoding,
     Field,
     FloatFormat,
     IntFormat,
@@ -64,6 +65,7 @@ SCHEME = _scheme = Scheme(
                 work=4,
             ),
             linear=Linear("zero_point", ("scale",)),
+            decoding=Decoding(tables=(UINT4_,), level=GROUP_128_, fields=("zero_point", "scale"), scale_bits=8, offset=UINT8_, shifts=False),
         ),
     ),
 )

@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     IntFormat,
@@ -56,6 +57,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(INT8_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
         ),
     ),
 )

@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     ROW,
+    Decoding,
     Field,
     FloatFormat,
     IntFormat,
@@ -61,6 +62,7 @@ SCHEME = _scheme = Scheme(
                 work=4,
             ),
             linear=Linear("zero_point", ("scale",)),
+            decoding=Decoding(tables=(INT8_,), level=ROW, fields=("zero_point",), scale_bits=0, offset=INT32_, shifts=False),
         ),
     ),
 )

@@ -3,7 +3,17 @@
 
 import torch
 
-from qgen.runtime.api import TENSOR, Field, FloatFormat, Level, Linear, QuantizedTensor, Scheme, Variant
+from qgen.runtime.api import (
+    TENSOR,
+    Decoding,
+    Field,
+    FloatFormat,
+    Level,
+    Linear,
+    QuantizedTensor,
+    Scheme,
+    Variant,
+)
 from qgen.runtime.api import ops as _ops
 
 E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
@@ -43,6 +53,7 @@ SCHEME = _scheme = Scheme(
             record=None,
             quantizer=None,
             linear=Linear(0.0, ("global_scale", "scale")),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False),
         ),
     ),
 )

@@ -22,6 +22,16 @@ struct Arithmetic {
     const auto product_ = (code_ * scale_) * (global_scale_ * one(0.0006510417f));
     return product_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto scale_bits_ = tile.template field<1>();
+    const auto global_scale_bits_ = tile.template field<0>();
+    const auto scale_ = decode<E4M3FN_>(scale_bits_);
+    const auto global_scale_ = decode<F32_>(global_scale_bits_);
+    const auto product_ = global_scale_ * one(0.0006510417f);
+    return tile.terms(scale_, one(0.0f), one(0.0f), one(0.0f), product_);
+  }
 };
 
 }  // namespace qg::scheme_4e5ad8408bc8

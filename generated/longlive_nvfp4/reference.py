@@ -21,3 +21,12 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     global_scale_ = casts.decode(global_scale_bits_, F32_)
     product_2_ = product_ * (global_scale_ * grid.constant(0.0006510417))
     return product_2_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[1]
+    global_scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, E4M3FN_)
+    global_scale_ = casts.decode(global_scale_bits_, F32_)
+    product_ = global_scale_ * grid.constant(0.0006510417)
+    return [scale_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), product_]

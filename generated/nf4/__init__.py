@@ -5,6 +5,7 @@ import torch
 
 from qgen.runtime.api import (
     ELEMENT,
+    Decoding,
     Field,
     FloatFormat,
     Level,
@@ -59,6 +60,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(NF4_,), level=GROUP_64_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
         ),
     ),
 )

@@ -28,3 +28,9 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     scale_ = casts.decode(scale_bits_, F32_)
     product_ = code_ * grid.spread(scale_, GROUP_64_, ELEMENT)
     return product_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, F32_)
+    return [scale_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), grid.constant(1.0)]

@@ -41,3 +41,11 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     code_ = casts.decode(codes_, E2M1_)
     product_ = code_ * grid.spread(block_step_, GROUP_16_, ELEMENT)
     return product_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    scale_bits_ = fields[1]
+    global_scale_bits_ = fields[0]
+    scale_ = casts.decode(scale_bits_, E4M3FN_)
+    global_scale_ = casts.decode(global_scale_bits_, F32_)
+    return [scale_, grid.constant(0.0), grid.constant(0.0), grid.constant(0.0), global_scale_]

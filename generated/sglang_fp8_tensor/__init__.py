@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Input,
@@ -67,6 +68,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FN_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
         ),
         Variant(
             archs=("gfx942",),
@@ -89,6 +91,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FNUZ_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
         ),
     ),
 )

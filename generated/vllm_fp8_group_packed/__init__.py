@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Input,
@@ -70,6 +71,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_128_, fields=("scale",), scale_bits=1, offset=None, shifts=False),
         ),
         Variant(
             archs=("gfx942",),
@@ -92,6 +94,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(E4M3FNUZ_,), level=GROUP_128_, fields=("scale",), scale_bits=1, offset=None, shifts=False),
         ),
     ),
 )

@@ -6,6 +6,7 @@ import torch
 from qgen.runtime.api import (
     ELEMENT,
     TENSOR,
+    Decoding,
     Field,
     FloatFormat,
     Input,
@@ -62,6 +63,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
+            decoding=Decoding(tables=(INT8_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
         ),
     ),
 )

@@ -30,6 +30,13 @@ struct Arithmetic {
     const auto product_ = code_ * scale_;
     return product_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto scale_bits_ = tile.template field<0>();
+    const auto scale_ = decode<F32_>(scale_bits_);
+    return tile.terms(scale_, one(0.0f), one(0.0f), one(0.0f), one(1.0f));
+  }
 };
 
 }  // namespace qg::scheme_a1492120d3e3

@@ -40,6 +40,15 @@ struct Arithmetic {
     const auto product_ = (code_ - zero_point_) * scale_;
     return product_;
   }
+
+  template <class Tile>
+  static QG_FN auto terms(const Tile& tile) {
+    const auto zero_point_bits_ = tile.template field<1>();
+    const auto scale_bits_ = tile.template field<0>();
+    const auto zero_point_ = decode<INT32_>(zero_point_bits_);
+    const auto scale_ = decode<F32_>(scale_bits_);
+    return tile.terms(one(1.0f), zero_point_, one(0.0f), one(0.0f), scale_);
+  }
 };
 
 }  // namespace qg::scheme_7de57a4f14be

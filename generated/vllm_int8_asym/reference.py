@@ -41,3 +41,11 @@ def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.
     scale_ = casts.decode(scale_bits_, F32_)
     product_ = (code_ - zero_point_) * scale_
     return product_
+
+
+def terms(grid: Grid, *fields: torch.Tensor) -> list[torch.Tensor]:
+    zero_point_bits_ = fields[1]
+    scale_bits_ = fields[0]
+    zero_point_ = casts.decode(zero_point_bits_, INT32_)
+    scale_ = casts.decode(scale_bits_, F32_)
+    return [grid.constant(1.0), zero_point_, grid.constant(0.0), grid.constant(0.0), scale_]

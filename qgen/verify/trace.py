@@ -13,8 +13,8 @@ from qgen.dsl.ir.program import Branch, Node, Reduction
 from qgen.dsl.ir.records import CODES
 from qgen.runtime.core import arithmetic, casts
 from qgen.runtime.core.dtypes import VALUE_FORMATS
+from qgen.runtime.core.grid import Grid
 from qgen.runtime.core.shapes import matrices_of
-from qgen.runtime.kernels.convert.grid import Grid
 
 OWN = ("sqrt", "round_away", "exponent", "pow2", "pow2_floor", "pow2_ceil")
 TORCH = ("neg", "abs", "add", "sub", "mul", "div", "floor", "ceil", "trunc", "lt", "le", "eq", "ne", "where")

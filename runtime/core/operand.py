@@ -10,6 +10,7 @@ from torch import Tensor
 from qgen.runtime.core import shapes
 from qgen.runtime.core.dtypes import field_dtype
 from qgen.runtime.core.layouts import Layout, field_layouts
+from qgen.runtime.core.prepared.layout import DEPTH, ROWS, layout_of
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.core.shapes import Triple
 from qgen.runtime.core.storage import check_tensor
@@ -65,6 +66,20 @@ class Quantized:
 
     def __str__(self) -> str:
         return self.variant.scheme.name
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Its bytes lie as its variant's `ChunkLayout` says."""
+
+    variant: Variant
+    arrays: tuple[Array, ...] = ()
+
+    def row_bytes(self, columns: int) -> int:
+        return shapes.ceil_div(columns, DEPTH) * layout_of(self.variant).size // ROWS
+
+    def __str__(self) -> str:
+        return f"prepared {self.variant.scheme.name}"
 
 
 Operand = Plain | Quantized

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from qgen.dsl.ir.decoding import Decoding
 from qgen.dsl.ir.formats import Format
 from qgen.dsl.ir.levels import Level
 from qgen.dsl.ir.program import Field, Input, Statistic
@@ -95,6 +96,7 @@ class Variant:
     record: Record | None
     quantizer: Quantizer | None
     linear: Linear | None = None
+    decoding: Decoding | None = None
     scheme: "Scheme" = field(init=False, repr=False)
     key: str = field(init=False)
 

@@ -105,10 +105,14 @@ def noting() -> Iterator[list[Noted]]:
         _noted.reset(token)
 
 
+def is_dry() -> bool:
+    return _noted.get() is not None
+
+
 def select(impls: Sequence[Impl], problem: Problem, backend: str | None = None) -> Iterator[Impl]:
     """Those that can run the problem, fastest first: of the named backend, or else of the target's."""
     backends.check(backend, problem.device)
-    dry = _noted.get() is not None
+    dry = is_dry()
     allowed = (
         (backend,) if backend else backends.preference(problem.target if dry else arch_of(problem.device))
     )

@@ -10,7 +10,7 @@ import functools
 import os
 import struct
 from collections.abc import Callable, Iterator
-from ctypes import addressof, byref, c_char_p, c_int, c_void_p
+from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 import torch
@@ -68,7 +68,12 @@ class Function:
 
     @functools.cache  # noqa: B019 - functions stay loaded
     def resident_clusters(self, cluster: int) -> int:
-        """How many clusters of so many blocks the GPU holds at once."""
+        """How many clusters of so many blocks the GPU holds at once. With 0, how many blocks."""
+        if not cluster:
+            with _context(self.device.index):
+                shape = self._handle, self.threads, c_size_t(self.shared_bytes)
+                _call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count := c_int()), *shape)
+            return count.value * processors(self.device)
         config = _CONFIG.pack(
             cluster, 1, 1, self.threads, 1, 1, self.shared_bytes, 0, *_attributes(cluster, False)
         )

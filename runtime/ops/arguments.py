@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qgen.runtime.core import storage
+from qgen.runtime.core.prepared.tensor import PreparedTensor, check_held, holding
 from qgen.runtime.core.producer import Producer, resolve_producer, restore_producer
 from qgen.runtime.core.scheme import VARIANTS, Scheme, Variant, resolve, restore
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
@@ -38,6 +39,9 @@ def flatten(value: Any) -> Flat:
             return "mapping", *[(name, form_of(each)) for name, each in item.items()]
         if isinstance(item, list | tuple):
             return "list", *[form_of(each) for each in item]
+        if isinstance(item, PreparedTensor):
+            tensors.extend(item._held), sizes.extend(item.shape)  # type: ignore[func-returns-value]
+            return "prepared", branch_text(item._key), item.scale_layout, len(item.shape), len(item._held)
         if isinstance(item, QuantizedTensor):
             tensors.extend(item._parts), sizes.extend(item.shape)  # type: ignore[func-returns-value]
             return "quantized", branch_text(item._key), item.scale_layout, len(item.shape)
@@ -69,6 +73,10 @@ def _rebuilt(
             parts = {name: next(tensors).view(buffer.dtype) for name, buffer in wanted}
             checked = storage.adopt(variant, shape, layout, parts)
             return assemble(variant.key, variant.names, checked, torch.Size(shape), layout)
+        case ["prepared", branch, layout, rank, count]:
+            variant, shape = branch_from(branch), tuple(next(sizes) for _ in range(rank))
+            check_held(variant, shape, held := [next(tensors) for _ in range(count)])
+            return holding(held, variant.key, variant.names, torch.Size(shape), layout)
         case ["list", *items]:
             return [_rebuilt(each, tensors, sizes, numbers) for each in items]
         case ["mapping", *items]:

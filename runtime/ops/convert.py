@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.operand import Matrix, parts_of
+from qgen.runtime.core.prepared.tensor import PreparedTensor, unprepared
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.storage import check_tensor
@@ -117,7 +118,7 @@ def new_result(
     *_: object,
 ) -> QuantizedTensor:
     """What quantizing `source` gives in a graph."""
-    like = source if isinstance(source, torch.Tensor) else source.codes
+    like = source._held[0] if isinstance(source, PreparedTensor) else parts_of(source)[0]
     branch = branch_of(key_of(scheme), source.device, arch)
     return new_quantized(like, source.shape, branch, scale_layout, VALID_ROWS in given)
 
@@ -151,14 +152,15 @@ def _requantize(
     dtype: torch.dtype,
     out: QuantizedTensor | None,
 ) -> QuantizedTensor:
-    source = launchers.describe_quantized(q, "q")
+    source = launchers.describe_quantized(q := unprepared(q), "q")
     return _encode(q, list(q._parts), source, scheme, dtype, scale_layout, backend, arch, out, given)
 
 
-@op("out", new=lambda q, dtype, *_: q.codes.new_empty(q.shape, dtype=dtype))
+@op("out", new=lambda q, dtype, *_: torch.empty(q.shape, dtype=dtype, device=q.device))
 def _dequantize(
     q: QuantizedTensor, dtype: torch.dtype, backend: str | None, arch: str | None, out: torch.Tensor | None
 ) -> torch.Tensor:
+    q = unprepared(q)
     key = ("dequantize", dtype, backend, arch), launchers.describe_quantized(q, "q"), launchers.describe(out)
     call = launchers.find(key) or launchers.make(key, _bind_dequantize, backend, q, dtype, arch, out)
     return call(q, out)  # type: ignore[no-any-return]

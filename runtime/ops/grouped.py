@@ -62,8 +62,17 @@ def multiply_groups(
 ) -> None:
     settings = "grouped", backend, arch, launchers.describe(b), launchers.describe(routes.counts)
     if (run := launchers.find(key := (settings, *map(launchers.describe, (a, out, *routes[2:]))))) is None:
-        run = launchers.make(key, lambda: products.bind(describe(a, b, routes, out, arch), a, b, backend))
+        run = launchers.make(key, _bind, a, b, routes, out, backend, arch)
     run(a, b, out, None, None, routes)
+
+
+def _bind(
+    a: Matrix, b: Matrix, routes: Routes, out: Tensor, backend: str | None, arch: str | None
+) -> tuple[launchers.Resize, bool]:
+    def again(a: Matrix, b: Matrix, out: Tensor, bias: None, sums: None, routes: Routes) -> None:
+        multiply_groups(a, b, routes, out, backend, arch)
+
+    return products.bind(describe(a, b, routes, out, arch), a, b, backend, again)
 
 
 def describe(a: Matrix, b: Matrix, routes: Routes, out: Tensor, arch: str | None) -> GemmProblem:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from qgen.runtime.core.operand import is_column_major
+from qgen.runtime.core.prepared.tensor import PreparedTensor
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.jit import dispatch
 from qgen.runtime.jit.dispatch import Noted
@@ -119,4 +120,6 @@ def describe(value: object) -> Hashable:
     """A tensor's shape, its strides and the rest; or a number that stands for any other type."""
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return value.shape, value.stride(), (type(value), value.dtype, value.device, value.data_ptr() & 15)
+    if type(value) is PreparedTensor:
+        return value.shape, (), (value._key, value.device)
     return describe_quantized(value, "") if isinstance(value, QuantizedTensor) else id(type(value))

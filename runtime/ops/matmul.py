@@ -1,11 +1,10 @@
 """The matmul op."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from qgen.runtime.core.operand import Matrix, plain
+from qgen.runtime.core.prepared.tensor import unprepared
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.ops import launchers, products
 from qgen.runtime.ops.convert import dequantize
@@ -55,15 +54,29 @@ def _matmul(
     arch: str | None,
     out: Tensor,
 ) -> None:
-    a, b = _steppable(a), _steppable(b)
+    a, b = _steppable(unprepared(a)), _steppable(b)
     settings = "matmul", backend, arch, batch_invariant, describe(b), describe(bias), describe(code_sums)
     if (run := launchers.find(key := (settings, describe(a), describe(out)))) is None:
         run = launchers.make(key, _bind, backend, a, b, bias, code_sums, out, arch, batch_invariant)
     run(a, b, out, bias, code_sums, None)
 
 
-def _bind(backend: str | None, a: Matrix, b: Matrix, *rest: Any) -> tuple[launchers.Resize, bool]:
-    return products.bind(products.describe(a, b, *rest), a, b, backend)
+def _bind(
+    backend: str | None,
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None,
+    code_sums: Tensor | None,
+    out: Tensor,
+    arch: str | None,
+    batch_invariant: bool,
+) -> tuple[launchers.Resize, bool]:
+    def again(a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, sums: Tensor | None, _: None) -> None:
+        _matmul(a, b, bias, sums, batch_invariant, backend, arch, out)
+
+    return products.bind(
+        products.describe(a, b, bias, code_sums, out, arch, batch_invariant), a, b, backend, again
+    )
 
 
 def _steppable(x: Matrix) -> Matrix:

@@ -8,15 +8,18 @@ from qgen.runtime.core import shapes
 from qgen.runtime.core.archs import arch_of, check_arch
 from qgen.runtime.core.batch import Batch
 from qgen.runtime.core.dtypes import check_value_dtype
-from qgen.runtime.core.operand import Matrix, Sizes, indices, operand_of, plain
+from qgen.runtime.core.operand import Matrix, Prepared, Sizes, indices, operand_of, plain
+from qgen.runtime.core.prepared.tensor import PreparedTensor
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.core.storage import check_tensor
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.jit import backends
+from qgen.runtime.jit.dispatch import Run
 from qgen.runtime.kernels.gemm import reference, tuning
 from qgen.runtime.kernels.gemm.method import INT8
 from qgen.runtime.kernels.gemm.problem import GemmProblem
 from qgen.runtime.ops import calls, launchers
+from qgen.runtime.ops.prepare import adapter
 
 
 def name_of(x: Matrix) -> str:
@@ -91,7 +94,7 @@ def describe(
         _check_sums(a, b)
     return GemmProblem(
         operand_of(a),
-        operand_of(b),
+        Prepared(b.variant) if isinstance(b, PreparedTensor) else operand_of(b),
         shapes.matrices_of(a.shape),
         shapes.matrices_of(b.shape),
         plain(out),
@@ -103,12 +106,19 @@ def describe(
     )
 
 
-def bind(problem: GemmProblem, a: Matrix, b: Matrix, backend: str | None) -> tuple[launchers.Resize, bool]:
+def bind(
+    problem: GemmProblem, a: Matrix, b: Matrix, backend: str | None, again: Run
+) -> tuple[launchers.Resize, bool]:
+    """`again` is the op itself, for operands that must change their form first."""
     batch, empty = Batch(a.shape), 0 in (*problem.a_size, *problem.b_size)
     backends.check(backend, problem.device)
+    resizable = batch.resizable and (len(a.shape) == 2 if problem.grouping else len(b.shape) == 2)
+    if isinstance(b, PreparedTensor) and empty:
+        return lambda *_: lambda *_: None, False
+    if isinstance(b, PreparedTensor) and (adapt := adapter(problem, backend)):
+        return lambda *_: lambda a, b, *rest: again(*adapt(a, b), *rest), resizable
     launcher = reference.bind(problem) if empty else tuning.bind(problem, backend)
-    one_b = len(a.shape) == 2 if problem.grouping else len(b.shape) == 2
-    return lambda tokens, pitches: launcher(Sizes(batch.size(tokens), pitches)), batch.resizable and one_b
+    return lambda tokens, pitches: launcher(Sizes(batch.size(tokens), pitches)), resizable
 
 
 def _is_int8_by_rows(variant: Variant) -> bool:

@@ -44,7 +44,11 @@ def _library(text, options, mode=ctypes.RTLD_LOCAL):
 
 @functools.cache
 def _machine():
-    return _library((HERE / "machine.cpp").read_text(), ("-O2", "-U_FORTIFY_SOURCE"), ctypes.RTLD_GLOBAL)
+    return _library(_read("machine.cpp"), ("-O2", "-U_FORTIFY_SOURCE"), ctypes.RTLD_GLOBAL)
+
+
+def _read(name):
+    return (HERE / name).read_text()
 
 
 class Function:
@@ -53,15 +57,15 @@ class Function:
     def __init__(self, program):
         _machine()
         text, options, self.threads = program.source, KERNEL_OPTIONS, program.threads
-        if program.specific:
+        self.waits = program.shared_bytes > 0
+        if self.waits:
             text, options = (
                 f"#define SHARED_BYTES {program.shared_bytes}\n{text}",
                 (*options, "-fno-threadsafe-statics"),
             )
-        for header, stand_in in (("hardware.cuh", "shim.h"), ("hopper.cuh", "hopper.h")):
-            text = text.replace(
-                headers.body((traits.FOLDER / header).read_text()), (HERE / stand_in).read_text()
-            )
+        stand_ins = {"hardware.cuh": _read("shim.h"), "ampere.cuh": _read("hopper.h"), "hopper.cuh": ""}
+        for header, stand_in in stand_ins.items():
+            text = text.replace(headers.body((traits.FOLDER / header).read_text()), stand_in)
         text += f"""
 extern "C" __attribute__((visibility("default")))
 void entry(const qg::Kernel::Arguments* arguments) {{ {program.name}(*arguments); }}
@@ -73,15 +77,15 @@ void entry(const qg::Kernel::Arguments* arguments) {{ {program.name}(*arguments)
             room = ctypes.create_string_buffer(ctypes.sizeof(arguments) + 64)
             aligned = ctypes.byref(room, -ctypes.addressof(room) % 64)
             ctypes.memmove(aligned, ctypes.byref(arguments), ctypes.sizeof(arguments))
-            run = _machine().launch_clusters if cluster else _machine().launch
-            faults = run(self.entry, blocks, self.threads, aligned, cluster)
+            run = _machine().launch_clusters if self.waits else _machine().launch
+            faults = run(self.entry, blocks, self.threads, aligned, cluster or 1)
             assert faults >= 0, "a deadlock"
             assert not faults, f"{faults} misaligned accesses, indices out of bounds or divergent barriers"
 
         return launch
 
     def resident_clusters(self, cluster):
-        return 4 // cluster
+        return 4 // (cluster or 1)
 
 
 def _tensor_map(address, rows, columns, pitch, box, index):

@@ -1,4 +1,4 @@
-// Stands in for hopper.cuh. Copies and products happen at once, so it cannot show a missing fence.
+// Stands in for ampere.cuh and hopper.cuh. Copies and products happen at once, so it cannot show a missing fence.
 
 #define QG_ROLLED
 
@@ -25,7 +25,7 @@ struct Meeting {
 struct Block {
   alignas(1024) u8 memory[SHARED_BYTES];
   Meeting all, first, warps[32];
-  u32 exchanged[1024][4];
+  u32 exchanged[1024][6];
 };
 
 static Block blocks[8];
@@ -79,6 +79,19 @@ inline void multiply_bytes(u32 (&sums)[4], u32 upper, u32 lower, u32 right) {
   sync_warp();
 }
 
+inline u32 kept(u32 value) { return value; }
+inline u32 from_quad(u32 value, u32 lane) { return shuffle(value, threadIdx.x % 32 / 4 * 4 + lane); }
+
+inline u32 distances(u32 a, u32 b) {
+  u32 found = 0;
+  for (int i = 0; i < 32; i += 8) found |= __builtin_abs(int(a >> i & 0xff) - int(b >> i & 0xff)) << i;
+  return found;
+}
+
+inline u32 dot_of_halves(u32 halves, u32 bytes, bool high, u32 sum) {
+  return sum + (halves & 0xffff) * (bytes >> 16 * high & 0xff) + (halves >> 16) * (bytes >> (16 * high + 8) & 0xff);
+}
+
 inline bool any(bool holds) {
   u32 found = holds;
   for (u32 bit = 1; bit < 32; bit *= 2) found |= shuffle(found, threadIdx.x % 32 ^ bit);
@@ -94,6 +107,7 @@ inline bool is_elected() { return threadIdx.x % 32 == 0; }
 
 inline u8* shared_memory() { return blocks[rank()].memory; }
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
+inline u8* shared_pointer(u32 address) { return shared_memory() + address; }
 inline Unit<16> load_from(u32 block, const void* pointer) { return *reinterpret_cast<Unit<16>*>(&blocks[block].memory[shared_address(pointer)]); }
 inline u32 twice(u32 pair, bool high) { return (pair >> 16 * high & 0xffff) * 0x10001; }
 template <int Count> void give_up_registers() {}
@@ -107,6 +121,7 @@ struct Barrier {
   State& in(u32 block) const { return reinterpret_cast<State&>(blocks[block].memory[address]); }
   void initialize(u32 arrivals) const { in(rank()) = {0, arrivals, arrivals, 0}; }
   void wait(u32 parity) const { while (in(rank()).parity == parity) pause(); }
+  void poll(u32 parity) const { wait(parity); }
   void arrive_expecting(u32 bytes) const { count(rank(), 1, bytes); }
   void arrive() const { count(rank(), 1, 0); }
   void arrive_after_vectors() const { arrive(); }
@@ -136,10 +151,19 @@ template <class... T> void copy(const T&... what) { copy_to(rank(), what...); }
 template <class... T> void copy_once(const T&... what) { copy(what...); }
 template <class... T> void copy_to_both(const T&... what) { copy_to(0, what...), copy_to(1, what...); }
 
-inline void copy_vector(const u8* from, u32 to, bool exists) {
-  reinterpret_cast<Unit<16>&>(shared_memory()[to]) = exists ? *reinterpret_cast<const Unit<16>*>(from) : Unit<16>{};
+inline void copy_vector(const u8* from, u32 to, u32 size) {
+  Unit<16> vector{};
+  __builtin_memcpy(&vector, &reinterpret_cast<const Unit<16>*>(from)->at, size);
+  reinterpret_cast<Unit<16>&>(blocks[rank()].memory[to]) = vector;
 }
 
+inline void copy_bytes(const u8* from, u32 size, u32 to, Barrier done, bool) {
+  for (u32 i = 0; i < size; i += 16) copy_vector(from + i, to + i, 16);
+  done.count(rank(), 0, -int(size));
+}
+
+inline void prefetch_bytes(const u8*, u32) {}
+inline void await_vectors() {}
 inline void fence_vectors() {}
 inline u64 descriptor(u32 start, u32 vectors) { return start / 16 + vectors; }
 inline void begin_products() {}
@@ -160,7 +184,7 @@ struct Numbers {
   }
 };
 
-template <class Item, class Sum, int Count>
+template <class Item, bool InRegisters, class Sum, int Count>
 __attribute__((optimize("O3"), no_sanitize("alignment", "bounds")))
 void multiply(Sum (&d)[Count], const Left& a, u64 b, bool accumulate, const char* types) {
   static Numbers left_numbers, right_numbers;
@@ -168,12 +192,12 @@ void multiply(Sum (&d)[Count], const Left& a, u64 b, bool accumulate, const char
   Block& block = blocks[rank()];
   const auto line = [&](u64 start, u32 row, u32 half) { return block.memory + swizzled(16 * start + 128 * row + 16 * half, 128); };
   Item left[2][2][16 / sizeof(Item)];
-  if constexpr (sizeof(Item) == 2) __builtin_memcpy(block.exchanged[threadIdx.x], a.pairs, 16), sync_warp();
+  if constexpr (InRegisters) __builtin_memcpy(block.exchanged[threadIdx.x], a.pairs, 16), sync_warp();
   for (u32 i = 0; i < 4; ++i) {
-    if constexpr (sizeof(Item) == 1) __builtin_memcpy(left[i % 2][i / 2], line(a.descriptor, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2), 16);
-    else for (u32 t = 0; t < 4; ++t) __builtin_memcpy(&left[i % 2][i / 2][2 * t], &block.exchanged[threadIdx.x / 4 * 4 + t][i], 4);
+    if constexpr (!InRegisters) __builtin_memcpy(left[i % 2][i / 2], line(a.descriptor, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8, i / 2), 16);
+    else for (u32 t = 0; t < 4; ++t) __builtin_memcpy(&left[i % 2][i / 2][4 / sizeof(Item) * t], &block.exchanged[threadIdx.x / 4 * 4 + t][i], 4);
   }
-  if constexpr (sizeof(Item) == 2) sync_warp();
+  if constexpr (InRegisters) sync_warp();
   for (u32 i = 0; i < Count; ++i) {
     float sum = 0;
     for (u32 half = 0; half < 2; ++half) {
@@ -184,15 +208,48 @@ void multiply(Sum (&d)[Count], const Left& a, u64 b, bool accumulate, const char
   }
 }
 
-#define QG_MMA(Name, N, Number, Item, types)                                                                   \
+template <class Item, class Sum>
+__attribute__((optimize("O3"), no_sanitize("alignment", "bounds")))
+void multiply_in_warp(Sum* d, const u32 (&a)[4], u32 low, u32 high, const char* types) {
+  static Numbers left_numbers, right_numbers;
+  const float *x = left_numbers.named(types), *y = right_numbers.named(__builtin_strchr(types, '.') + 1);
+  auto* warp = blocks[rank()].exchanged + threadIdx.x / 32 * 32;
+  const u32 lane = threadIdx.x % 32;
+  __builtin_memcpy(warp[lane], a, 16), warp[lane][4] = low, warp[lane][5] = high, sync_warp();
+  for (u32 i = 0; i < 4; ++i) {
+    float sum = 0;
+    for (u32 word = 0; word < 8; ++word) {
+      const Item* left = reinterpret_cast<const Item*>(&warp[lane / 4 * 4 + word % 4][word / 4 * 2 + i / 2]);
+      const Item* right = reinterpret_cast<const Item*>(&warp[(lane % 4 * 2 + i % 2) * 4 + word % 4][4 + word / 4]);
+      for (u32 k = 0; k < 4 / sizeof(Item); ++k) sum += x[left[k]] * y[right[k]];
+    }
+    d[i] += Sum(sum);
+  }
+  sync_warp();
+}
+
+#define QG_MMA(Name, N, Number, Item, InRegisters, types)                                                          \
   struct Name {                                                                                                    \
     using Sum = Number;                                                                                            \
     static constexpr int width = N;                                                                                \
-    static void run(Sum (&d)[N / 2], hopper::Left a, u64 b, u32 more) { hopper::multiply<Item>(d, a, b, more, types); } \
+    static void run(Sum (&d)[N / 2], hopper::Left a, u64 b, u32 more) { hopper::multiply<Item, InRegisters>(d, a, b, more, types); } \
   };
 
-#define QG_FLOAT_MMA(Name, N, types) QG_MMA(Name, N, float, u8, types)
-#define QG_INTEGER_MMA(Name, N, types) QG_MMA(Name, N, int, u8, types)
-#define QG_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, float, u16, types)
+#define QG_WARP_MMA(Name, Number, Item, types)                                                                     \
+  struct Name {                                                                                                    \
+    using Sum = Number;                                                                                            \
+    static void run(Sum* d, const u32 (&a)[4], u32 low, u32 high) { hopper::multiply_in_warp<Item>(d, a, low, high, types); } \
+  };
+
+#define QG_FLOAT_MMA(Name, N, types) QG_MMA(Name, N, float, u8, false, types)
+#define QG_INTEGER_MMA(Name, N, types) QG_MMA(Name, N, int, u8, false, types)
+#define QG_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, float, u16, true, types)
+#define QG_FLOAT_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, float, u8, true, types)
+#define QG_INTEGER_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, int, u8, true, types)
+#define QG_HALF_WARP_MMA(Name, types) QG_WARP_MMA(Name, float, u16, types)
+#define QG_FLOAT_WARP_MMA(Name, types) QG_WARP_MMA(Name, float, u8, types)
+#define QG_INTEGER_WARP_MMA(Name, types) QG_WARP_MMA(Name, int, u8, types)
 
 }  // namespace qg::hopper
+
+namespace qg { namespace ampere = hopper; }

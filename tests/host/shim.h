@@ -114,10 +114,10 @@ inline float exp2(float v) { return gpu_result(exp2f(v)); }
 inline float rsqrt(float v) { return gpu_result(1.0f / sqrtf(v)); }
 inline float rough_reciprocal(float v) { return gpu_result(1.0f / v); }
 
-// The kernels only multiply or only add with it, for which rounding twice changes nothing.
+// A product of two halves is exact in double, and the sum's second rounding is too fine to show.
 template <int E, int M>
 u32 fma_pairs(u32 a, u32 b, u32 c) {
-  const auto half = [&](int n) { return __fmaf_rn(widen_float(a >> n & 0xffff, E, M), widen_float(b >> n & 0xffff, E, M), widen_float(c >> n & 0xffff, E, M)); };
+  const auto half = [&](int n) { return float(double(widen_float(a >> n & 0xffff, E, M)) * widen_float(b >> n & 0xffff, E, M) + widen_float(c >> n & 0xffff, E, M)); };
   return narrow_pair<E, M>(half(0), half(16), 0);
 }
 

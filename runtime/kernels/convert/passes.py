@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qgen.runtime.core.grid import Grid
 from qgen.runtime.core.operand import Plain, Sizes
 from qgen.runtime.core.shapes import round_up
 from qgen.runtime.jit.dispatch import Launcher, Run
-from qgen.runtime.kernels.convert.grid import Grid
 from qgen.runtime.kernels.convert.problem import ConvertProblem
 from qgen.runtime.kernels.convert.schedule import Pass, Schedule, Shapes, schedule
 

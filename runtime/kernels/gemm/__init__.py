@@ -3,6 +3,7 @@
 from qgen.runtime.jit.dispatch import Impl
 
 IMPLS = (
+    Impl("cuda", f"{__name__}.prepared.impl:impl"),
     Impl("cuda", f"{__name__}.cuda.w8a8:impl"),
     Impl("cuda", f"{__name__}.cuda.mixed_input:impl"),
     Impl("triton", f"{__name__}.triton.impl"),

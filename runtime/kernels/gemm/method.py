@@ -75,7 +75,7 @@ def _sides(a: Operand, b: Operand, *archs: str | None) -> tuple[Side, Side]:
             native := _block_scaled(a.variant, b.variant)
         ):
             return native
-        for formats in ((INT8,), _fp8_formats(*archs), (BF16,)):
+        for formats in ((INT8,), fp8_formats(*archs), (BF16,)):
             first, second = (_as_codes(end.variant, formats) for end in (a, b))
             if first and second and not (first.corrects and second.corrects):
                 return first, second
@@ -90,7 +90,7 @@ def _beside_plain(end: Operand, format: Format) -> Side:
     return (_as_codes(end.variant, (format,)) if format.bits == 16 else None) or Side("decoded", format)
 
 
-def _fp8_formats(*archs: str | None) -> tuple[Format, ...]:
+def fp8_formats(*archs: str | None) -> tuple[Format, ...]:
     """Those that all of `archs` can multiply. The interpreter and the CPU, which are None, can do any."""
     known = [features(arch).fp8_mma for arch in archs if arch]
     formats = (E4M3, E5M2, E4M3_FNUZ) if known else (E4M3, E5M2)
@@ -128,6 +128,17 @@ def holds_as_is(variant: Variant, side: Side) -> bool:
     """Whether the codes lie in memory as the tensor cores take them."""
     unshifted = side.corrects or (variant.linear is not None and variant.linear.offset == 0)
     return side.mode != "decoded" and variant.formats[0] == side.format and unshifted
+
+
+def multiplies_as_stored(a: Variant, b: Variant, arch: str | None) -> bool:
+    """Whether the tensor cores take both operands' codes from where they lie, which no repacking betters."""
+    if features(arch).block_scaled_mma and _block_scaled(a, b):
+        return True
+    for formats in ((INT8,), fp8_formats(arch)):
+        first, second = _as_codes(a, formats), _as_codes(b, formats)
+        if first and second and holds_as_is(a, first) and holds_as_is(b, second):
+            return not (first.group % 128 or second.group % 128)
+    return False
 
 
 def has_table_field(variant: Variant) -> bool:

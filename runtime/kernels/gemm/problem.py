@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qgen.runtime.core.operand import Array, Operand, Plain
+from qgen.runtime.core.operand import Array, Operand, Plain, Prepared
 from qgen.runtime.core.shapes import Triple
 from qgen.runtime.jit.dispatch import Problem
 
@@ -43,7 +43,7 @@ class GemmProblem(Problem):
     """`a @ b.T`."""
 
     a: Operand
-    b: Operand
+    b: Operand | Prepared
     a_size: Triple
     b_size: Triple
     out: Plain

@@ -108,7 +108,7 @@ QG_UNARY(rough_reciprocal, "rcp.approx.ftz.f32")
 
 #define QG_FMA(name, type)                                                     \
   QG_FN u32 name(u32 a, u32 b, u32 c) {                                        \
-    asm("fma.rn." type " %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); \
+    asm("fma.rn." type " %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c)); \
     return c;                                                                  \
   }
 

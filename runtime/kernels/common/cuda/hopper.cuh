@@ -1,22 +1,14 @@
-// The instructions of sm90a that the matmul uses: clusters, barriers in shared memory, TMA and wgmma.
+// The instructions of sm90a that the matmul uses: clusters, TMA and wgmma.
 
 #pragma once
 
-#include "bytes.cuh"
-
-#define QG_ROLLED _Pragma("unroll 1")
+#include "ampere.cuh"
 
 namespace qg::hopper {
 
+using namespace ampere;
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
-
-// Swizzles count from a multiple of 1024.
-QG_FN u8* shared_memory() {
-  extern __shared__ __align__(1024) u8 memory[];
-  return memory;
-}
-
-QG_FN u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // From the same place in a block of the cluster.
 QG_FN Unit<16> load_from(u32 block, const void* pointer) {
@@ -24,14 +16,6 @@ QG_FN Unit<16> load_from(u32 block, const void* pointer) {
   asm volatile("{ .reg .b32 there;\nmapa.shared::cluster.u32 there, %4, %5;\nld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [there]; }"
                : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3]) : "r"(shared_address(pointer)), "r"(block) : "memory");
   return v;
-}
-
-// The low or the high half of a word, twice. It folds into the instruction that uses it.
-QG_FN u32 twice(u32 pair, bool high) {
-  u16 halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[high]));
-  return pair;
 }
 
 // Of a warp's 8 x 8 half words, where a thread has a pair in row lane / 4 at lane % 4 * 2.
@@ -44,12 +28,6 @@ QG_FN u32 transposed(u32 pair) {
 QG_FN void store_matrices(void* row, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
-}
-
-// Loads them likewise.
-QG_FN void load_matrices(u32 (&words)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
 }
 
 // Adds a warp's 16 rows of 16 bytes, as two such matrices, by 8 rows, as one. The sums lie as a product's below.
@@ -74,36 +52,8 @@ QG_FN void sync_cluster() {
   else asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-template <int Threads> QG_FN void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
-
 template <int Count> QG_FN void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
 template <int Count> QG_FN void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
-
-struct Barrier {
-  u32 address;
-
-  QG_FN void initialize(u32 arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;" ::"r"(address), "r"(arrivals) : "memory");
-  }
-
-  QG_FN void wait(u32 parity) const {
-    asm volatile("{ .reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again; }" ::"r"(address), "r"(parity) : "memory");
-  }
-
-  QG_FN void arrive_expecting(u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
-  }
-
-  QG_FN void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
-
-  // Once this thread's vectors have been copied.
-  QG_FN void arrive_after_vectors() const { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory"); }
-
-  // At the same barrier of a block of the cluster.
-  QG_FN void arrive_in(u32 block) const {
-    asm volatile("{ .reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address), "r"(block) : "memory");
-  }
-};
 
 QG_FN void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
@@ -124,16 +74,23 @@ QG_FN void copy_once(const TensorMap& map, u32 column, u32 row, u32 to, Barrier 
                ::"r"(to), "l"(&map), "r"(done.address), "r"(column), "r"(row) : "memory");
 }
 
+// A run of whole, aligned vectors.
+QG_FN void copy_bytes(const u8* from, u32 size, u32 to, Barrier done, bool once) {
+  u64 policy;
+  if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(size), "r"(done.address), "l"(policy) : "memory");
+}
+
+QG_FN void prefetch_bytes(const u8* from, u32 size) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size)); }
+
 QG_FN void copy_to_both(const TensorMap& map, u32 column, u32 row, u32 to, Barrier done) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
                ::"r"(to), "l"(&map), "r"(done.address), "r"(column), "r"(row), "h"(u16(3)) : "memory");
 }
 
-// Sixteen bytes, or zeros. The tensor cores see them after a barrier and `fence_vectors`.
-QG_FN void copy_vector(const u8* from, u32 to, bool exists) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
-}
-
+// The tensor cores see what `copy_vector` wrote after a barrier and this.
 QG_FN void fence_vectors() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Of rows of 128 bytes that TMA has swizzled, eight rows every 1024 bytes, so many vectors of 16 after `start`.
@@ -154,19 +111,26 @@ struct Left {
   u32 pairs[4];
 };
 
-#define QG_EIGHT(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3]), kind(d[i + 4]), kind(d[i + 5]), kind(d[i + 6]), kind(d[i + 7])
-#define QG_SUMS_16(kind) QG_EIGHT(kind, 0)
-#define QG_SUMS_32(kind) QG_SUMS_16(kind), QG_EIGHT(kind, 8)
-#define QG_SUMS_64(kind) QG_SUMS_32(kind), QG_EIGHT(kind, 16), QG_EIGHT(kind, 24)
-#define QG_SUMS_128(kind) QG_SUMS_64(kind), QG_EIGHT(kind, 32), QG_EIGHT(kind, 40), QG_EIGHT(kind, 48), QG_EIGHT(kind, 56)
-#define QG_SUMS_192(kind) QG_SUMS_128(kind), QG_EIGHT(kind, 64), QG_EIGHT(kind, 72), QG_EIGHT(kind, 80), QG_EIGHT(kind, 88)
-#define QG_LIST_16 "%7, %8, %9, %10, %11, %12, %13, %14"
+#define QG_FOUR(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
+#define QG_SIXTEEN(kind, i) QG_FOUR(kind, i), QG_FOUR(kind, i + 4), QG_FOUR(kind, i + 8), QG_FOUR(kind, i + 12)
+#define QG_SUMS_8(kind) QG_FOUR(kind, 0)
+#define QG_SUMS_16(kind) QG_SUMS_8(kind), QG_FOUR(kind, 4)
+#define QG_SUMS_32(kind) QG_SIXTEEN(kind, 0)
+#define QG_SUMS_64(kind) QG_SUMS_32(kind), QG_SIXTEEN(kind, 16)
+#define QG_SUMS_96(kind) QG_SUMS_64(kind), QG_SIXTEEN(kind, 32)
+#define QG_SUMS_128(kind) QG_SUMS_96(kind), QG_SIXTEEN(kind, 48)
+#define QG_SUMS_192(kind) QG_SUMS_128(kind), QG_SIXTEEN(kind, 64), QG_SIXTEEN(kind, 80)
+#define QG_SUMS_256(kind) QG_SUMS_192(kind), QG_SIXTEEN(kind, 96), QG_SIXTEEN(kind, 112)
+#define QG_LIST_8 "%7, %8, %9, %10"
+#define QG_LIST_16 QG_LIST_8 ", %11, %12, %13, %14"
 #define QG_LIST_32 QG_LIST_16 ", %15, %16, %17, %18, %19, %20, %21, %22"
 #define QG_LIST_64 QG_LIST_32 ", %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38"
-#define QG_LIST_128 QG_LIST_64 ", %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54" \
-                               ", %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70"
+#define QG_LIST_96 QG_LIST_64 ", %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54"
+#define QG_LIST_128 QG_LIST_96 ", %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70"
 #define QG_LIST_192 QG_LIST_128 ", %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86" \
-                                ", %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102"
+                               ", %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102"
+#define QG_LIST_256 QG_LIST_192 ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118" \
+                               ", %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130, %131, %132, %133, %134"
 
 // Declares a product of 64 rows by N rows, of 32 bytes each. A thread's sum i is in row lane / 4 + i / 2 % 2 * 8 of
 // its warp's sixteen, and in column i / 4 * 8 + lane % 4 * 2 + i % 2. Inputs are bound first, to keep their numbers.
@@ -185,5 +149,7 @@ struct Left {
 #define QG_FLOAT_MMA(Name, N, types) QG_MMA(Name, N, float, "+f", "k32.f32." types, "%0", ", 1, 1")
 #define QG_INTEGER_MMA(Name, N, types) QG_MMA(Name, N, int, "+r", "k32.s32." types, "%0", "")
 #define QG_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, float, "+f", "k16.f32." types, "{%1, %2, %3, %4}", ", 1, 1, 0")
+#define QG_FLOAT_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, float, "+f", "k32.f32." types, "{%1, %2, %3, %4}", ", 1, 1")
+#define QG_INTEGER_REGISTER_MMA(Name, N, types) QG_MMA(Name, N, int, "+r", "k32.s32." types, "{%1, %2, %3, %4}", "")
 
 }  // namespace qg::hopper

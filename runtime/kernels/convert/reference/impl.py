@@ -13,11 +13,11 @@ from qgen.dsl.ir.levels import ALL, COLUMN, Level
 from qgen.dsl.ir.records import CODES
 from qgen.runtime.core import casts, packing, shapes
 from qgen.runtime.core.dtypes import VALUE_FORMATS
+from qgen.runtime.core.grid import Grid
 from qgen.runtime.core.operand import Array, Quantized
 from qgen.runtime.core.shapes import Triple
 from qgen.runtime.jit.dispatch import Launcher, Program, Run
 from qgen.runtime.kernels.convert import passes
-from qgen.runtime.kernels.convert.grid import Grid
 from qgen.runtime.kernels.convert.problem import (
     BlockTable,
     ConvertProblem,

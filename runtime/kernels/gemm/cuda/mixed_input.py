@@ -1,7 +1,6 @@
 """The kernel for 16-bit activations and 4-bit weights, which a table decodes in registers."""
 
 import math
-from typing import ClassVar
 
 import torch
 
@@ -12,12 +11,12 @@ from qgen.runtime.core.operand import Plain, Quantized
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.kernels.common.cuda.traits import FORMATS, instance
 from qgen.runtime.kernels.common.reader import Storage
-from qgen.runtime.kernels.gemm.cuda.impl import Hopper
 from qgen.runtime.kernels.gemm.cuda.template import (
     SHARED_BYTES,
     Box,
     GemmKernel,
-    Template,
+    HopperTemplate,
+    hopper,
     swapped,
     swapped_config,
 )
@@ -90,9 +89,9 @@ def _slice(kernel: GemmKernel) -> int:
     return max(64, most // 2) if kernel.grouped and rows > 16 else most
 
 
-class MixedInput(Template):
+class MixedInput(HopperTemplate):
     header = "mixed_input.cuh"
-    times: ClassVar = {
+    times = {  # noqa: RUF012
         swapped_config(16, 64, 256, 4): (1.4, 0.13, 0.29, 0.67, 1.17),
         swapped_config(16, 128, 256, 3): (2.12, 0.42, 0.53, 0.68, 1.25),
         swapped_config(16, 128, 128, 6): (1.9, 0.21, 0.31, 0.6, 1.35),
@@ -104,6 +103,11 @@ class MixedInput(Template):
         swapped_config(128, 128, 128, 4): (1.36, 0.7, 0.12, 2.09, 1.14),
         swapped_config(128, 256, 128, 3): (1.43, 1.48, 0, 3.86, 1.42),
     }
+
+    def splits_for(self, problem: GemmProblem, config: GemmConfig) -> tuple[int, ...]:
+        """Steps of different lengths cut K in the same places only where the longest divide it."""
+        splits = super().splits_for(problem, config)
+        return tuple(n for n in splits if n == 1 or not (problem.batch_invariant and problem.k % (256 * n)))
 
     def boxes(self, config: GemmConfig) -> tuple[Box, Box]:
         return (config.block_m, 128), (config.block_n, config.block_k // 2)
@@ -128,4 +132,4 @@ QG_REGISTER_MMA(Mma, {config.block_m}, "{format.lower()}.{format.lower()}")
 {swapped(kernel, instance("MixedInputMainloop", "B", codes, "Mma", format, *shape))}"""
 
 
-impl = Hopper((MixedInput(),), _unsupported)
+impl = hopper(_unsupported, MixedInput())

@@ -1,25 +1,30 @@
-"""What each of sm90's kernel templates says of itself, and the program that a config makes of one."""
+"""What sm90's kernel templates for weights as they are stored share: their programs, and launching them."""
 
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from qgen.runtime.core.archs import features
-from qgen.runtime.core.operand import Operand
-from qgen.runtime.core.shapes import Triple, round_up
-from qgen.runtime.jit import headers
+from qgen.runtime.core.operand import Matrix, Quantized, Sizes, parts_of
+from qgen.runtime.jit import cuda_program, driver, headers
 from qgen.runtime.jit.cuda_program import CudaProgram
+from qgen.runtime.jit.dispatch import Avoidable, Launcher, Run
 from qgen.runtime.kernels.common.cuda.traits import FORMATS, generated_headers, input_type, instance, traits
+from qgen.runtime.kernels.common.cuda.traits import describe as describe_arrays
 from qgen.runtime.kernels.common.reader import Arrays, TileReader, read
 from qgen.runtime.kernels.common.tiling import Axis, Tiling
 from qgen.runtime.kernels.gemm import method as methods
+from qgen.runtime.kernels.gemm.cuda import launch
+from qgen.runtime.kernels.gemm.cuda.launch import pitch_of
 from qgen.runtime.kernels.gemm.method import Method
-from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
+from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem, Routes
+from qgen.runtime.kernels.gemm.templated import Template, Templated, unsupported_sizes
 
 FOLDER = Path(__file__).parent
 ARCH = "sm90"
@@ -49,44 +54,52 @@ class GemmKernel:
         return FORMATS[self.out_dtype], FORMATS[self.bias_dtype] if self.bias_dtype else "NoBias"
 
 
-class Grid(NamedTuple):
-    """The clusters' tiles, and how many clusters go through them."""
-
-    down: int
-    across: int
-    clusters: int
-    halved: int = 0
-    """So many of the last tiles are cut in two, to fill the last round."""
-
-
-class Template(ABC):
-    """By default the weights are the tensor cores' left operand, and a cluster's blocks share out K."""
-
+class HopperTemplate(Template):
     header: ClassVar[str]
-    times: ClassVar[Mapping[GemmConfig, tuple[float, ...]]]
-    """The configs among which the default is chosen, with their `costs.Times`."""
-    only_tuned: ClassVar[tuple[GemmConfig, ...]] = ()
-    splits: ClassVar[tuple[int, ...]] = (1, 2, 3, 4)
 
-    @property
-    def tunable(self) -> tuple[GemmConfig, ...]:
-        return *self.times, *self.only_tuned
+    def program(self, problem: GemmProblem, config: GemmConfig) -> CudaProgram:
+        return _program(self, describe(problem, config))
 
-    def splits_for(self, problem: GemmProblem, config: GemmConfig) -> tuple[int, ...]:
-        """Those with which a config is worth trying."""
-        rows = min(128, max(16, problem.group_rows(problem.m)))
-        if not rows // 2 <= config.block_m <= 2 * rows:
-            return ()
-        return self.splits if problem.m <= 512 else self.splits[:2]
+    def launcher(self, problem: GemmProblem, config: GemmConfig) -> Launcher:
+        gathers, cluster, index = gathers_itself(problem, config), self.cluster(config), problem.device.index
+        function = cuda_program.load(compiled := self.program(problem, config), problem.device)
+        start, resident = function.launcher(cluster), function.resident_clusters(cluster)
+        launch.describe(described := compiled.arguments(), problem, config)
+        arrays, (a_box, b_box) = readers(problem)[1][1], self.boxes(config)
+        describe_arrays(described.b.sizes, arrays.all, arrays.size)
+        described.sizes.a_pitch = pitch_of(problem.a, problem.a_size) if gathers else 0
+        b_map = (
+            problem.b_size[0] * problem.n,
+            problem.b.row_bytes(problem.k),
+            pitch_of(problem.b, problem.b_size),
+            b_box,
+            index,
+        )
+        resize, point = launch.resizer(problem, config, gathers), launch.addresser(problem, config, gathers)
+        copy, width, pitch = (
+            compiled.arguments.from_buffer_copy,
+            problem.a.row_bytes(problem.k),
+            described.result.pitch,
+        )
 
-    def cluster(self, config: GemmConfig) -> int:
-        """Its blocks."""
-        return config.split_k
+        def launcher(sizes: Sizes) -> Run:
+            grid = self.grid(problem, m := problem.rows_at(sizes.size), config, resident)
+            resize(filled := copy(described), sizes, grid)
+            # TMA is slow to fill in rows that do not exist.
+            a_map = m, width, pitch, (min(a_box[0], m), a_box[1]) if config.swap_ab else a_box, index
 
-    def grid(self, problem: GemmProblem, m: int, config: GemmConfig, resident: int) -> Grid:
-        """Where so many clusters run at once. One that shares out K has one tile."""
-        down, across = problem.row_blocks(m, config.block_m), -(-problem.n // config.block_n)
-        return Grid(down, across, down * across if config.split_k > 1 else min(down * across, resident))
+            def run(
+                a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, sums: None, routes: Routes | None
+            ) -> None:
+                rows = point(arguments := copy(filled), m, a, out, bias, routes)
+                arguments.b.arrays[:] = right = [*map(Tensor.data_ptr, parts_of(b))]
+                arguments.a_map = driver.tensor_map(rows.data_ptr(), *a_map)
+                arguments.b_map = driver.tensor_map(right[0], *b_map)
+                start(grid.clusters * cluster, arguments)
+
+            return run
+
+        return launcher
 
     @abstractmethod
     def boxes(self, config: GemmConfig) -> tuple[Box, Box]:
@@ -122,7 +135,7 @@ def describe(problem: GemmProblem, config: GemmConfig) -> GemmKernel:
 
 
 @functools.cache
-def program(own: Template, kernel: GemmKernel) -> CudaProgram:
+def _program(own: HopperTemplate, kernel: GemmKernel) -> CudaProgram:
     threads, shared = 32 * kernel.config.warps + 128, own.shared_bytes(kernel)
     named = {"TraitsA": kernel.a, "TraitsB": kernel.b}
     declared = [traits(name, each, 1, {"Input": input_type(each.input, 1)}) for name, each in named.items()]
@@ -141,21 +154,32 @@ def program(own: Template, kernel: GemmKernel) -> CudaProgram:
     )
 
 
-def pitches(problem: GemmProblem) -> list[int | None]:
-    """Of a and b. Rows that are gathered first are dense."""
-    size, gathers = problem.a.row_bytes(problem.k), problem.grouping and problem.grouping.gathers
-    own = (None if size % 16 else size) if gathers else pitch_of(problem.a, problem.a_size)
-    return [own, pitch_of(problem.b, problem.b_size)]
+def hopper(formats: Callable[[GemmProblem], str | None], *templates: HopperTemplate) -> Templated:
+    """`formats` says why the operands' are not the templates'."""
+
+    def unsupported(problem: GemmProblem) -> str | None:
+        if problem.arch != ARCH or problem.target not in (ARCH, None):
+            return f"it needs {ARCH}"
+        if problem.grouping.masked if problem.grouping else problem.b_size[0] > 1:
+            return "it needs each operand to be one matrix"
+        return formats(problem) or ((reason := _unsupported_layout(problem)) and Avoidable(reason))
+
+    return Templated(lambda problem: templates, unsupported)
 
 
-def pitch_of(operand: Operand, size: Triple) -> int | None:
-    """The bytes from one row to the next, if TMA can step through those of all matrices."""
-    first, (matrices, rows, _), width = operand.arrays[0], size, operand.row_bytes(size[2])
-    matrix, row = (stride * first.itemsize for stride in first.strides[:2])
-    pitch = row if rows > 1 else matrix if matrices > 1 else round_up(width, 16)
-    if first.strides[2] != 1 or first.address or (matrices > 1 and matrix != rows * pitch):
-        return None
-    return pitch if pitch % 16 == 0 and pitch >= width else None
+def _unsupported_layout(problem: GemmProblem) -> str | None:
+    out, pitches = problem.out.values, (launch.pitch_of_a(problem), pitch_of(problem.b, problem.b_size))
+    if (isinstance(problem.a, Quantized) and readers(problem)[0][1].size[0] > 1) or None in pitches:
+        return "it needs each operand to be one matrix, whose rows are contiguous and aligned to 16 bytes"
+    if (
+        out.itemsize != 2
+        or out.strides[2] != 1
+        or out.address
+        or problem.n % 8
+        or (problem.out_row_stride or 1) % 8
+    ):
+        return "it needs a 16-bit result whose rows are whole, aligned vectors of 16 bytes"
+    return unsupported_sizes(problem)
 
 
 def gathers_itself(problem: GemmProblem, config: GemmConfig) -> bool:

@@ -1,20 +1,18 @@
 """The kernels for FP8 or INT8 codes, which go from memory to the tensor cores as they are."""
 
-from typing import ClassVar
-
 from qgen.dsl.ir.formats import FloatFormat
 from qgen.dsl.ir.levels import ALL
-from qgen.runtime.core.operand import Quantized
+from qgen.runtime.core.operand import Prepared, Quantized
 from qgen.runtime.core.shapes import ceil_div
 from qgen.runtime.kernels.common.cuda.traits import instance
 from qgen.runtime.kernels.gemm import method as methods
-from qgen.runtime.kernels.gemm.cuda.impl import Hopper
+from qgen.runtime.kernels.gemm.costs import Grid
 from qgen.runtime.kernels.gemm.cuda.template import (
     Box,
     GemmKernel,
-    Grid,
-    Template,
+    HopperTemplate,
     gathers_itself,
+    hopper,
     swapped,
     swapped_config,
 )
@@ -24,6 +22,8 @@ BLOCK_K, SCALE_ROWS = 128, 128
 
 
 def _unsupported(problem: GemmProblem) -> str | None:
+    if isinstance(problem.b, Prepared):
+        return "it needs FP8 or INT8 codes as they are stored"
     method = methods.choose(problem, problem.arch)
     for stored, side in ((problem.a, method.a), (problem.b, method.b)):
         if (
@@ -63,11 +63,11 @@ def _large(block_m: int, block_n: int, stages: int, warps: int = 8) -> GemmConfi
     return GemmConfig(block_m, block_n, BLOCK_K, warps, stages, False, backend="cuda")
 
 
-class LargeM(Template):
+class LargeM(HopperTemplate):
     """The two blocks of a cluster share the rows of a."""
 
     header, splits = "w8a8_large_m.cuh", (1,)
-    times: ClassVar = {
+    times = {  # noqa: RUF012
         _large(128, 64, 8): (1.85, 0.2, 0.07, 0.67),
         _large(128, 128, 6): (1.43, 0.35, 0.09, 0.79),
         _large(128, 192, 5): (1.15, 0.29, 0.35, 1.31),
@@ -103,11 +103,11 @@ class LargeM(Template):
         return f"{_operands(kernel)}using Main = {main};"
 
 
-class SmallM(Template):
+class SmallM(HopperTemplate):
     """Its time goes to reading the weights."""
 
     header, only_tuned = "w8a8_small_m.cuh", (swapped_config(64, 128, BLOCK_K, 8),)
-    times: ClassVar = {
+    times = {  # noqa: RUF012
         swapped_config(16, 64, BLOCK_K, 10): (1.76, 0.01, 0.12, 0.44, 1.58),
         swapped_config(16, 64, BLOCK_K, 6): (2.05, 0.01, 0.19, 0.44, 0.79),
         swapped_config(16, 128, BLOCK_K, 4): (3.61, 0, 0.3, 0.04, 1.61),
@@ -130,4 +130,4 @@ class SmallM(Template):
         return _operands(kernel) + swapped(kernel, instance("W8A8Mainloop", "A, B, Mma", *shape))
 
 
-impl = Hopper((LargeM(), SmallM()), _unsupported)
+impl = hopper(_unsupported, LargeM(), SmallM())

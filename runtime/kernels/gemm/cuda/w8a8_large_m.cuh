@@ -64,7 +64,7 @@ struct W8A8LargeM {
           QG_UNROLL for (u32 i = 0; i < 8; ++i) from[i] = __shfl_sync(~0u, offsets[slab], 4 * i + lane / 8) + byte;
           QG_UNROLL for (u32 i = 0; i < 8; ++i) {
             const u32 row = i % 2 * 4 + lane / 8, to = pipeline.data() + (32 * turn + row) * depth + (lane % 8 ^ row) * 16;
-            hopper::copy_vector(a.arrays[0].pointer + from[i], to + (64 * slab + i / 2 * 8) * depth, k + lane % 8 * 16 < sizes.k);
+            hopper::copy_vector(a.arrays[0].pointer + from[i], to + (64 * slab + i / 2 * 8) * depth, k + lane % 8 * 16 < sizes.k ? 16 : 0);
           }
         }
         pipeline.full().arrive_after_vectors();

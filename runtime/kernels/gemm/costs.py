@@ -3,12 +3,21 @@
 import math
 from typing import NamedTuple
 
-from qgen.runtime.kernels.gemm.cuda.template import Grid
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
 
 BYTES_A_MICROSECOND, HALF_ROUND, SHARPNESS = 3.1e6, 0.6, 4
 READ_AGAIN = 0.3
 """The share of a group's weights that its next block of rows does not find in the L2 cache."""
+
+
+class Grid(NamedTuple):
+    """The clusters' tiles, and how many clusters go through them."""
+
+    down: int
+    across: int
+    clusters: int
+    halved: int = 0
+    """So many of the last tiles are cut in two, to fill the last round."""
 
 
 class Times(NamedTuple):

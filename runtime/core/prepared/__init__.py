@@ -1,0 +1,1 @@
+"""Weights that are repacked, so that each thread of a matmul loads its own fragments."""

@@ -1,0 +1,100 @@
+"""Filling the arguments that every CUDA matmul has: `GemmSizes`, `Result` and the reader of a."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from qgen.runtime.core.operand import Matrix, Operand, Sizes, parts_of
+from qgen.runtime.core.shapes import Triple, ceil_div, round_up
+from qgen.runtime.kernels.common.cuda import traits
+from qgen.runtime.kernels.common.reader import column_major, read
+from qgen.runtime.kernels.common.tiling import ceil_log2, divisor
+from qgen.runtime.kernels.gemm.costs import Grid
+from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem, Routes
+
+TALLEST_BAND = 8
+
+
+def pitch_of(operand: Operand, size: Triple) -> int | None:
+    """The bytes from one row to the next, if TMA can step through those of all matrices."""
+    first, (matrices, rows, _), width = operand.arrays[0], size, operand.row_bytes(size[2])
+    matrix, row = (stride * first.itemsize for stride in first.strides[:2])
+    pitch = row if rows > 1 else matrix if matrices > 1 else round_up(width, 16)
+    if first.strides[2] != 1 or first.address or (matrices > 1 and matrix != rows * pitch):
+        return None
+    return pitch if pitch % 16 == 0 and pitch >= width else None
+
+
+def pitch_of_a(problem: GemmProblem) -> int | None:
+    """Rows that are gathered first are dense."""
+    if problem.grouping and problem.grouping.gathers:
+        return None if (width := problem.a.row_bytes(problem.k)) % 16 else width
+    return pitch_of(problem.a, problem.a_size)
+
+
+def describe(arguments: Any, problem: GemmProblem, config: GemmConfig) -> None:
+    """Sets what all calls share."""
+    arrays, sizes = read(problem.a, problem.a_size, problem.arch, True)[1], arguments.sizes
+    traits.describe(arguments.a.sizes, arrays.all, arrays.size)
+    sizes.out_stride = problem.out.dtype.itemsize * (problem.out_row_stride or 0)
+    sizes.n, sizes.k, sizes.splits = problem.n, problem.k, divisor(config.split_k)
+    arguments.result.pitch = pitch_of_a(problem)
+
+
+def resizer(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable[[Any, Sizes, Grid], None]:
+    """It sets what follows the number of rows. `gathers` says that the kernel fetches a's rows itself."""
+    pitched = column_major(problem.a.arrays)
+
+    def order(m: int) -> tuple[int, bool]:
+        """The rows of tiles in a band, and whether b is read about once."""
+        if not problem.grouping:
+            return TALLEST_BAND, m <= config.block_m
+        blocks = ceil_div(problem.group_rows(m), config.block_m)
+        if blocks == 1 and (config.swap_ab or gathers):
+            return 1, True
+        return min(max(2, 1 << ceil_log2(blocks)), TALLEST_BAND), False
+
+    def resize(arguments: Any, sizes: Sizes, grid: Grid) -> None:
+        (down, across, clusters, halved), counts, of_a = grid, arguments.sizes, arguments.a.sizes
+        band, streams = order(m := problem.rows_at(size := sizes.size))
+        counts.m, counts.tiles_down, counts.tiles_across, counts.halved = m, down, across, halved
+        counts.band, counts.streams, of_a.rows = band, streams, size[0] * size[1]
+        counts.clusters, counts.band_tiles = divisor(clusters), divisor(band * across)
+        for (array, unit), pitch in zip(pitched, sizes.pitches, strict=False):
+            of_a.strides[array].column = pitch * unit
+
+    return resize
+
+
+def addresser(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable[..., Tensor]:
+    """It sets a call's addresses, but for b's. It gives a's rows as the kernel reads them, to keep till the launch."""
+    address, arrange, copies = (
+        Tensor.data_ptr,
+        None,
+        problem.grouping and problem.grouping.gathers and not gathers,
+    )
+    if problem.grouping:
+        from qgen.runtime.kernels.gemm.triton.groups import arranger
+
+        arrange = arranger(problem, config.block_m)
+
+    def point(
+        arguments: Any, m: int, a: Matrix, out: Tensor, bias: Tensor | None, routes: Routes | None
+    ) -> Tensor:
+        result, rows = arguments.result, (parts := parts_of(a))[0]
+        if arrange and routes:
+            blocks, gathered = arrange(m, routes, rows if copies else None)
+            result.blocks, rows = address(blocks), rows if gathered is None else gathered
+            result.sources, result.targets, result.factors = [
+                0 if v is None else address(v) for v in routes[2:]
+            ]
+        result.out, result.bias, result.rows = (
+            address(out),
+            0 if bias is None else address(bias),
+            address(rows),
+        )
+        arguments.a.arrays[:] = [*map(address, parts)]
+        return rows
+
+    return point

@@ -1,0 +1,194 @@
+"""Choosing the cheapest decoder for a prepared tensor's codes, and spelling it as C++ types."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from qgen.dsl.ir.formats import BF16, F16, FloatFormat, Format, IntFormat
+from qgen.dsl.passes import fold
+from qgen.runtime.core.prepared.codes import Floats, Integers
+from qgen.runtime.core.prepared.layout import MOST_TABLE_ENTRIES, ChunkLayout, layout_of
+from qgen.runtime.core.scheme import Variant
+from qgen.runtime.kernels.common.cuda.traits import instance, scheme_type
+from qgen.runtime.kernels.gemm.method import E4M3, E5M2, INT8
+
+LEAST_8_BIT_GROUP = 64
+"""A smaller one is cheaper to decode than to apply to the sums."""
+BF16_TOP = 100
+"""Decoded weights stay below this power of two, which leaves room for their sums."""
+
+Facts = dict[str, bool | int | float | str]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    declarations: str
+    """They end in the type `Decoder`."""
+    format: Format
+    """What the tensor cores get."""
+    table_bytes: int = 0
+
+
+@functools.cache
+def decoder(variant: Variant, beside: Format) -> Decoder | None:
+    """For a's values in this format. Any layout has one for bf16 and fp16."""
+    layout = layout_of(variant)
+    if beside.bits == 8:
+        if (found := _quads(layout, beside)) is None:
+            return None
+        kind, format, facts = found
+        return Decoder(_spelled(variant, "QuadDecoder", f"{kind}<Facts>", facts), format)
+    assert isinstance(beside, FloatFormat)
+    kind, entries, facts = _pairs(layout, beside)
+    facts |= _range(layout, beside, facts)
+    kind = instance(kind, beside.name.upper(), "Facts")
+    return Decoder(_spelled(variant, "PairDecoder", kind, facts, bool(entries)), beside, 128 * entries)
+
+
+def _differences(layout: ChunkLayout) -> tuple[float, float] | None:
+    """The least and the largest of integer codes less their zero point, if that is a small whole number."""
+    codes, offset = layout.codes, layout.decoding.offset
+    if not isinstance(codes, Integers) or layout.decoding.shifts:
+        return None
+    if offset is None:
+        return -codes.zero, codes.tables[0][-1]
+    if not isinstance(offset, IntFormat) or codes.step != 1 or codes.zero % 1:
+        return None
+    least, most = -codes.zero - offset.max, codes.tables[0][-1] - offset.min
+    return (least, most) if max(-least, most) <= 256 else None
+
+
+def _pairs(layout: ChunkLayout, format: FloatFormat) -> tuple[str, int, Facts]:
+    """The kind, the entries of its table, and its facts. `words` has a bit for each of its group's that is read."""
+    codes, decoding, is_bf16 = layout.codes, layout.decoding, format == BF16
+    scaled, offsets, tiny = (
+        decoding.scale_bits > 0,
+        decoding.offset is not None,
+        format.bias - 1 + format.mantissa,
+    )
+    facts: Facts = {
+        "bits": layout.bits,
+        "step": codes.step,
+        "scaled": scaled,
+        "words": int(scaled),
+        "unit": 0,
+    }
+    if isinstance(codes, Integers):
+        kind = "nearest" if _differences(layout) is None else "whole" if offsets else "constant"
+        fused = is_bf16 and scaled and kind == "constant" and codes.zero in (0, *(1 << n for n in range(8)))
+        counts_up = not is_bf16 and (kind == "nearest" or codes.zero % 1 == 0)
+        facts |= {
+            "zero": codes.zero,
+            "zero_kind": f"Zero::{kind}",
+            "fused": fused,
+            "scaled": scaled or kind == "nearest",
+        }
+        facts["unit"] = tiny if fused else 0 if counts_up else tiny - format.bias
+        facts["words"] = {"constant": scaled, "whole": scaled | 2, "nearest": 7}[kind] + 0
+        return "IntegerPairs", 0, facts
+    if isinstance(codes, Floats):
+        # The scale does the raising in bf16. In fp16 it could not also cover a row's range.
+        lift = format.bias * (not scaled) if is_bf16 else max(0, 16 - 2**codes.exponent) * scaled
+        unit = tiny - format.mantissa + codes.mantissa - lift
+        return "FloatPairs", 0, facts | {"mantissa": codes.mantissa, "raise": lift, "unit": unit}
+    facts["tables"], choices = len(codes.tables), len(codes.tables) > 1
+    if (
+        not (offsets or decoding.shifts)
+        and (entries := len(codes.tables) << 2 * layout.bits) <= MOST_TABLE_ENTRIES
+    ):
+        exact = all(fold.holds(format, value) for table in codes.tables for value in table)
+        splits = not exact and decoding.scale_bits > format.mantissa + 1
+        return (
+            "PairTable",
+            entries,
+            facts | {"splits_scale": splits, "words": scaled | splits << 1 | choices << 1 + splits},
+        )
+    words = 0b11 * (1 | offsets << 2 | decoding.shifts << 4 | choices << 6)
+    return "ValueTable", len(codes.tables) << layout.bits, facts | {"scaled": True, "words": words}
+
+
+def _range(layout: ChunkLayout, format: FloatFormat, facts: Facts) -> Facts:
+    """The largest exponent that a lifted scale may have, and the most that a row is lifted by.
+
+    fp16 always takes the top of its range. bf16 stays near the weights' own sizes, and so has the range of fp32.
+    """
+    unit, largest = int(facts["unit"]), math.ceil(math.log2(layout.codes.largest))
+    if format == F16:
+        return {"top": min(15, 15 + unit - largest), "most_lift": 100}
+    return {"top": min(126, BF16_TOP + unit - largest), "most_lift": min(unit, 127)}
+
+
+def _quads(layout: ChunkLayout, beside: Format) -> tuple[str, Format, Facts] | None:
+    """Only where every value fits the tensor cores' format exactly."""
+    codes, offsets = layout.codes, layout.decoding.offset is not None
+    facts: Facts = {"bits": layout.bits, "offsets": offsets, "zero": 0.0}
+    if layout.group < LEAST_8_BIT_GROUP:
+        return None
+    if isinstance(codes, Floats) and beside != INT8:
+        for format in (E4M3, E5M2):
+            lowest = format.mantissa - codes.mantissa
+            unit = format.bias - 1 + format.mantissa - lowest
+            if lowest >= 0 and codes.exponent <= format.exponent and codes.largest <= format.max * 2**unit:
+                return "FloatsAsFp8", format, facts | {"lowest": lowest, "unit": unit}
+    if not isinstance(codes, Integers) or codes.zero % 1 or (differences := _differences(layout)) is None:
+        return None
+    (least, most), facts["zero"] = differences, codes.zero
+    centred = not offsets and 2 * codes.zero == 1 << layout.bits
+    if beside == INT8 and (centred or (-128 <= least <= 0 <= most < 128 and most < 1 << layout.bits)):
+        return "IntegersAsInt8", INT8, facts | {"centred": centred, "unit": (layout.bits - 8) * centred}
+    if beside != INT8 and -16 <= least <= 0 <= most < min(17, 1 << layout.bits):
+        return "IntegersAsE4M3", E4M3, facts | {"unit": 9}
+    return None
+
+
+def _constant(name: str, value: bool | int | float | str) -> str:
+    spelling = (
+        f"{value.hex()}f"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else value
+    )
+    return f"  static constexpr auto {name} = {spelling};\n"
+
+
+def _spelled(variant: Variant, decoder: str, kind: str, facts: Facts, looks_up: bool = False) -> str:
+    layout, table, members = layout_of(variant), "", "".join(_constant(*fact) for fact in facts.items())
+    if looks_up:
+        values = ", ".join(f"{value.hex()}f" for own in layout.codes.tables for value in own)
+        table = f"__device__ const float code_values[] = {{{values}}};\n"
+        members += "  static QG_FN float value(u32 i) { return code_values[i]; }\n"
+    return f"{_layout_type(variant)}\n{table}struct Facts {{\n{members}}};\n\nusing Decoder = {decoder}<Layout, {kind}, Facts>;"
+
+
+def _layout_type(variant: Variant) -> str:
+    layout = layout_of(variant)
+    first = {run.slot: run for run in reversed(layout.runs)}
+    places = {slot: run.at - run.low for slot, run in first.items()}
+    runs = (
+        instance(
+            "Run", run.slot, run.word, run.at, places[run.slot] + run.low, run.width, run == first[run.slot]
+        )
+        for run in layout.runs
+    )
+    slots = instance(
+        "SliceCodes", layout.bits, hex(sum(place << 4 * slot for slot, place in places.items())), *runs
+    )
+    streams = [
+        instance("Stream", s.holders, s.size, *(instance("Plane", *p) for p in s.planes))
+        for s in layout.streams
+    ]
+    number = {stream.holders: i for i, stream in enumerate(layout.streams)}
+    held = {
+        h.field: instance(
+            "HeldField", number[h.holders], h.position, h.field.format.bits, h.columns, h.count, h.rows
+        )
+        for h in layout.held
+    }
+    types = dict(zip(("Codes", "OfLane", "OfQuad", "OfWarp"), streams, strict=True)) | {
+        "SliceCodes": f"qg::{slots}",
+        "Fields": instance("List", *(held.get(field, "AbsentField") for field in variant.fields)),
+        "Scheme": scheme_type(variant),
+    }
+    usings = "".join(f"  using {name} = {each};\n" for name, each in types.items())
+    return f"struct Layout {{\n  static constexpr int size = {layout.size}, group = {layout.group};\n{usings}}};\n"

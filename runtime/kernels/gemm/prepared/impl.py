@@ -1,0 +1,145 @@
+"""What the prepared matmul takes, and launching it."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import Tensor
+
+from qgen.runtime.core.archs import features
+from qgen.runtime.core.operand import Matrix, Operand, Plain, Prepared, Quantized, Sizes
+from qgen.runtime.core.prepared.layout import DEPTH, ROWS
+from qgen.runtime.core.prepared.tensor import PreparedTensor
+from qgen.runtime.core.scheme import Variant
+from qgen.runtime.core.shapes import ceil_div
+from qgen.runtime.jit import cuda_program, driver
+from qgen.runtime.jit.cuda_program import CudaProgram
+from qgen.runtime.jit.dispatch import Launcher, Run
+from qgen.runtime.kernels.common.reader import read
+from qgen.runtime.kernels.gemm import method
+from qgen.runtime.kernels.gemm.cuda import launch
+from qgen.runtime.kernels.gemm.prepared import shapes
+from qgen.runtime.kernels.gemm.prepared.decoders import decoder
+from qgen.runtime.kernels.gemm.prepared.program import Kernel, Shape, fitted, kernel_of, program
+from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem, Routes
+from qgen.runtime.kernels.gemm.templated import Template, Templated, unsupported_sizes
+
+
+def multiplies_codes(a: Variant, b: Variant, *archs: str | None) -> bool:
+    """Whether a's codes can go to the 8-bit tensor cores as they lie."""
+    [format, *_], offset = a.formats, a.linear.offset if a.linear else None
+    if offset != 0 or a.record or method.has_table_field(a) or any(f.level.columns % DEPTH for f in a.fields):
+        return False
+    return format in (method.INT8, *method.fp8_formats(*archs)) and decoder(b, format) is not None
+
+
+def unsupported_rest(problem: GemmProblem) -> str | None:
+    """Why no form of a would do."""
+    if not isinstance(problem.b, Prepared):
+        return "it needs weights from qgen.prepare"
+    if not all(features(arch).ptx for arch in (problem.arch, problem.target or problem.arch)):
+        return "it needs sm80 or later"
+    if isinstance(problem.a, Plain) and problem.a.dtype.itemsize != 2:
+        return "it needs 16-bit or quantized values in a"
+    if problem.b_size[0] > 1 and not problem.grouping:
+        return "it needs b to be one matrix"
+    if problem.sums or problem.out_row_stride is None:
+        return "it takes no code_sums, and needs one stride for all rows of out"
+    return unsupported_sizes(problem)
+
+
+def takes_as_it_is(problem: GemmProblem) -> bool:
+    """Of a. Otherwise its values must be copied into aligned rows of 16 bits."""
+    a: Operand = problem.a
+    if isinstance(a, Quantized):
+        assert isinstance(problem.b, Prepared)
+        merges = read(a, problem.a_size, problem.arch, True)[1].size[0] == 1
+        if not (merges and multiplies_codes(a.variant, problem.b.variant, problem.arch, problem.target)):
+            return False
+    return launch.pitch_of_a(problem) is not None
+
+
+def _unsupported(problem: GemmProblem) -> str | None:
+    reason = unsupported_rest(problem)
+    return reason or (
+        None if takes_as_it_is(problem) else "it needs a's rows in 16 bits, aligned to 16 bytes"
+    )
+
+
+class PreparedTemplate(Template):
+    def __init__(self, times: Mapping[Shape, tuple[float, ...]]) -> None:
+        self.shapes = {shape.config: shape for shape in times}
+        self.times = {shape.config: own for shape, own in times.items()}
+        self.tallest = max(shape.rows for shape in times)
+
+    def shape_of(self, config: GemmConfig) -> Shape:
+        return self.shapes[replace(config, split_k=1)]
+
+    def splits_for(self, problem: GemmProblem, config: GemmConfig) -> tuple[int, ...]:
+        rows = min(self.tallest, problem.group_rows(problem.m))
+        if not rows // 4 <= config.block_m <= max(16, 4 * rows):
+            return ()
+        return self.splits if self.shape_of(config).splits else (1,)
+
+    def cluster(self, config: GemmConfig) -> int:
+        blocks = config.split_k * self.shape_of(config).beside
+        return blocks if blocks > 1 else 0
+
+    def program(self, problem: GemmProblem, config: GemmConfig) -> CudaProgram:
+        return program(kernel_of(problem), self.shape_of(config))
+
+    def launcher(self, problem: GemmProblem, config: GemmConfig) -> Launcher:
+        shape, cluster, index = self.shape_of(config), self.cluster(config), problem.device.index
+        function = cuda_program.load(compiled := self.program(problem, config), problem.device)
+        start, resident = function.launcher(cluster), function.resident_clusters(cluster)
+        launch.describe(described := compiled.arguments(), problem, config)
+        described.tiles, described.depth = ceil_div(problem.n, ROWS), ceil_div(problem.k, DEPTH)
+        described.out_column = problem.out.values.strides[2] * problem.out.dtype.itemsize
+        resize, point = launch.resizer(problem, config, False), launch.addresser(problem, config, False)
+        copy, width, pitch = (
+            compiled.arguments.from_buffer_copy,
+            problem.a.row_bytes(problem.k),
+            described.result.pitch,
+        )
+        matrices = problem.a_size[0] if problem.grouping else 1
+
+        def launcher(sizes: Sizes) -> Run:
+            grid = self.grid(problem, m := problem.rows_at(sizes.size), config, resident)
+            resize(filled := copy(described), sizes, grid)
+            filled.box_rows = min(shape.rows // shape.beside, matrices * m)
+            a_map, blocks = (
+                (matrices * m, width, pitch, (filled.box_rows, 128), index),
+                grid.clusters * (cluster or 1),
+            )
+
+            def run(
+                a: Matrix,
+                b: PreparedTensor,
+                out: Tensor,
+                bias: Tensor | None,
+                sums: None,
+                routes: Routes | None,
+            ) -> None:
+                rows, held = point(arguments := copy(filled), m, a, out, bias, routes), b._held
+                arguments.chunks, arguments.row_scales = held[0].data_ptr(), held[1].data_ptr()
+                if shape.bulk:
+                    arguments.a_map = driver.tensor_map(rows.data_ptr(), *a_map)
+                start(blocks, arguments)
+
+            return run
+
+        return launcher
+
+
+@functools.cache
+def _template(kernel: Kernel, batch_invariant: bool) -> PreparedTemplate:
+    hopper = all(features(arch).wgmma for arch in (kernel.arch, kernel.target))
+    listed = shapes.table(hopper, kernel.a_format.bits, kernel.groups != "none")
+    if batch_invariant:
+        listed = {
+            shape: times for shape, times in listed.items() if shape.ways == 1 and shape.wgmma == hopper
+        }
+    return PreparedTemplate({shape: times for shape, times in listed.items() if fitted(kernel, shape)})
+
+
+impl = Templated(lambda problem: (_template(kernel_of(problem), problem.batch_invariant),), _unsupported)
