@@ -8,6 +8,7 @@ from qgen.dsl.ir.formats import Cast, FloatFormat
 from qgen.runtime.core import casts, packing, shapes, storage
 from qgen.runtime.core.dtypes import codes_dtype
 from qgen.runtime.core.layouts import field_layouts
+from qgen.runtime.core.prepared.tensor import unprepared
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
 from qgen.runtime.ops.convert import dequantize, requantize
@@ -23,7 +24,7 @@ def to_fnuz(q: QuantizedTensor) -> QuantizedTensor:
     """
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"q must be a QuantizedTensor, not {type(q).__name__}")
-    if q.codes.dtype == torch.float8_e4m3fnuz:
+    if (q := unprepared(q)).codes.dtype == torch.float8_e4m3fnuz:
         return q
     if obstacle := _obstacle(q.variant):
         raise ValueError(f"q cannot be converted to e4m3fnuz: scheme {q.scheme} {obstacle}")

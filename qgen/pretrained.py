@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import webencodings
 from torch import Tensor
 
 from qgen.checkpoints import Checkpoint, load
@@ -93,6 +92,8 @@ def model_and_windows(
 
 
 def read_text(file: str | os.PathLike[str]) -> str:
+    import webencodings  # running kernels needs only torch
+
     try:
         text: str = webencodings.decode(Path(file).read_bytes(), "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:

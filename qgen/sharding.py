@@ -13,6 +13,7 @@ from qgen.dsl.ir.levels import ALL, MATRIX, ROW, TENSOR, Level
 from qgen.runtime.core import shapes, slicing
 from qgen.runtime.core.archs import arch_of, check_arch
 from qgen.runtime.core.dtypes import SIGNED, check_value_dtype
+from qgen.runtime.core.prepared.tensor import unprepared
 from qgen.runtime.core.scheme import Scheme, Variant, resolve
 from qgen.runtime.core.storage import check_tensor
 from qgen.runtime.core.tensor import QuantizedTensor, assemble, laid_out
@@ -23,7 +24,7 @@ from qgen.runtime.ops.given import Given, present
 
 def split(q: QuantizedTensor, sizes: int | Sequence[int], dim: int = 0) -> list[QuantizedTensor]:
     """As `torch.split`, between blocks. Parts are views where they can be, and share spanning fields."""
-    launchers.describe_quantized(q, "q")
+    launchers.describe_quantized(q := unprepared(q), "q")
     dim = _negative(dim, q)
     extent = q.shape[dim]
     if isinstance(sizes, int):
@@ -44,7 +45,7 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     """
     if not tensors:
         raise ValueError("there is nothing to join")
-    for q in tensors:
+    for q in (tensors := list(map(unprepared, tensors))):
         launchers.describe_quantized(q, "each tensor")
     first, dim = tensors[0], _negative(dim, tensors[0])
     shape, sizes = list(first.shape), [q.shape[dim] for q in tensors if len(q.shape) >= -dim]

@@ -1,4 +1,4 @@
-"""Fit the constants from which sm90's matmuls choose their default configs. It needs such a GPU.
+"""Fit the constants from which the CUDA matmuls choose their default configs. It needs an sm90 GPU.
 
 Every config is timed on random dense and grouped cases. Its `costs.Times` are fitted by least squares on the
 logarithm of the time, and printed for its template's `times`, with how much the picks lose to the best ones.
@@ -19,12 +19,19 @@ import qgen
 from qgen.bench import timing
 from qgen.runtime.core.operand import Sizes
 from qgen.runtime.jit import cuda_program, driver
-from qgen.runtime.kernels.gemm.cuda import costs, mixed_input, template, w8a8
-from qgen.runtime.kernels.gemm.cuda.impl import Hopper
+from qgen.runtime.kernels.gemm import costs
+from qgen.runtime.kernels.gemm.cuda import mixed_input, w8a8
+from qgen.runtime.kernels.gemm.prepared import impl as prepared
 from qgen.runtime.kernels.gemm.problem import GemmConfig, Routes
+from qgen.runtime.kernels.gemm.templated import Templated
 from qgen.runtime.ops import grouped, products
 
-PAIRS = ((w8a8.impl, "fp8_group128", "fp8_block128"), (mixed_input.impl, None, "int4_group128"))
+PAIRS = {
+    "w8a8": (w8a8.impl, "fp8_group128", ["fp8_block128"]),
+    "mixed_input": (mixed_input.impl, None, ["int4_group128"]),
+    "prepared": (prepared.impl, None, ["int4_group128", "nvfp4", "fp8_token"]),
+    "prepared_8_bit": (prepared.impl, "fp8_token", ["int4_group128"]),
+}
 WEIGHTS = ((4608, 7168), (7168, 2048), (24576, 7168), (4096, 4096), (6144, 4096), (4096, 14336))
 EXPERTS = ((256, 256, 7168), (256, 7168, 128), (64, 2048, 4096), (64, 4096, 1024), (8, 14336, 4096))
 
@@ -35,20 +42,21 @@ class Sample(NamedTuple):
     estimate: Callable[[costs.Times], float]
 
 
-def samples(impl: Hopper, a: str | None, b: str, case: int) -> Iterator[tuple[GemmConfig, Sample]]:
+def samples(impl: Templated, a: str | None, b: str, case: int) -> Iterator[tuple[GemmConfig, Sample]]:
     chance, device = random.Random(case), torch.device("cuda", torch.cuda.current_device())
     shape, m = chance.choice(EXPERTS if case % 2 else WEIGHTS), round(2 ** chance.uniform(0, 13))
     x, w = (torch.randn(each, dtype=torch.bfloat16, device=device) for each in ((m, shape[-1]), shape))
     rows, out, routes = qgen.quantize(x, a) if a else x, x.new_empty(m, shape[-2]), None
     weights = [qgen.quantize(w, b) for _ in range(timing.set_count(w.numel()))]
+    weights = list(map(qgen.prepare, weights)) if impl is prepared.impl else weights
     if len(shape) == 3:
         routes = Routes(torch.randint(shape[0], (m,), device=device).bincount(minlength=shape[0]), {})
         problem = grouped.describe(rows, weights[0], routes, out, None)
     else:
         problem = products.describe(rows, weights[0], None, None, out, None, False)
     for config in impl.configs(problem):
-        own, launch = impl.template_of(config), impl.bind(problem, config)(Sizes(problem.a_size))
-        function = cuda_program.load(template.program(own, template.describe(problem, config)), device)
+        own, launch = impl.template_of(problem, config), impl.bind(problem, config)(Sizes(problem.a_size))
+        function = cuda_program.load(own.program(problem, config), device)
         resident = function.resident_clusters(own.cluster(config))
         facts = own.grid(problem, m, config, resident), resident, driver.processors(device)
         time = timing.device_time(
@@ -78,17 +86,23 @@ def fitted(own: list[Sample]) -> costs.Times:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=150, help="for each pair of schemes")
-    cases = parser.parse_args().cases
-    for impl, a, b in PAIRS:
+    parser.add_argument("--kernels", nargs="+", choices=PAIRS, default=PAIRS)
+    parser.add_argument("--bandwidth", type=float, default=costs.BYTES_A_MICROSECOND / 1e6, help="in TB/s")
+    arguments = parser.parse_args()
+    cases, costs.BYTES_A_MICROSECOND = arguments.cases, arguments.bandwidth * 1e6
+    for name in arguments.kernels:
+        impl, a, weights = PAIRS[name]
         by_config, picks = defaultdict(list), defaultdict(list)
-        for config, sample in (each for case in range(cases) for each in samples(impl, a, b, case)):
+        for config, sample in (
+            each for case in range(cases) for each in samples(impl, a, weights[case % len(weights)], case)
+        ):
             by_config[replace(config, split_k=1)].append(sample)
         for config, own in by_config.items():
             print(f"{config}: {tuple(times := fitted(own))}")
             for each in own:
                 picks[each.case].append((each.estimate(times), each.time))
         losses = [min(own)[1] / min(time for _, time in own) - 1 for own in picks.values()]
-        print(f"{b}: the pick loses {fmean(losses):.1%} on average, and {max(losses):.1%} at worst\n")
+        print(f"{name}: the pick loses {fmean(losses):.1%} on average, and {max(losses):.1%} at worst\n")
 
 
 if __name__ == "__main__":

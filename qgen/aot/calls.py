@@ -1,5 +1,6 @@
 """The calls that a build stands for, made on the meta device."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,18 +86,23 @@ class _Calls:
         table, lengths = torch.empty(2, 2, dtype=torch.int32), torch.empty(2, dtype=torch.int32)
         qgen.kv.gather(cache, cache, table, lengths, dtype=self.use.dtype, arch=self.arch)
 
+    def _forms(self, q: qgen.QuantizedTensor) -> list[qgen.QuantizedTensor]:
+        """As it is stored, and as layers prepare it."""
+        return list(dict.fromkeys([q, qgen.prepare(q, self.use.activations, arch=self.arch)]))
+
     def matmul(self) -> None:
         """With a bias and without. Any N that is a multiple of 16 has the same kernels."""
         inputs, weights = self.use.activations, self._empty(1024, self.use.width)
         a = qgen.quantize(self.x, inputs, **self._options(inputs)) if inputs else self.x
-        for bias in (None, self.x.new_empty(1024)):
-            qgen.matmul(a, weights, bias, self.use.dtype, arch=self.arch)
+        for b, bias in itertools.product(self._forms(weights), (None, self.x.new_empty(1024))):
+            qgen.matmul(a, b, bias, self.use.dtype, arch=self.arch)
 
     def moe(self) -> None:
         (count, inner), hidden = self.use.experts, self.use.width
-        pair = self._empty(count, 2 * inner, hidden), self._empty(count, hidden, inner)
+        w13, w2 = self._empty(count, 2 * inner, hidden), self._empty(count, hidden, inner)
+        pairs = zip(self._forms(w13), self._forms(w2), strict=True)
         scale = torch.empty(1) if "scale" in self.use.given else None
         options: dict[str, Any] = {"w13_input_scale": scale, "w2_input_scale": scale, "arch": self.arch}
-        for dtype in (torch.int32, torch.int64):
+        for pair, dtype in itertools.product(pairs, (torch.int32, torch.int64)):
             routes = torch.empty(TOKENS, 2), torch.empty(TOKENS, 2, dtype=dtype)
             qgen.moe(self.x, *pair, *routes, input_scheme=self.use.activations, **options)

@@ -104,6 +104,6 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     errors = {name: float((model(x) - expected).norm() / expected.norm()) for name, model in runs.items()}
     if wrong := [name for name, found in errors.items() if not found <= case.tolerance]:
         raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
-    moved = sum(tensor.nbytes for tensor in runs["qgen"].state_dict().values())
+    moved = sum(tensor.nbytes for tensor in (*runs["qgen"].parameters(), *runs["qgen"].buffers()))
     times = {name: timing.device_time(model, [x], moved) for name, model in runs.items()}
     return Result(case.label, "decode", (case.batch, case.shape.hidden), moved, None, times, errors, "qgen")

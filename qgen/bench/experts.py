@@ -60,14 +60,17 @@ def _normal(shape: tuple[int, ...], device: torch.device) -> Tensor:
 def cases() -> list[Case]:
     found = [Case(*layer, tokens) for layer in LAYERS for tokens in TOKENS]
     return found + [
-        Case(*layer[:4], name, None, 64) for name in ("int4_group128", "mxfp4") for layer in LAYERS
+        Case(*layer[:4], name, None, 64) for name in ("int4_group128", "nvfp4", "mxfp4") for layer in LAYERS
     ]
 
 
 def runners(
     case: Case, w13: QuantizedTensor, w2: QuantizedTensor, with_peers: bool
 ) -> dict[str, Callable[[Inputs], Any]]:
-    found = {"qgen": lambda each: qgen.moe(each[0], w13, w2, *each[1:], input_scheme=case.input_scheme)}
+    pair = [qgen.prepare(q, case.input_scheme) for q in (w13, w2)]
+    found = {
+        "qgen": lambda each: qgen.moe(each[0], pair[0], pair[1], *each[1:], input_scheme=case.input_scheme)
+    }
     if with_peers and case.input_scheme and (theirs := peers.sglang_experts()):
         blocks = "block" in case.scheme
         first, second = (q.scale if blocks else q.scale.flatten() for q in (w13, w2))

@@ -110,3 +110,30 @@ def _marlin(a: Tensor) -> Peer | None:
         )
 
     return (prepare, run) if ops else None
+
+
+def machete_weights(b: QuantizedTensor) -> tuple[Tensor, Tensor]:
+    words = (b.codes ^ 0x88).view(torch.int32).T
+    return peers.vllm().machete_prepack_B(words, BF16, UINT4_LESS_8, BF16), b.scale.T.contiguous()
+
+
+def machete(a: Tensor, weights: tuple[Tensor, Tensor]) -> Any:
+    return peers.vllm().machete_mm(a, weights[0], UINT4_LESS_8, None, weights[1], None, 128, None, None, None)
+
+
+def humming_layer(values: Tensor, weights: dict[str, Any], inputs: dict[str, Any]) -> Any:
+    library: Any = peers.optional("humming.layer")
+    with values.device:
+        layer = library.HummingLayer(*values.shape, dict(weights), dict(inputs), torch_dtype=BF16)
+    layer.load_from_unquantized(values)
+    layer.transform()
+    return layer
+
+
+def humming(x: Tensor, like: Any, quantizes: bool) -> Callable[[Any], Any]:
+    """It takes a layer. The activations are quantized beforehand."""
+    if not quantizes:
+        return lambda layer: layer(x)
+    library: Any = peers.optional("humming.forward")
+    codes, scale = library.may_quant_input(like.humming_metas[""], inputs=x)
+    return lambda layer: layer(codes, input_scale=scale)

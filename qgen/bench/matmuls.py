@@ -1,5 +1,6 @@
 """Checking and timing a product beside the installed peers, and searching for its best tiles."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,12 +12,17 @@ from torch import Tensor
 import qgen
 from qgen.bench import matmul_peers, timing
 from qgen.bench.measure import Result, WrongResult
+from qgen.dsl.ir.formats import Cast
+from qgen.dsl.ir.records import CODES
+from qgen.runtime.core import casts, packing
+from qgen.runtime.core.layouts import ROW_MAJOR
 from qgen.runtime.core.operand import Matrix, Sizes
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.jit import dispatch
 from qgen.runtime.jit.dispatch import Run
 from qgen.runtime.kernels import gemm
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
+from qgen.runtime.ops.prepare import adapter
 from qgen.runtime.ops.products import describe
 
 Runner = tuple[Callable[..., Tensor], list[Any]]
@@ -53,6 +59,7 @@ class Case:
     k: int
     quantizes: bool = False
     """The time includes quantizing bf16 activations."""
+    prepares: bool = True
 
     @property
     def pair(self) -> str:
@@ -64,12 +71,44 @@ class Case:
 
     def operands(self, device: torch.device) -> tuple[Matrix, list[QuantizedTensor]]:
         """The activations, and enough weights that they come from memory."""
-        x, w = (torch.randn(rows, self.k, dtype=torch.bfloat16, device=device) for rows in (self.m, self.n))
+        x = torch.randn(self.m, self.k, dtype=torch.bfloat16, device=device)
         a = x.to(self.a) if isinstance(self.a, torch.dtype) else qgen.quantize(x, self.a)
         if self.quantizes and isinstance(a, QuantizedTensor):  # values that quantize to themselves again
             a = qgen.quantize(qgen.dequantize(a, torch.bfloat16), a.scheme)
-        b = qgen.quantize(w, self.b)
-        return a, [b, *(qgen.quantize(w, self.b) for _ in range(timing.set_count(b.nbytes) - 1))]
+        b = random_weights(self.b, (self.n, self.k), device)
+        return a, [copy.deepcopy(b) for _ in range(timing.set_count(b.nbytes))]
+
+    def as_multiplied(self, device: torch.device) -> tuple[Matrix, list[QuantizedTensor]]:
+        """The operands that reach a kernel."""
+        a, weights = self.operands(device)
+        weights = list(map(self.prepared, weights))
+        if isinstance(first := weights[0], qgen.PreparedTensor) and (
+            adapt := adapter(problem_of(a, first)[0], None)
+        ):
+            a = adapt(a, first)[0]
+        return a, weights
+
+    def prepared(self, b: QuantizedTensor) -> QuantizedTensor:
+        return qgen.prepare(b, None if isinstance(self.a, torch.dtype) else self.a) if self.prepares else b
+
+
+def random_weights(scheme: qgen.Scheme, shape: tuple[int, int], device: torch.device) -> QuantizedTensor:
+    """A decode-only scheme gets random bits, but for its wide floats, which are small."""
+    q = qgen.empty(scheme, shape, device=device)
+    variant, size = q.variant, (1, *shape)
+    if variant.quantizer:
+        return qgen.quantize(torch.randn(shape, dtype=torch.bfloat16, device=device), scheme, out=q)
+    bits = {CODES: torch.randint(1 << variant.bits, size, dtype=torch.int32, device=device)}
+    for field in variant.fields:
+        uniform, format = torch.rand(field.level.cells(*size), device=device), field.format
+        values = (
+            uniform / 500 if format.bits > 8 else format.min + uniform * (min(format.max, 255) - format.min)
+        )
+        bits[field.name] = casts.encode(values, Cast.to(format))
+        if field in variant.separate_fields:
+            packing.write_field(q.parts[field.name], field, ROW_MAJOR, bits[field.name])
+    q.codes.view(torch.uint8).copy_(packing.pack(variant, bits, shape[1])[0])
+    return q
 
 
 def cases() -> list[Case]:
@@ -104,6 +143,8 @@ def runners(case: Case, a: Matrix, weights: list[QuantizedTensor], with_peers: b
         )
 
     found: dict[str, Runner] = {backend: (functools.partial(ours, backend), weights) for backend in backends}
+    if case.prepared(weights[0]) is not weights[0]:
+        found["qgen, prepared"] = functools.partial(ours, "cuda"), list(map(case.prepared, weights))
     if with_peers:
         peers = matmul_peers.installed(case.pair, a) if x is None else matmul_peers.quantizing(x)
         found |= {name: (run, list(map(prepare, weights))) for name, (prepare, run) in peers.items()}
@@ -119,7 +160,9 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
     times = {name: timing.rested_time(run, inputs, effort) for name, (run, inputs) in runs.items()}
     moved = a.nbytes + weights[0].nbytes + 2 * case.m * case.n
-    default = next(dispatch.select(gemm.IMPLS, problem)).backend
+    default = (
+        "qgen, prepared" if "qgen, prepared" in runs else next(dispatch.select(gemm.IMPLS, problem)).backend
+    )
     return Result(case.label, "matmul", (case.m, case.k), moved, None, times, errors, default)
 
 
@@ -132,7 +175,7 @@ def search(case: Case, device: torch.device) -> Iterator[tuple[GemmConfig, float
     """The microseconds of each launch shape that fits this GPU and is right, the default first."""
     from triton.runtime.errors import OutOfResources
 
-    a, weights = case.operands(device)
+    a, weights = case.as_multiplied(device)
     (problem, out), error = problem_of(a, weights[0]), error_of(a, weights[0])
     for impl in dispatch.select(gemm.IMPLS, problem):
         for config in impl.code.configs(problem):

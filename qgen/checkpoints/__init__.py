@@ -5,6 +5,6 @@ from qgen.checkpoints.conversion import Converted, convert
 from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.read import load
 from qgen.checkpoints.write import save
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 
 __all__ = ["Activations", "Checkpoint", "CheckpointError", "Converted", "convert", "load", "save"]

@@ -15,7 +15,7 @@ from qgen.checkpoints.files import Source
 from qgen.checkpoints.stored import DTYPES, Weight
 from qgen.dsl.ir.formats import FloatFormat
 from qgen.kv.scales import Scales, checked_scales, resolve_scales
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.tensor import QuantizedTensor
 

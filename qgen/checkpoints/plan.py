@@ -17,7 +17,7 @@ from qgen.checkpoints.formats.write_compressed import Form, form_of
 from qgen.checkpoints.structure import Structure
 from qgen.checkpoints.weights import Weights
 from qgen.dsl.ir.levels import TENSOR, Level
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 from qgen.nn.selection import check_patterns, is_skipped
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.scheme import Scheme

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import statistics
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from qgen.bench import cases, decoding, experts, matmuls
+from qgen.bench import cases, decoding, experts, formats, llama, matmuls
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, new_row_counts, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
@@ -17,6 +18,7 @@ from qgen.cli.output import progress, say, table
 from qgen.runtime.core.layouts import LAYOUTS
 
 OURS = ("cuda", "triton", "qgen")
+MEASURED = {"matmul": matmuls, "formats": formats, "moe": experts, "decode": decoding, "llama": llama}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--suite",
         action="append",
-        choices=[*cases.SUITES, "matmul", "moe", "decode", "overheads"],
+        choices=[*cases.SUITES, *MEASURED, "overheads"],
         help="a fixed set of cases; with no schemes the default is peers",
     )
     parser.add_argument("--rows", type=positive, nargs="+", default=cases.LARGE, help="for the named schemes")
@@ -46,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     first_calls = [case for case in cases.peers() if case.shape[0] == 4096] if "overheads" in suites else []
 
     work: list[tuple[Callable[..., Result], Any]] = [(measure, case) for case in wanted]
-    for name, suite in (("matmul", matmuls), ("moe", experts), ("decode", decoding)):
+    for name, suite in MEASURED.items():
         work += [(suite.measure, case) for case in suite.cases() if name in suites]
 
     costs, results = [], []
@@ -64,8 +66,12 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"device": device_name(device), **found}, default=dataclasses.asdict, indent=1))
         return 0
     say(f"{device_name(device)}, torch {torch.__version__}, random bf16 input")
-    if results:
-        print_times(results)
+    if by_format := [
+        result for (timed, _), result in zip(work, results, strict=True) if timed is formats.measure
+    ]:
+        print_formats(by_format)
+    if others := [result for result in results if result not in by_format]:
+        print_times(others)
     if costs:
         _print_overheads(costs)
         headings = ["call", "new row count, host us", "repeated"]
@@ -103,6 +109,29 @@ def print_times(results: list[Result]) -> None:
         mean = statistics.geometric_mean(ratios)
         figures = f"{mean:.2f}x in the geometric mean, and {min(ratios):.2f}x at worst"
         say(f"qgen against {peer}, over {len(ratios)} cases: {figures}")
+
+
+def print_formats(results: list[Result]) -> None:
+    names = list(dict.fromkeys(name for result in results for name in result.microseconds))
+    rows = []
+    for case, own in itertools.groupby(results, lambda result: result.case):
+        first, *_ = each = list(own)
+        times = [" / ".join(f"{r.microseconds[n]:.0f}" for r in each if n in r.microseconds) for n in names]
+        rows.append([case, f"{first.limit or 0:.0f}", *times])
+    counts = " / ".join(map(str, formats.ROWS))
+    say(f"\nMicroseconds for [M, {formats.K}] x [{formats.N}, {formats.K}], with M = {counts}.\n")
+    table(["weights", "limit", *names], rows, numeric=["limit"])
+    rows = []
+    for m in formats.ROWS:
+        timed = [
+            r.microseconds | ({"the limit": r.limit} if r.limit else {}) for r in results if r.shape[0] == m
+        ]
+        ratios = [[t[name] / t["qgen"] for t in timed if name in t] for name in ("the limit", *names[1:])]
+        rows.append(
+            [str(m), *(f"{statistics.geometric_mean(r):.2f} ({min(r):.2f})" if r else "" for r in ratios)]
+        )
+    say("\nTheir times over qgen's: the geometric mean, and in brackets the least.\n")
+    table(["M", "the limit", *names[1:]], rows, numeric=["M"])
 
 
 def _by_default(result: Result) -> float:

@@ -1,9 +1,11 @@
 """Time a matmul's launch shapes on this GPU, and save the best for qgen.matmul to use."""
 
 import argparse
+from dataclasses import replace
 
 import torch
 
+import qgen
 from qgen.bench import matmuls
 from qgen.cli.arguments import DTYPES, device_from, device_name, one_scheme, positive
 from qgen.cli.output import progress, say, table
@@ -34,17 +36,25 @@ def run(args: argparse.Namespace) -> int:
     path, rows = tuning.path_of(device), []
     tuning.read(path)  # one that cannot be added to fails now, not after the work
     cases = [matmuls.Case(a, b, m, n, k) for n, k in args.weights for m in args.rows]
+    if (
+        qgen.prepare(
+            sample := qgen.empty(b, (16, 128), device=device), None if isinstance(a, torch.dtype) else a
+        )
+        is not sample
+    ):
+        cases = [replace(case, prepares=False) for case in cases] + cases
     with torch.cuda.device(device), progress(len(cases)) as advance:
         for case in cases:
             times = dict(matmuls.search(case, device))
             if not times:
                 raise ValueError(f"no launch shape runs {case.label} on this GPU")
-            best, (x, [weights, *_]) = min(times, key=times.__getitem__), case.operands(device)
+            best, (x, [weights, *_]) = min(times, key=times.__getitem__), case.as_multiplied(device)
             tuning.save(path, matmuls.problem_of(x, weights)[0].key, case.m, best)
             shape = f"{best.backend}, {best.block_m} x {best.block_n} x {best.block_k}"
             rows.append(
                 [
-                    f"{case.m} x {case.n} x {case.k}",
+                    f"{case.m} x {case.n} x {case.k}"
+                    + ", prepared" * isinstance(weights, qgen.PreparedTensor),
                     shape,
                     f"{next(iter(times.values())):.1f}",
                     f"{times[best]:.1f}",

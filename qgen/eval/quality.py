@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from qgen import slabs
 from qgen.fake import fake_quantize
-from qgen.models import offload
 from qgen.models.attention import call_layers, with_forward
+from qgen.nn import offload
 from qgen.nn.experts import plain_product, run_experts
 from qgen.nn.structure import targets, weight_of
 from qgen.runtime.core.scheme import Scheme

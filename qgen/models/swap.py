@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from qgen import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
-from qgen.models import offload
 from qgen.models.attention import call_layers
+from qgen.nn import offload
 from qgen.nn.experts import Inputs, QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
 from qgen.nn.module import QuantizedModule

@@ -89,6 +89,7 @@ class QuantizedExperts(QuantizedModule):
         learns = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *routing))
         if self._gate is None or learns or autocasts(x.device.type):
             return run_experts(self, self._kind, self._grouped, x, *routing)
+        self._settle_before_use()
         return moe(
             x,
             self._stored("gate_up_proj"),

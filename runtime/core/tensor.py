@@ -21,6 +21,7 @@ class QuantizedTensor:
     Each stored field is an attribute.
     """
 
+    _is_repacked = False
     _key: str
     _names: tuple[str, ...]
     _parts: list[torch.Tensor]
@@ -153,8 +154,8 @@ def assemble(
 
 
 def laid_out(q: QuantizedTensor, scale_layout: str = "row_major") -> QuantizedTensor:
-    """As `with_layout`, but itself if it has that layout."""
-    return q if q.scale_layout == scale_layout else q.with_layout(scale_layout)
+    """As `with_layout`, but itself if its bytes lie so."""
+    return q if q.scale_layout == scale_layout and not q._is_repacked else q.with_layout(scale_layout)
 
 
 def restore_tensor(

@@ -44,6 +44,8 @@ def quantize(
     """
     if given or valid_rows is not None:
         given = _passed(given, valid_rows, x)
+    if type(out) is PreparedTensor:
+        return out.copy_(_quantize(x, scheme, scale_layout, backend, arch, given, out.unpacked()))
     return _quantize(x, scheme, scale_layout, backend, arch, given, out)
 
 
@@ -60,7 +62,7 @@ def requantize(
     **given: Given,
 ) -> QuantizedTensor:
     """`quantize(dequantize(q, dtype), scheme, ...)`, without the tensor in between."""
-    if isinstance(q, ReorderedTensor):
+    if isinstance(q, ReorderedTensor) or type(out) is PreparedTensor:
         options: dict[str, Any] = {
             "scale_layout": scale_layout,
             "out": out,

@@ -43,21 +43,16 @@ def prepare(
     if isinstance(q, ReorderedTensor):
         stored = prepare(q.stored, activations, backend=backend, arch=arch)
         return q if stored is q.stored else ReorderedTensor(stored, q.order)
-    return repacked(q, q.device) if gains(q, activations, backend, arch) else q
+    return repacked(q, q.device) if gains(q, activations, backend, arch) and not q._is_repacked else q
 
 
 def gains(
-    q: QuantizedTensor, activations: Scheme | str | None, backend: str | None, arch: str | None
+    q: QuantizedTensor, activations: Scheme | str | None, backend: str | None = None, arch: str | None = None
 ) -> bool:
-    """Whether repacking would."""
+    """Whether the matmul is faster with it repacked."""
     backends.check(backend, q.device)
     arch, inputs = check_arch(arch) or arch_of(q.device), activations and resolve(activations)
-    if (
-        isinstance(q, PreparedTensor)
-        or len(q.shape) not in (2, 3)
-        or 0 in q.shape
-        or layout.unsupported(q.variant)
-    ):
+    if len(q.shape) not in (2, 3) or 0 in q.shape or layout.unsupported(q.variant):
         return False
     chosen = backend or (backends.preference(arch)[0] if dispatch.is_dry() else backends.default(q.device))
     if chosen != "cuda" or not features(arch).ptx:
@@ -73,18 +68,17 @@ def adapter(problem: GemmProblem, backend: str | None) -> Adapter | None:
         backends.preference(problem.target)[0] if dispatch.is_dry() else backends.default(problem.device)
     )
     if chosen != "cuda" or impl.unsupported_rest(problem):
-        return lambda a, b: (a, b.stored())
+        return lambda a, b: (a, b.unpacked())
     if impl.takes_as_it_is(problem):
         return None
     if problem.grouping and problem.grouping.gathers and problem.k % 8:
-        return lambda a, b: (a, b.stored())
+        return lambda a, b: (a, b.unpacked())
     width = round_up(problem.k, 8)
 
     def in_aligned_rows(a: Matrix, b: PreparedTensor) -> tuple[Matrix, Matrix]:
         dtype = a.dtype if isinstance(a, Tensor) else torch.bfloat16
         rows = torch.empty((*a.shape[:-1], width), dtype=dtype, device=a.device)[..., : a.shape[-1]]
-        return rows.copy_(a.detach()) if isinstance(a, Tensor) else dequantize(
-            a, arch=problem.arch, out=rows
-        ), b
+        rows.copy_(a.detach()) if isinstance(a, Tensor) else dequantize(a, arch=problem.arch, out=rows)
+        return rows if rows.ndim > 1 else rows.as_strided((1, problem.k), (width, 1)), b
 
     return in_aligned_rows

@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from qgen.runtime.core import storage
+from qgen.runtime.core.prepared.tensor import PreparedTensor, check_held, holding
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.scheme import VARIANTS
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
@@ -37,6 +38,10 @@ def _with_keys(q: QuantizedTensor) -> tuple[list[Any], Context]:
     return [(pytree.GetAttrKey(name), part) for name, part in zip(q._names, parts, strict=True)], context
 
 
+def _dumpable(context: Context) -> list[Any]:
+    return [arguments.branch_text(context[0]), *context[2:]]
+
+
 def _loaded(dumped: list[Any]) -> Context:
     variant = arguments.branch_from(dumped[0])
     return variant.key, variant.names, tuple(dumped[1]), dumped[2]
@@ -49,15 +54,38 @@ def _reordered(leaves: Iterable[Any], context: None) -> ReorderedTensor:
     return object.__new__(ReorderedTensor)._hold(stored, order)
 
 
+def _flatten_prepared(w: PreparedTensor) -> tuple[list[Any], Context]:
+    return list(w._held), (w._key, w._names, tuple(w.shape), w.scale_layout)
+
+
+def _prepared(leaves: Iterable[Any], context: Context) -> PreparedTensor:
+    (key, names, shape, scale_layout), held = context, list(leaves)
+    if not is_tracing() and all(type(each) is torch.Tensor for each in held):
+        check_held(VARIANTS[key], shape, held)
+    return holding(held, key, names, torch.Size(shape), scale_layout)
+
+
 def register() -> None:
     pytree.register_pytree_node(
         QuantizedTensor,
         _flatten,
         _unflatten,
         serialized_type_name="qgen.QuantizedTensor",
-        to_dumpable_context=lambda context: [arguments.branch_text(context[0]), *context[2:]],
+        to_dumpable_context=_dumpable,
         from_dumpable_context=_loaded,
         flatten_with_keys_fn=_with_keys,
+    )
+    pytree.register_pytree_node(
+        PreparedTensor,
+        _flatten_prepared,
+        _prepared,
+        serialized_type_name="qgen.PreparedTensor",
+        to_dumpable_context=_dumpable,
+        from_dumpable_context=_loaded,
+        flatten_with_keys_fn=lambda w: (
+            [(pytree.SequenceKey(i), x) for i, x in enumerate(w._held)],
+            _flatten_prepared(w)[1],
+        ),
     )
     pytree.register_pytree_node(
         ReorderedTensor,

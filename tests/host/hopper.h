@@ -15,16 +15,16 @@ inline u32 rank() { return current / blockDim.x; }
 struct Meeting {
   u32 waiting, round;
 
-  void of(u32 count) {
+  void of(u32 count, bool waits = true) {
     const u32 mine = round;
     if (++progress, ++waiting == count) waiting = 0, ++round;
-    while (round == mine) pause();
+    while (waits && round == mine) pause();
   }
 };
 
 struct Block {
   alignas(1024) u8 memory[SHARED_BYTES];
-  Meeting all, first, warps[32];
+  Meeting all, first, turns[4], warps[32];
   u32 exchanged[1024][6];
 };
 
@@ -33,6 +33,8 @@ static Meeting cluster;
 
 inline void sync_warp() { blocks[rank()].warps[threadIdx.x / 32].of(32); }
 template <int Threads> void sync_first() { blocks[rank()].first.of(Threads); }
+inline void await_turn(u32 group) { blocks[rank()].turns[group].of(256); }
+inline void give_turn(u32 group) { blocks[rank()].turns[group].of(256, false); }
 template <bool Publishes = false> void sync_cluster() { cluster.of(cluster_threads); }
 
 template <class T>

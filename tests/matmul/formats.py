@@ -3,8 +3,9 @@
 import torch
 
 import qgen
+from qgen.dsl.ir.formats import Cast
 from qgen.runtime.core import packing
-from qgen.runtime.core.casts import Cast, encode
+from qgen.runtime.core.casts import encode
 from tests.matmul.support import operand
 from tests.support import DEVICE
 
@@ -53,16 +54,17 @@ scheme coded_scales {{
     encode = x / scale; decode = code * scale
 }}
 """)
-BUILT_IN = (
-    "int4_group128 int4_group128_asym ct_int4_g128_asym nvfp4 ct_nvfp4 mxfp4 mxfp6_e2m3 mxfp8 mxfp8_e5m2 mxint8 nf4 "
-    "fp8_token fp8_block128 int8_token int8_token_asym gguf_q4_0 gguf_q4_1 gguf_q5_1 gguf_q8_0 gguf_q4_k gguf_q6_k "
-    "gguf_iq4_nl gguf_mxfp4"
-).split()
+BUILT_IN = [
+    "int4_group128", "int4_group128_asym", "ct_int4_g128_asym", "nvfp4", "ct_nvfp4", "mxfp4", "mxfp6_e2m3",
+    "mxfp8", "mxfp8_e5m2", "mxint8", "nf4", "fp8_token", "fp8_block128", "int8_token", "int8_token_asym",
+    "gguf_q4_0", "gguf_q4_1", "gguf_q5_1", "gguf_q8_0", "gguf_q4_k", "gguf_q6_k", "gguf_iq4_nl",
+    "gguf_mxfp4",
+]  # fmt: skip
 FORMATS = [*BUILT_IN, *SPEC]
 
 
 def scheme_of(name):
-    return SPEC[name] if name in SPEC else qgen.scheme(name)  # noqa: SIM401
+    return SPEC[name] if name in SPEC else qgen.scheme(name)
 
 
 def weights(name, *shape, seed=1):
@@ -78,7 +80,11 @@ def weights(name, *shape, seed=1):
         bits[field.name] = (
             small if field.format.bits > 8 else torch.randint(1 << field.format.bits, cells, generator=chance)
         )
-    q.codes.copy_(packing.pack(variant, bits, shape[-1]).view(q.codes.shape))
+    q.codes.copy_(
+        packing.pack(variant, {name: each.cpu() for name, each in bits.items()}, shape[-1]).view(
+            q.codes.shape
+        )
+    )
     return q
 
 

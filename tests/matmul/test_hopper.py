@@ -12,7 +12,7 @@ from tests.matmul.support import assert_matmul, on_hopper, operand, run_config
 from tests.support import DEVICE, HAS_GPU, assert_same_bytes, meta, normal, values
 
 pytestmark = on_hopper
-LARGE, SMALL, MIXED = *w8a8.impl.templates, *mixed_input.impl.templates
+LARGE, SMALL, MIXED = w8a8.LargeM(), w8a8.SmallM(), mixed_input.MixedInput()
 BF16, F16 = torch.bfloat16, torch.float16
 PAIRS = [
     ("fp8_group128", "fp8_block128", "tma_aligned"),

@@ -64,7 +64,7 @@ def test_a_built_in_runs_without_the_compiler():
         import sys, torch, qgen
         device = "cuda" if torch.cuda.is_available() else "cpu"
         qgen.dequantize(qgen.quantize(torch.ones(2, 128, device=device), "fp8_group128"))
-        print([name for name in ("lark", "jinja2", "yaml") if name in sys.modules])
+        print([name for name in ("lark", "jinja2", "yaml", "webencodings", "gguf") if name in sys.modules])
     """
     assert output(python(code)) == "[]\n"
 

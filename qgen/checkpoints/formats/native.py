@@ -13,7 +13,7 @@ from qgen.checkpoints.checkpoint import Entry, Parts
 from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.formats.settings import setting
 from qgen.checkpoints.stored import metadata_of
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 from qgen.runtime.core import storage
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.reordered import ReorderedTensor

@@ -16,7 +16,7 @@ from qgen.checkpoints.formats.settings import FLOATS, block_level, compiled, fam
 from qgen.checkpoints.stored import Weight
 from qgen.compiler.catalog import scheme
 from qgen.dsl.ir.levels import ROW, TENSOR, Level
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 from qgen.runtime.core.dtypes import VALUE_FORMATS
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.shapes import cells_shape

@@ -12,7 +12,7 @@ from qgen.checkpoints.formats.settings import FLOATS, block_level, family, setti
 from qgen.checkpoints.stored import Weight
 from qgen.compiler.catalog import scheme
 from qgen.dsl.ir.levels import TENSOR, Level
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 from qgen.runtime.core.shapes import cells_shape
 from qgen.runtime.core.tensor import QuantizedTensor
 

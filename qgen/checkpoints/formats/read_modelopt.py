@@ -13,7 +13,7 @@ from qgen.checkpoints.formats.settings import FLOATS, setting
 from qgen.checkpoints.stored import Weight
 from qgen.compiler.catalog import scheme
 from qgen.dsl.ir.levels import ROW, TENSOR, Level
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 from qgen.runtime.core.shapes import cells_shape
 from qgen.runtime.core.tensor import QuantizedTensor
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from qgen.checkpoints.formats import words
 from qgen.dsl.ir.formats import FloatFormat, Format, IntFormat
 from qgen.dsl.ir.levels import ALL, ROW, TENSOR, Level
-from qgen.nn.module import Activations
+from qgen.nn.holder import Activations
 from qgen.runtime.core import casts, packing
 from qgen.runtime.core.dtypes import VALUE_FORMATS, is_signed_integer
 from qgen.runtime.core.scheme import Scheme, Variant

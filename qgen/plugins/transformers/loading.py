@@ -9,8 +9,8 @@ import transformers
 from torch import nn
 
 from qgen.checkpoints import Checkpoint, CheckpointError
-from qgen.models import offload
 from qgen.models.swap import calibrated, swap
+from qgen.nn import offload
 from qgen.nn.module import QuantizedModule
 from qgen.plugins.transformers.config import Request
 from qgen.plugins.transformers.extras import ScaledActivation

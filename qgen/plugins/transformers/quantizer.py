@@ -13,7 +13,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from qgen import slabs
 from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load
 from qgen.checkpoints.formats import native
-from qgen.models import offload
+from qgen.nn import offload
 from qgen.nn.structure import is_transposed, targets
 from qgen.plugins.transformers import extras, reading, routing, saving
 from qgen.plugins.transformers.config import QgenConfig, Request, scheme_of

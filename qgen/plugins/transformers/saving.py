@@ -23,10 +23,11 @@ def flatten(model: Any) -> tuple[dict[str, Tensor], dict[str, str], int]:
         weights |= own
         inputs |= {f"{path}.{name}": each for name, each in module.quantized_inputs.items()}
         transposed.update(own if is_transposed(plain.get(path, module)) else ())
-        for name in module._own_buffers():
+        for name in module._state_names():
             del state[f"{path}.{name}"]
     if offloaded := [name for name, q in weights.items() if q.device.type == "meta"]:
         raise ValueError(f"the quantized {offloaded[0]} is on the meta device, and has no values to save")
+    weights = {name: q.to("cpu") for name, q in weights.items()}  # a prepared one's copy may not fit its GPU
     flat, metadata = native.flatten(weights, inputs, transposed)
     seen = set[tuple[torch.device, int]]()
     for name, tensor in flat.items():  # transformers refuses tensors that share memory

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qgen.checkpoints import Activations
-from qgen.models import offload
 from qgen.models.swap import replacement, swap
+from qgen.nn import offload
 from qgen.runtime.core.tensor import QuantizedTensor
 
 ROOM = "_qgen_room"

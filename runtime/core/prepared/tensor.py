@@ -18,13 +18,14 @@ from qgen.runtime.core.tensor import QuantizedTensor, assemble, laid_out
 class PreparedTensor(QuantizedTensor):
     """What `prepare` gives. Its `codes`, fields and `parts` are read-only copies, as they were stored."""
 
+    _is_repacked = True
     _held: list[Tensor]
     """The chunks, each row's scale, and the fields that span K."""
 
     def __init__(self, *arguments: object, **named: object) -> None:
         raise TypeError("a PreparedTensor comes from qgen.prepare")
 
-    def stored(self) -> QuantizedTensor:
+    def unpacked(self) -> QuantizedTensor:
         """A copy with the bytes that were prepared."""
         variant = self.variant
         parts = storage.allocate(storage.buffers(variant, tuple(self.shape), "row_major"), self.device)
@@ -39,7 +40,7 @@ class PreparedTensor(QuantizedTensor):
         """Take other weights of this scheme and shape in place, so that a captured graph sees them."""
         if not isinstance(q, QuantizedTensor) or (q._key, q.shape) != (self._key, self.shape):
             raise ValueError(f"{self!r} takes only weights of its own scheme, branch and shape, not {q!r}")
-        q = laid_out(unprepared(q))
+        q = laid_out(q)
         with torch.inference_mode():  # which may write any tensor
             if self.device.type != "meta":
                 repacking.repack(q, *self._held[:2])
@@ -49,14 +50,12 @@ class PreparedTensor(QuantizedTensor):
 
     @property
     def _parts(self) -> list[Tensor]:  # type: ignore[override]
-        raise TypeError(
-            "this op cannot take a prepared tensor: pass its stored(), and write to it with copy_"
-        )
+        raise TypeError("this op cannot take a prepared tensor: pass its unpacked()")
 
     @property
     def parts(self) -> dict[str, Tensor]:
         with torch.inference_mode():  # a write to them would be lost, and so raises
-            return self.stored().parts
+            return self.unpacked().parts
 
     @property
     def codes(self) -> Tensor:
@@ -71,17 +70,17 @@ class PreparedTensor(QuantizedTensor):
         return sum(each.nbytes for each in self._held)
 
     def _copy(self, scale_layout: str, device: torch.device) -> QuantizedTensor:
-        return self.stored()._copy(scale_layout, device)
+        return laid_out(self.unpacked(), scale_layout).to(device)
 
     def _field(self, name: str) -> Tensor | None:
         if all(field.name != name for field in self.variant.fields):
             return None
         with torch.inference_mode():
-            return self.stored()._field(name)
+            return self.unpacked()._field(name)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """As it was stored, since the chunks' layout may change with any release."""
-        return self.stored().__getstate__()
+        return self.unpacked().__getstate__()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.__class__ = QuantizedTensor  # type: ignore[assignment]
@@ -136,4 +135,4 @@ def repacked(q: QuantizedTensor, device: torch.device) -> PreparedTensor:
 
 def unprepared(q: Any) -> Any:
     """Anything else is given back as it is."""
-    return q.stored() if isinstance(q, PreparedTensor) else q
+    return q.unpacked() if isinstance(q, PreparedTensor) else q

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qgen.runtime.core.archs import has_float64
-from qgen.runtime.core.operand import Matrix, quantized
+from qgen.runtime.core.operand import Matrix, Prepared, quantized
 from qgen.runtime.core.shapes import matrices_of
 from qgen.runtime.core.slicing import matrix_of
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
@@ -16,7 +16,7 @@ from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem, Routes
 
 
 def unsupported(problem: GemmProblem) -> str | None:
-    return None
+    return "it needs weights as they are stored" if isinstance(problem.b, Prepared) else None
 
 
 def programs(problem: GemmProblem) -> list[Program]:

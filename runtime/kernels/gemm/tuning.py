@@ -71,7 +71,8 @@ def _checked(config: GemmConfig) -> GemmConfig:
         raise ValueError(f"{config.backend!r} is not a backend")
     sizes = [_positive(n) for n in (config.block_m, config.block_n, config.block_k, config.warps)]
     uneven = config.backend == "triton" and any(n & (n - 1) for n in sizes)
-    if uneven or max(sizes) > 1024 or min(config.block_m, config.block_n, config.block_k // 2) < 16:
+    least = min(config.block_m if config.backend == "triton" else 16, config.block_n, config.block_k // 2)
+    if uneven or max(sizes) > 1024 or least < 16:
         raise ValueError(f"{config} is not a launch shape")
     _positive(config.stages), _positive(config.split_k + 1), _positive(config.min_blocks + 1)
     return config

@@ -46,6 +46,10 @@ QG_FN void load_matrices(u32 (&words)[4], const void* row) {
 
 template <int Threads> QG_FN void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
 
+// Warpgroups pass a turn round. One waits for its own, and the one before gives it.
+QG_FN void await_turn(u32 group) { asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory"); }
+QG_FN void give_turn(u32 group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 + group) : "memory"); }
+
 struct Barrier {
   u32 address;
 

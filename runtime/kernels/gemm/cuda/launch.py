@@ -27,9 +27,12 @@ def pitch_of(operand: Operand, size: Triple) -> int | None:
 
 
 def pitch_of_a(problem: GemmProblem) -> int | None:
-    """Rows that are gathered first are dense."""
+    """Rows that are gathered first are dense. For batch invariance, one row passes only where several would."""
+    width, first = problem.a.row_bytes(problem.k), problem.a.arrays[0]
     if problem.grouping and problem.grouping.gathers:
-        return None if (width := problem.a.row_bytes(problem.k)) % 16 else width
+        return None if width % 16 else width
+    if problem.batch_invariant and (first.strides[1] * first.itemsize or width) % 16:
+        return None
     return pitch_of(problem.a, problem.a_size)
 
 

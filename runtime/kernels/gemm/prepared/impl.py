@@ -82,8 +82,7 @@ class PreparedTemplate(Template):
         return self.splits if self.shape_of(config).splits else (1,)
 
     def cluster(self, config: GemmConfig) -> int:
-        blocks = config.split_k * self.shape_of(config).beside
-        return blocks if blocks > 1 else 0
+        return config.split_k if config.split_k > 1 else 0
 
     def program(self, problem: GemmProblem, config: GemmConfig) -> CudaProgram:
         return program(kernel_of(problem), self.shape_of(config))
@@ -106,7 +105,7 @@ class PreparedTemplate(Template):
         def launcher(sizes: Sizes) -> Run:
             grid = self.grid(problem, m := problem.rows_at(sizes.size), config, resident)
             resize(filled := copy(described), sizes, grid)
-            filled.box_rows = min(shape.rows // shape.beside, matrices * m)
+            filled.box_rows = min(shape.rows, matrices * m)
             a_map, blocks = (
                 (matrices * m, width, pitch, (filled.box_rows, 128), index),
                 grid.clusters * (cluster or 1),

@@ -21,10 +21,11 @@ struct PreparedGemm {
   static constexpr u32 across = Shape::warps / Shape::ways, tiles = Shape::columns / chunk_rows / across;
   static constexpr u32 multipliers = 32 * Shape::warps, most_splits = 4;
   static constexpr bool looks_ahead = rows <= 32;  // where there are registers, and tiles may be short
+  static constexpr bool lags = Products::is_async && !promotes;
   using Arguments = PreparedArguments<A::count>;
   using Stages = qg::Stages<Shape, Decoder>;
   using Loader = Loading<Shape, Stages>;
-  using TileScheduler = qg::TileScheduler<Shape::rows, Shape::columns, chunk_depth, Shape::beside, grouped>;
+  using TileScheduler = qg::TileScheduler<Shape::rows, Shape::columns, chunk_depth, 1, grouped>;
   using Sums = float[tiles][held];
 
   const Arguments& arguments;
@@ -67,66 +68,84 @@ struct PreparedGemm {
     QG_UNROLL for (u32 i = 0; i < 2 * tiles; ++i) tile.biases[i / 2][i % 2] = result.template bias_at<Bias>(column_of(tile.work, i / 2) + i % 2, sizes.n);
   }
 
-  // Of a's scales along K, likewise.
-  QG_FN void load_scales(float (&scales)[lines], const Work& work, u32 step) const {
-    if constexpr (A::by_step) {
-      QG_UNROLL for (u32 i = 0; i < lines; ++i) scales[i] = a().at(result.template source<grouped>(work.nearest_row(32 * i + threadIdx.x % 32)), step * chunk_depth);
+  // Where a has scales along K, the last warp adds them to each stage.
+  QG_FN void load_scales(Stages& stages, const Work& work, u32 step, u32 end) const {
+    u32 sources[lines];
+    QG_UNROLL for (u32 i = 0; i < lines; ++i) sources[i] = result.template source<grouped>(work.nearest_row(32 * i + threadIdx.x % 32));
+    QG_ROLLED for (; step < end; step += Shape::ways, stages.advance()) {
+      float scales[Shape::ways * lines];
+      QG_UNROLL for (u32 i = 0; i < Shape::ways * lines; ++i) scales[i] = a().at(sources[i % lines], (step + i / lines) * chunk_depth);
+      Stages::await(stages.empty(), stages.parity ^ 1);
+      QG_UNROLL for (u32 i = 0; i < Shape::ways * lines; ++i) {
+        if (const u32 row = i % lines * 32 + threadIdx.x % 32; row < rows) stages.scales(i / lines)[row] = scales[i];
+      }
+      stages.full().arrive();
     }
   }
 
-  // The 8-bit tensor cores' sums of one group are scaled, and added in fp32.
-  template <class Partial>
-  static QG_FN void promote(Sums& sums, const Partial& partial, const Decoder (&decoders)[tiles], u32 group, const float (&a_scales)[lines]) {
-    QG_UNROLL for (u32 i = 0; i < rows / 4; ++i) {
-      const float own = A::by_step ? __shfl_sync(~0u, a_scales[i / 8], i / 2 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2) : 1.0f;
-      QG_UNROLL for (u32 j = 0; j < 2 * tiles; ++j) {
-        const u32 tile = j / 2, place = i / 2 * 4 + j % 2 * 2 + i % 2;
-        sums[tile][place] = __fmaf_rn(float(partial[tile][place]), decoders[tile].scales[group][j % 2] * own, sums[tile][place]);
+  using Left = u32[tiles][Decoder::steps][4];
+
+  // A slice is decoded while the one before is multiplied, whose barrier is therefore released a slice late.
+  QG_FN void add_pairs(Sums& sums, const Decoder (&decoders)[tiles], const Products& products, const Stages& stages, ampere::Barrier late, bool is_first) const {
+    QG_UNROLL for (int slice = 0; slice < 2; ++slice) {
+      Left left;
+      QG_UNROLL for (u32 i = 0; i < tiles; ++i) decoders[i].decode(left[i], slice, ampere::shared_pointer(stages.start) + Stages::table_offset);
+      if (slice && Stages::halves > 1) Stages::await(stages.full(1), stages.parity);
+      products.start(sums, left, stages.start, stages.a_offset(way(), slice), 0, true);
+      Products::template await<1>();
+      if (lags && (slice ? Stages::halves > 1 : !is_first)) (slice ? stages.empty() : late).arrive();
+    }
+  }
+
+  // The 8-bit tensor cores' sums of one group are scaled, and added in fp32. Meanwhile another warpgroup must keep them
+  // busy, so the warpgroups take turns.
+  QG_FN void add_quads(Sums& sums, const Decoder (&decoders)[tiles], const Products& products, const Stages& stages) const {
+    constexpr int slices = Decoder::group / slice_depth;
+    QG_UNROLL for (int group = 0; group < 2 / slices; ++group) {
+      Left left[slices];
+      typename Products::Sum partial[tiles][held];
+      QG_UNROLL for (u32 i = 0; i < slices * tiles; ++i) decoders[i % tiles].decode(left[i / tiles][i % tiles], group + i / tiles, nullptr);
+      if constexpr (Shape::turns > 1) {
+        u32 decoded = 0;  // the wait seems to need it, or the compiler would put decoding off until the turn
+        QG_UNROLL for (u32 i = 0; i < slices * tiles * 8 * (Shape::turns > 2); ++i) decoded |= left[i / 8 / tiles][i / 8 % tiles][i / 4 % 2][i % 4];
+        ampere::await_turn(warp / 4 | (decoded & sizes.halved));
+      }
+      QG_UNROLL for (int i = 0; i < slices; ++i) products.start(partial, left[i], stages.start, stages.a_offset(way(), 0), 4 * (group + i), i > 0);
+      if constexpr (Shape::turns > 1) ampere::give_turn((warp / 4 + 1) % (Shape::warps / 4));
+      Products::template await<0>(), Products::pin(partial);
+      QG_UNROLL for (u32 top = 0; top < rows; top += 8) {
+        Unit<8> own{};
+        if constexpr (A::by_step) own = reinterpret_cast<const Unit<8>*>(stages.scales(way()) + top)[threadIdx.x % 4];
+        QG_UNROLL for (u32 i = 0; i < 4 * tiles; ++i) {
+          const float scale = decoders[i / 4].scales[group][i / 2 % 2] * (A::by_step ? from_bits(own.at[i % 2]) : 1.0f);
+          float& sum = sums[i / 4][top / 2 + i % 4];
+          sum = __fmaf_rn(float(partial[i / 4][top / 2 + i % 4]), scale, sum);
+        }
       }
     }
   }
 
-  // A slice is decoded while the one before is multiplied, whose barrier is therefore released a slice late.
   QG_FN void multiply(Sums& sums, Stages& stages, const Tile& tile, u32 first, u32 end) const {
-    constexpr bool lags = Products::is_async && !promotes;
-    const u8* table = ampere::shared_pointer(stages.start) + Stages::table_offset;
-    float lifts[tiles][2], a_scales[lines];
+    float lifts[tiles][2];
     QG_UNROLL for (u32 i = 0; i < 2 * tiles; ++i) lifts[i / 2][i % 2] = from_bits(ampere::kept((127 + Decoder::lift(tile.scales[i / 2][i % 2])) << 23));
     const typename Decoder::Reader reader(first_tile() * Decoder::chunk_bytes, threadIdx.x % 32);
     const Products products;
     ampere::Barrier late{};
     Products::pin(sums);
     QG_ROLLED for (u32 step = first; step < end; step += Shape::ways, stages.advance()) {
-      load_scales(a_scales, tile.work, step + way());
       Stages::await(stages.full(), stages.parity);
       if (Shape::ways == 1 || step + way() < end) {
         Decoder decoders[tiles];
-        typename Products::Sum partial[tiles][held];
         QG_UNROLL for (u32 i = 0; i < tiles; ++i) decoders[i].load(reader, ampere::shared_pointer(stages.start + stages.b_offset(way())) + i * Decoder::chunk_bytes, lifts[i]);
-        QG_UNROLL for (int slice = 0; slice < 2; ++slice) {
-          u32 left[tiles][Decoder::steps][4];
-          QG_UNROLL for (u32 i = 0; i < tiles; ++i) decoders[i].decode(left[i], slice, table);
-          if constexpr (promotes) {
-            constexpr bool by_slice = Decoder::group == slice_depth;
-            products.start(partial, left, stages.start, stages.a_offset(way(), 0), 4 * slice, slice && !by_slice);
-            if (!slice && !by_slice) continue;
-            Products::template await<0>(), Products::pin(partial);
-            if (slice && Shape::ways == 1) Stages::release(stages.empty());
-            promote(sums, partial, decoders, slice * by_slice, a_scales);
-          } else {
-            if (slice && Stages::halves > 1) Stages::await(stages.full(1), stages.parity);
-            products.start(sums, left, stages.start, stages.a_offset(way(), slice), 0, true);
-            Products::template await<1>();
-            if (lags && (slice ? Stages::halves > 1 : step > first)) Stages::release(slice ? stages.empty() : late);
-          }
-        }
+        if constexpr (promotes) add_quads(sums, decoders, products, stages);
+        else add_pairs(sums, decoders, products, stages, late, step == first);
       }
       if constexpr (lags) late = stages.empty(Stages::halves - 1);
-      else if (!promotes || Shape::ways > 1) Stages::release(stages.empty());
+      else stages.empty().arrive();
     }
     if constexpr (lags) {
       Products::template await<0>(), Products::pin(sums);
-      if (first < end) Stages::release(late);
+      if (first < end) late.arrive();
     }
   }
 
@@ -246,7 +265,11 @@ struct PreparedGemm {
     hw::follow_stream();
     const TileScheduler scheduler(sizes, result);
     const u32 first = scheduler.start / chunk_depth;
-    if (Loader::takes_part(warp)) {
+    if (Shape::scalers && warp == Shape::warps + Shape::loaders - 1) {
+      if constexpr (A::by_step) {
+        QG_ROLLED for (u32 number = 0; number < scheduler.count; ++number) load_scales(stages, work_at(scheduler, number), first, first + scheduler.steps);
+      }
+    } else if (Loader::takes_part(warp)) {
       QG_ROLLED for (u32 number = 0; number < scheduler.count; ++number) {
         const Work work = work_at(scheduler, number);
         Loader::load(arguments, stages, work, source_of(work, first), first, first + scheduler.steps);
@@ -270,16 +293,16 @@ struct PreparedGemm {
     if constexpr (!grouped) if (self.warp >= Shape::warps) self.prefetch();
     stages.initialize(Loader::fillers);
     Decoder::Fields::prepare();
-    if constexpr (Shape::beside > 1) hopper::sync_cluster<true>();
-    else __syncthreads();
+    __syncthreads();
     if (self.warp < Shape::warps) {
       if constexpr (Shape::registers) hopper::take_registers<Shape::registers>();
+      if constexpr (Shape::turns > 1) if (self.warp / 4 + 1 == Shape::warps / 4) ampere::give_turn(0);
       self.consume(stages);
+      if constexpr (Shape::turns > 1) if (self.warp < 4) ampere::await_turn(0);
     } else {
       if constexpr (Shape::registers) hopper::give_up_registers<Shape::warps == 8 ? 40 : 32>();
       self.produce(stages);
     }
-    if constexpr (Shape::beside > 1) hopper::sync_cluster();  // the other block still arrives at this one's barriers
   }
 };
 

@@ -44,7 +44,7 @@ struct WarpgroupProducts {
 
   template <int Tiles, int Held, int Steps>
   QG_FN void start(Sum (&sums)[Tiles][Held], u32 (&left)[Tiles][Steps][4], u32 start, u32 offset, u32 vector, bool accumulate) const {
-    QG_UNROLL for (int i = 0; i < Tiles * Steps; ++i) hopper::pin(left[i / Steps][i % Steps]);
+    QG_UNROLL for (auto& own : left) pin(own);
     hopper::begin_products();
     QG_UNROLL for (int i = 0; i < Tiles * Steps; ++i) {
       const auto& own = left[i % Tiles][i / Tiles];

@@ -42,8 +42,9 @@ class Shape:
     """TMA loads it, and not cp.async."""
     blocks: int = 1
     """That fit a multiprocessor."""
-    beside: int = 1
-    """So many blocks of a cluster share the rows of a."""
+    splits: bool = False
+    """A cluster may share out K."""
+    turns: int = 0
     prefetched: int = 64 << 10
     """Bytes of b that a block asks for while the kernel before it runs."""
 
@@ -51,18 +52,13 @@ class Shape:
     def config(self) -> GemmConfig:
         return GemmConfig(
             self.rows,
-            self.columns * self.beside,
+            self.columns,
             DEPTH * self.ways,
             self.warps,
             self.stages,
             True,
             backend="cuda",
         )
-
-    @property
-    def splits(self) -> bool:
-        """Whether a cluster may share out K."""
-        return self.wgmma and self.beside == 1
 
 
 @dataclass(frozen=True)
@@ -85,6 +81,14 @@ class Kernel:
             self.a.input.variant.formats[0]
             if isinstance(self.a.input, Storage)
             else VALUE_FORMATS[self.a.dtype]
+        )
+
+    @property
+    def scales_by_step(self) -> bool:
+        """Whether a has scales along K."""
+        stored = self.a.input
+        return isinstance(stored, Storage) and any(
+            field.level.columns != ALL for field in stored.variant.fields
         )
 
     @property
@@ -125,14 +129,15 @@ def fitted(kernel: Kernel, shape: Shape) -> tuple[int, int, int] | None:
     """Its stages, blocks and shared bytes, if two stages fit. Fewer blocks make room for large tables."""
     boxes, fields = kernel.a_format.bits // 8, kernel.b.fields
     stage = shape.ways * (boxes * shape.rows * 128 + shape.columns // ROWS * layout_of(kernel.b).size)
-    stage += 16 * _halves(kernel, shape)
+    stage += 16 * _halves(kernel, shape) + kernel.scales_by_step * shape.ways * max(8, shape.rows) * 4
     fixed = kernel.decoder.table_bytes + (shape.ways - 1) * shape.columns * max(8, shape.rows) * 4
     static = sum(12 << field.format.bits for field in fields if isinstance(field.format, TableFormat))
     limit = min(features(arch).shared_bytes for arch in (kernel.arch, kernel.target)) + RESERVED_BYTES
     for blocks in range(shape.blocks, 0, -1):
         room = limit // blocks - RESERVED_BYTES - fixed - -(-static // 1024) * 1024
         if (stages := min(shape.stages, room // stage)) >= min(shape.stages, 2 if blocks == 1 else 4):
-            return stages, blocks, stages * stage + fixed
+            holds_sums = not shape.splits or 4 * shape.rows * shape.columns <= stages * stage - 4096
+            return (stages, blocks, stages * stage + fixed) if holds_sums else None
     return None
 
 
@@ -157,8 +162,7 @@ def _mma(kernel: Kernel, shape: Shape) -> str:
 def _rows_of_a(kernel: Kernel) -> str:
     if not isinstance(stored := kernel.a.input, Storage):
         return "using A = PlainRows;"
-    by_step = any(field.level.columns != ALL for field in stored.variant.fields)
-    return f"{traits('TraitsA', kernel.a, 1, {'Input': input_type(stored, 1)})}using A = {instance('Scales', 'TraitsA', by_step)};"
+    return f"{traits('TraitsA', kernel.a, 1, {'Input': input_type(stored, 1)})}using A = {instance('Scales', 'TraitsA', kernel.scales_by_step)};"
 
 
 @functools.cache
@@ -166,13 +170,17 @@ def program(kernel: Kernel, shape: Shape) -> CudaProgram:
     stages, blocks, shared_bytes = fitted(kernel, shape) or (0, 0, 0)
     sums = shape.rows * shape.columns // (32 * shape.warps) * (16 // kernel.a_format.bits)
     registers = {8: 232, 12: 160}.get(shape.warps, 0) * (shape.wgmma and sums >= 96)
-    loaders = 1 if shape.bulk and not registers else 4
+    loaders = 1 + kernel.scales_by_step if shape.bulk and not registers else 4
     own = {
         name: getattr(shape, name)
-        for name in ("rows", "columns", "warps", "ways", "beside", "prefetched", "splits")
+        for name in ("rows", "columns", "warps", "ways", "turns", "prefetched", "splits")
     }
     own |= {"stages": stages, "halves": _halves(kernel, shape), "loaders": loaders, "registers": registers}
-    own |= {"shared_bytes": shared_bytes, "polls": not features(kernel.arch).wgmma}
+    own |= {
+        "shared_bytes": shared_bytes,
+        "scalers": kernel.scales_by_step,
+        "polls": not features(kernel.arch).wgmma,
+    }
     members = ", ".join(f"{name} = {int(value)}" for name, value in own.items())
     main = instance(
         "PreparedGemm",

@@ -23,7 +23,7 @@ struct alignas(64) PreparedArguments {
   u32 box_rows;  // TMA is slow to fill in rows that do not exist
 };
 
-// In shared memory: all boxes, all chunks, the decoder's table, the ways' sums and the barriers.
+// In shared memory: all boxes, all chunks, the decoder's table, the ways' sums, a's scales and the barriers.
 template <class Shape, class Decoder>
 struct Stages {
   static constexpr u32 tiles = Shape::columns / chunk_rows, boxes = Decoder::operand_bits / 8, box_bytes = Shape::rows * 128;
@@ -31,7 +31,8 @@ struct Stages {
   static constexpr u32 way_a = boxes * box_bytes, way_b = tiles * Decoder::chunk_bytes;
   static constexpr u32 chunks_offset = Shape::stages * Shape::ways * way_a, table_offset = chunks_offset + Shape::stages * Shape::ways * way_b;
   static constexpr u32 sums_offset = table_offset + Decoder::table_bytes;
-  static constexpr u32 barriers_offset = sums_offset + (Shape::ways - 1) * Shape::columns * larger(8, Shape::rows) * 4;
+  static constexpr u32 scales_offset = sums_offset + (Shape::ways - 1) * Shape::columns * larger(8, Shape::rows) * 4;
+  static constexpr u32 way_scales = Shape::scalers * larger(8, Shape::rows) * 4, barriers_offset = scales_offset + Shape::stages * Shape::ways * way_scales;
   static_assert(barriers_offset + 16 * halves * Shape::stages == Shape::shared_bytes);
 
   // Through a shuffle, or the compiler would find it anew at every step.
@@ -39,6 +40,7 @@ struct Stages {
 
   QG_FN u32 a_offset(u32 way, u32 box) const { return (stage * Shape::ways + way) * way_a + box * box_bytes; }
   QG_FN u32 b_offset(u32 way) const { return chunks_offset + (stage * Shape::ways + way) * way_b; }
+  QG_FN float* scales(u32 way) const { return reinterpret_cast<float*>(ampere::shared_pointer(start + scales_offset + (stage * Shape::ways + way) * way_scales)); }
   QG_FN ampere::Barrier full(u32 half = 0) const { return {start + barriers_offset + 16 * (halves * stage + half)}; }
   QG_FN ampere::Barrier empty(u32 half = 0) const { return {full(half).address + 8}; }
   QG_FN void advance() { if (++stage == Shape::stages) stage = 0, parity ^= 1; }
@@ -49,14 +51,7 @@ struct Stages {
   }
 
   QG_FN void initialize(u32 fillers) const {
-    constexpr u32 emptiers = 32 * Shape::warps + (Shape::beside - 1) * Shape::warps;
-    if (threadIdx.x < halves * Shape::stages) full(threadIdx.x).initialize(fillers), empty(threadIdx.x).initialize(emptiers);
-  }
-
-  // Blocks that are beside each other fill each other's boxes.
-  static QG_FN void release(ampere::Barrier empty) {
-    empty.arrive();
-    if constexpr (Shape::beside > 1) if (threadIdx.x % 32 == 0) empty.arrive_in(blockIdx.x % 2 ^ 1);
+    if (threadIdx.x < halves * Shape::stages) full(threadIdx.x).initialize(fillers + 32 * Shape::scalers), empty(threadIdx.x).initialize(32 * Shape::warps);
   }
 };
 
@@ -68,7 +63,7 @@ struct Source {
 
   template <class Arguments>
   QG_FN Source(const Arguments& arguments, const Work& work, u32 step, u32 tiles, u32 chunk_bytes) {
-    const u32 tile = ::min(work.first_column / chunk_rows, arguments.tiles);
+    const u32 tile = work.first_column / chunk_rows;
     stride = u64(arguments.tiles) * chunk_bytes, size = ::min(tiles, arguments.tiles - tile) * chunk_bytes;
     first = arguments.chunks + (u64(work.matrix) * arguments.depth + step) * stride + u64(tile) * chunk_bytes;
   }
@@ -82,7 +77,7 @@ struct BulkLoader {
   template <class Arguments>
   static QG_FN void prefetch(const Arguments& arguments, const Source& b, u32 steps) {
     if (threadIdx.x == 32 * Shape::warps) hopper::prefetch(arguments.a_map);
-    if (const u32 step = threadIdx.x - 32 * Shape::warps; step < steps && b.size) hopper::prefetch_bytes(b.first + step * b.stride, b.size);
+    if (const u32 step = threadIdx.x - 32 * Shape::warps; step < steps) hopper::prefetch_bytes(b.first + step * b.stride, b.size);
   }
 
   static QG_FN bool takes_part(u32 warp) { return warp == Shape::warps && hopper::is_elected(); }
@@ -90,7 +85,7 @@ struct BulkLoader {
 
   template <class Arguments>
   static QG_FN void load(const Arguments& arguments, Stages& stages, const Work& work, Source b, u32 step, u32 end) {
-    const u32 box_bytes = 128 * Shape::beside * arguments.box_rows, side = blockIdx.x % Shape::beside * (Shape::rows / 2);
+    const u32 box_bytes = 128 * arguments.box_rows;
     QG_ROLLED for (; step < end; step += Shape::ways, b.first += Shape::ways * b.stride, stages.advance()) {
       const u32 ways = Shape::ways > 1 ? ::min(Shape::ways, end - step) : 1;
       QG_UNROLL for (u32 half = 0; half < Stages::halves; ++half) {
@@ -98,11 +93,9 @@ struct BulkLoader {
         Stages::await(stages.empty(half), stages.parity ^ 1);
         full.arrive_expecting(ways * (Stages::boxes / Stages::halves * box_bytes + (half ? 0 : b.size)));
         QG_ROLLED for (u32 way = 0; way < ways; ++way) {
-          if (!half && b.size) hopper::copy_bytes(b.first + way * b.stride, b.size, stages.start + stages.b_offset(way), full, arguments.sizes.streams);
+          if (!half) hopper::copy_bytes(b.first + way * b.stride, b.size, stages.start + stages.b_offset(way), full, arguments.sizes.streams);
           QG_UNROLL for (u32 box = half; box < Stages::boxes; box += Stages::halves) {
-            const u32 byte = ((step + way) * Stages::boxes + box) * 128, to = stages.start + stages.a_offset(way, box);
-            if constexpr (Shape::beside > 1) hopper::copy_to_both(arguments.a_map, byte, work.first_row + side, to + 128 * side, full);
-            else hopper::copy(arguments.a_map, byte, work.first_row, to, full);
+            hopper::copy(arguments.a_map, ((step + way) * Stages::boxes + box) * 128, work.first_row, stages.start + stages.a_offset(way, box), full);
           }
         }
       }
@@ -113,7 +106,7 @@ struct BulkLoader {
 // Each thread of a few warps copies 16 bytes at a time, through cp.async.
 template <class Shape, class Stages>
 struct VectorLoader {
-  static constexpr u32 fillers = 32 * Shape::loaders, b_vectors = Stages::way_b / 16, row_vectors = 8 * Shape::ways * Stages::boxes;
+  static constexpr u32 fillers = 32 * (Shape::loaders - Shape::scalers), b_vectors = Stages::way_b / 16, row_vectors = 8 * Shape::ways * Stages::boxes;
 
   template <class Arguments>
   static QG_FN void prefetch(const Arguments&, const Source& b, u32 steps) {

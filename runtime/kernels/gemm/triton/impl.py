@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qgen.runtime.core.archs import dependent_launch, features
-from qgen.runtime.core.operand import Matrix, Sizes, parts_of
+from qgen.runtime.core.operand import Matrix, Prepared, Sizes, parts_of
 from qgen.runtime.core.shapes import ceil_div
 from qgen.runtime.jit import triton_program
 from qgen.runtime.jit.dispatch import Launcher, Run
@@ -79,6 +79,8 @@ class _Layout:
 
 
 def unsupported(problem: GemmProblem) -> str | None:
+    if isinstance(problem.b, Prepared):
+        return "it needs weights as they are stored"
     return "it takes dimensions below 2^30" if max(problem.m, problem.n, problem.k) >= 1 << 30 else None
 
 

@@ -1,0 +1,74 @@
+"""One decode step of transformers' own Llama 8B with random weights, at batch 1, in bf16 and quantized."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgen
+from qgen.bench import timing
+from qgen.bench.measure import Result, WrongResult
+
+SHAPE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Case:
+    weights: str
+    activations: str | None
+    tolerance: float
+    """Of the logits against the bf16 model's with the same rounded weights. It grows through the layers."""
+
+    @property
+    def label(self) -> str:
+        return f"Llama, {self.activations or 'bf16'} x {self.weights}"
+
+
+def cases() -> list[Case]:
+    return [
+        Case("int4_group128", None, 0.1),
+        Case("fp8_token", None, 0.1),
+        Case("fp8_token", "fp8_token", 0.4),
+    ]
+
+
+def stepper(model: Any) -> Callable[[Tensor], Tensor]:
+    """A ready mask keeps transformers from waiting for the device."""
+    from transformers import StaticCache
+
+    cache = StaticCache(config=model.config, max_cache_len=CONTEXT)
+    mask = torch.ones(1, 1, 1, CONTEXT, dtype=torch.bool, device=model.device)
+    place = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+    return lambda token: model(token, attention_mask=mask, position_ids=place, past_key_values=cache).logits  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    with device:
+        plain = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call, arg-type]
+    quantized = qgen.quantize_model(copy.deepcopy(plain), case.weights, case.activations)
+    for name, layer in quantized.named_modules():
+        if isinstance(layer, qgen.QuantizedLinear):
+            plain.get_submodule(name).weight.copy_(layer.weight)
+    steps, token = {"qgen": stepper(quantized), "bf16": stepper(plain)}, torch.tensor([[1]], device=device)
+    found, expected = (step(token).float() for step in steps.values())
+    if not (error := float((found - expected).norm() / expected.norm())) <= case.tolerance:
+        raise WrongResult(f"{case.label}: qgen's relative error is {error:.2g}")
+    moved = sum(tensor.nbytes for tensor in (*quantized.parameters(), *quantized.buffers()))
+    times = {name: timing.device_time(step, [token], moved) for name, step in steps.items()}
+    return Result(
+        case.label, "decode", (1, SHAPE["hidden_size"]), moved, None, times, {"qgen": error}, "qgen"
+    )
