@@ -31,7 +31,7 @@ def _patch_once(interpreter):
 
 
 def _remember_types(interpreter, core):
-    """It builds and checks the type and the shape of every value anew, which takes longer than the arithmetic."""
+    """It builds and checks every value's type and shape anew, which takes longer than the arithmetic."""
     to_numpy, found = interpreter._get_np_dtype, {}
     interpreter._get_np_dtype = lambda own: (
         found[own.name] if own.name in found else found.setdefault(own.name, to_numpy(own))

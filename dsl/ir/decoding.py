@@ -11,7 +11,7 @@ Values = Format | tuple[float, ...]
 
 @dataclass(frozen=True)
 class Decoding:
-    """`((tables[choice][code] - offset) * scale + shift) * row_scale`. The generated `terms` gives those five."""
+    """`((tables[choice][code] - offset) * scale + shift) * row_scale`. `terms` gives those five."""
 
     tables: tuple[Values, ...]
     level: Level

@@ -1,6 +1,6 @@
 """Splitting a decoding into what depends on the code alone, and what depends on the fields alone.
 
-A matmul then needs only bit tricks or a lookup for each weight, and the spec's arithmetic once for each group:
+A matmul then needs only bit tricks or a lookup for a weight, and the spec's arithmetic once for each group:
 
     value = ((tables[choice][code] - offset) * scale + shift) * row_scale
 """

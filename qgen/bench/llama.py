@@ -1,5 +1,6 @@
 """One decode step of transformers' own Llama 8B with random weights, at batch 1, in bf16 and quantized."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor
 
 import qgen
 from qgen.bench import timing
+from qgen.bench.matmuls import TOLERANCE
 from qgen.bench.measure import Result, WrongResult
 
 SHAPE = {
@@ -28,7 +30,7 @@ class Case:
     weights: str
     activations: str | None
     tolerance: float
-    """Of the logits against the bf16 model's with the same rounded weights. It grows through the layers."""
+    """Of each linear layer's result on its own input. A model of random weights magnifies any error."""
 
     @property
     def label(self) -> str:
@@ -37,9 +39,9 @@ class Case:
 
 def cases() -> list[Case]:
     return [
-        Case("int4_group128", None, 0.1),
-        Case("fp8_token", None, 0.1),
-        Case("fp8_token", "fp8_token", 0.4),
+        Case("int4_group128", None, TOLERANCE),
+        Case("fp8_token", None, TOLERANCE),
+        Case("fp8_token", "fp8_token", 0.04),
     ]
 
 
@@ -60,12 +62,18 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     with device:
         plain = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call, arg-type]
     quantized = qgen.quantize_model(copy.deepcopy(plain), case.weights, case.activations)
-    for name, layer in quantized.named_modules():
-        if isinstance(layer, qgen.QuantizedLinear):
-            plain.get_submodule(name).weight.copy_(layer.weight)
     steps, token = {"qgen": stepper(quantized), "bf16": stepper(plain)}, torch.tensor([[1]], device=device)
-    found, expected = (step(token).float() for step in steps.values())
-    if not (error := float((found - expected).norm() / expected.norm())) <= case.tolerance:
+    errors: list[float] = []
+
+    def check(layer: Any, inputs: tuple[Tensor], found: Tensor) -> None:
+        expected = inputs[0].float() @ qgen.dequantize(layer.quantized_weight).T
+        errors.append(float((found - expected).norm() / expected.norm()))
+
+    with contextlib.ExitStack() as hooks:
+        for layer in (each for each in quantized.modules() if isinstance(each, qgen.QuantizedLinear)):
+            hooks.enter_context(layer.register_forward_hook(check))
+        steps["qgen"](token)
+    if not (error := float(torch.tensor(errors).max())) <= case.tolerance:
         raise WrongResult(f"{case.label}: qgen's relative error is {error:.2g}")
     moved = sum(tensor.nbytes for tensor in (*quantized.parameters(), *quantized.buffers()))
     times = {name: timing.device_time(step, [token], moved) for name, step in steps.items()}

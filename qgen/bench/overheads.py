@@ -58,7 +58,7 @@ def overheads(case: Case, device: torch.device) -> Overheads:
 
 
 def new_row_counts(device: torch.device) -> dict[str, tuple[float, float]]:
-    """Host microseconds of a call with a number of rows never seen before, and of the same call again."""
+    """Host microseconds of a call with a number of rows never seen before, and of its third time."""
     x, w = (torch.randn(rows, 1024, dtype=torch.bfloat16, device=device) for rows in (NEW_ROWS[-1], 1024))
     plain, int4, fp8 = [x[:m] for m in (2, *NEW_ROWS)], "int4_group128", "fp8_token"
     quantized = [qgen.quantize(each, fp8) for each in plain]
@@ -79,4 +79,5 @@ def _new_and_again(call: Callable[[Any], object], inputs: list[Any]) -> tuple[fl
         return timing.host_time(lambda: call(next(left)), 50, len(NEW_ROWS) // 50)
 
     call(inputs[0])
-    return each_once(), each_once()
+    new, _, repeated = each_once(), each_once(), each_once()
+    return new, repeated

@@ -48,8 +48,8 @@ class WeightHolder(nn.Module):
     """A weight's parts are the buffers `<name>_codes`, `<name>_scale` and so on, and `<name>_scheme` says
     what they mean. They follow the module to any device, but keep their dtypes.
 
-    Where the matmul gains by it, buffers `<name>_prepared_0` and so on take the parts' place. A state has the parts
-    all the same.
+    Where the matmul gains by it, buffers `<name>_prepared_0` and so on take the parts' place. A state
+    has the parts all the same.
 
     Attributes:
         dtype: that of the dequantized weights.
@@ -132,7 +132,7 @@ class WeightHolder(nn.Module):
     # Preparing.
 
     def _settle(self) -> None:
-        """Prepares what gains by it. Accelerate fetches an offloaded module's buffers by their stored names."""
+        """Prepares what gains by it. Accelerate fetches offloaded buffers by their stored names."""
         for name, slot in self._slots.items():
             if (
                 name not in self._prepared
@@ -142,7 +142,7 @@ class WeightHolder(nn.Module):
                 self._prepare(name)
 
     def _settle_before_use(self) -> None:
-        """Loaders move buffers themselves. A graph that is being captured needs them to stay where they are."""
+        """Loaders move buffers themselves. A graph that is being captured needs them to stay put."""
         if not self._is_settled and not is_tracing():
             device, self._is_settled = self._stored(next(iter(self._slots))).device, True
             if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
@@ -187,7 +187,7 @@ class WeightHolder(nn.Module):
 
     def _unpacked_parts(self) -> dict[str, Tensor]:
         """Copies. Those that the device has no room for are made on the CPU."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for name in self._prepared:
             w: Any = self._stored(name)
             try:

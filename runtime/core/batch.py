@@ -43,6 +43,9 @@ def _growing(least: Buffer, some: Buffer, twice: Buffer, tokens: int) -> Callabl
     [dim] = [dim for dim, extent in enumerate(some.shape) if extent != twice.shape[dim]]
     head, tail, step, dtype = some.shape[:dim], some.shape[dim + 1 :], least.shape[dim], some.dtype
     every, new = tokens * step // some.shape[dim], tuple.__new__
+    if some.strides == twice.strides and (every, step, head) == (1, 1, ()):
+        strides = some.strides
+        return lambda n: new(Buffer, ((n,) + tail, strides, dtype))  # noqa: RUF005 - the usual case, at its fastest
     if some.strides == twice.strides:
         return lambda n: new(Buffer, ((*head, -(-n // every) * step, *tail), some.strides, dtype))
     steps = zip(least.strides, some.strides, twice.strides, strict=True)

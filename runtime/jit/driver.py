@@ -24,6 +24,7 @@ Launch = Callable[[int, Any], None]
 CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 MAX_DYNAMIC_SHARED_BYTES = 8
 PROMOTE_256_BYTES = 3
+MOST_TENSOR_MAPS = 512
 SWIZZLES = {64: 2, 128: 3}
 
 _CONFIG = struct.Struct("=7I4xQQI4x")
@@ -96,16 +97,26 @@ def _listed(cluster: int, dependent: bool) -> Any:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, rows: int, columns: int, pitch: int, box: tuple[int, int], index: int) -> Any:
-    """TMA's description of a matrix of bytes, in swizzled boxes of (rows, columns). Outside it is zeros."""
-    start = -addressof(room := _Room()) % 64
-    shape = _EXTENTS(columns, rows), _EXTENTS(pitch, 0), _WORDS(box[1], box[0]), _WORDS(1, 1)
-    arguments = byref(room, start), 0, 2, c_void_p(address), *shape, 0, SWIZZLES[box[1]], PROMOTE_256_BYTES, 0
-    if _library().cuTensorMapEncodeTiled(*arguments):
-        with _context(index):
-            _call("cuTensorMapEncodeTiled", *arguments)
-    return TensorMap.from_buffer_copy(room, start)
+class TensorMaps(dict[int, Any]):
+    """By its address, TMA's description of a matrix of bytes, in swizzled boxes. Outside it is zeros."""
+
+    __slots__ = ("_index", "_shape")
+
+    def __init__(self, rows: int, columns: int, pitch: int, box: tuple[int, int], index: int) -> None:
+        """`box` is (rows, columns)."""
+        extents = _EXTENTS(columns, rows), _EXTENTS(pitch, 0), _WORDS(box[1], box[0]), _WORDS(1, 1)
+        self._shape, self._index = (*extents, 0, SWIZZLES[box[1]], PROMOTE_256_BYTES, 0), index
+
+    def __missing__(self, address: int) -> Any:
+        if len(self) >= MOST_TENSOR_MAPS:
+            self.clear()
+        start = -addressof(room := _Room()) % 64
+        arguments = byref(room, start), 0, 2, c_void_p(address), *self._shape
+        if _library().cuTensorMapEncodeTiled(*arguments):
+            with _context(self._index):
+                _call("cuTensorMapEncodeTiled", *arguments)
+        found = self[address] = TensorMap.from_buffer_copy(room, start)
+        return found
 
 
 def processors(device: torch.device) -> int:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -58,11 +59,17 @@ class Call:
         pitched = [i for i, array in enumerate(output.arrays) if array.pitch_items and growing]
 
         def sized(tokens: int | None, pitches: Sequence[int]) -> Sized:
-            shape = self.shape if tokens is None else torch.Size(batch.shape(tokens))
-            buffers = own(tuple(shape)) if tokens is None else [each(tokens) for each in growing]
+            if tokens is None:
+                return (
+                    self.shape,
+                    functools.partial(allocate, own(tuple(self.shape))),
+                    launcher(Sizes(batch.own)),
+                )
+            buffers = [each(tokens) for each in growing]
             if pitched:
-                pitches = [*pitches, *[buffers[i].strides[-1] for i in pitched]] if tokens else ()
-            return shape, functools.partial(allocate, buffers), launcher(Sizes(batch.size(tokens), pitches))
+                pitches = [*pitches, *[buffers[i].strides[-1] for i in pitched]]
+            run = launcher(tuple.__new__(Sizes, (batch.size(tokens), pitches)))
+            return torch.Size(batch.shape(tokens)), MethodType(allocate, buffers), run
 
         return sized
 

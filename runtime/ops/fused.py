@@ -191,7 +191,7 @@ def _check_residual(residual: torch.Tensor, x: torch.Tensor, producer: Producer)
 
 
 def _bind(backend: str | None, given: Mapping[str, Any], *arguments: Any) -> tuple[launchers.Resize, bool]:
-    checked = producing(*arguments, given)  # type: ignore[arg-type, misc]
+    checked = producing(*arguments, given)  # type: ignore[arg-type, call-arg, misc]
     input, variant, sized = checked.problem.input, checked.problem.variants[-1], checked.bind(backend)
     assert isinstance(input, Produced)
     gated, tensors = input.producer.gated, [name for name in input.tensors if name in given]

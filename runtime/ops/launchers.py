@@ -2,11 +2,13 @@
 
 Checking a call and choosing its kernels takes far longer than launching them, so it is done once for each
 signature: all that is known of the arguments but their number of tokens. A call's key is its settings, and
-then a description of each batched argument. Recent calls are also kept whole, with their sizes.
+then a description of each batched argument. A call that comes again is kept whole, with its sizes.
+Keeping every one would double a new call's time, most of it in the garbage collector.
 """
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ LONGEST = 1 << 29
 
 _calls: dict[Hashable, Call] = {}
 _signatures: dict[Hashable, Resize] = {}
+_seen: set[int] = set()
 
 
 def find(key: Hashable) -> Call | None:
@@ -45,6 +48,11 @@ def make(key: tuple[Any, ...], bind: Callable[..., tuple[Resize, bool]], *argume
         resize = None
     if resize:
         call = resize(tokens, pitches)
+        if (mark := id(resize) + (tokens << 48)) not in _seen:
+            if len(_seen) >= MOST_KEPT:
+                _seen.clear()
+            _seen.add(mark)
+            return call
     else:
         resize, resizable = bind(*arguments)
         call = resize(None, ())
@@ -65,11 +73,10 @@ def _signature(key: tuple[Any, ...]) -> tuple[Hashable, int, list[int]]:
         if type(each) is int or not (shape := each[0]):
             signature.append(each)
             continue
-        _, strides, rest = each
-        after = -len(shape)
-        while after < -1 and shape[after] == 1:
-            after += 1
-        count = shape[after]
+        (_, strides, rest), extents, first = each, tuple(shape), 0
+        while extents[first] == 1 and first + 1 < len(extents):
+            first += 1
+        count, after = extents[first], first - len(extents)
         tokens = tokens or count
         if type(rest[0]) is str:
             step, kept = strides[0][after], [strides[0][after:]]
@@ -81,9 +88,9 @@ def _signature(key: tuple[Any, ...]) -> tuple[Hashable, int, list[int]]:
             strides = tuple(kept)
         else:
             step, strides = strides[after], strides[after:]
-        if tokens < 2 or count % tokens or count * step >= LONGEST or shape.numel() >= LONGEST:
+        if tokens < 2 or count % tokens or count * step >= LONGEST or prod(extents) >= LONGEST:
             return None, 0, pitches
-        signature += count // tokens, len(shape), tuple(shape)[after:][1:], strides, rest
+        signature += count // tokens, first, extents[first + 1 :], strides, rest
     return tuple(signature), tokens, pitches
 
 
@@ -91,6 +98,7 @@ def forget() -> None:
     """Bind every call afresh, as after a change of settings. Kernels stay compiled."""
     _calls.clear()
     _signatures.clear()
+    _seen.clear()
 
 
 @contextlib.contextmanager

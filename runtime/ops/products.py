@@ -118,7 +118,7 @@ def bind(
     if isinstance(b, PreparedTensor) and (adapt := adapter(problem, backend)):
         return lambda *_: lambda a, b, *rest: again(*adapt(a, b), *rest), resizable
     launcher = reference.bind(problem) if empty else tuning.bind(problem, backend)
-    return lambda tokens, pitches: launcher(Sizes(batch.size(tokens), pitches)), resizable
+    return lambda tokens, pitches: launcher(tuple.__new__(Sizes, (batch.size(tokens), pitches))), resizable
 
 
 def _is_int8_by_rows(variant: Variant) -> bool:

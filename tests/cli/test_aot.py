@@ -53,6 +53,7 @@ def serving(folder, monkeypatch):
     launchers.forget()
 
 
+@pytest.mark.crosscompile
 def test_it_is_incremental_and_mends_a_damaged_kernel(command, compiler):
     words = "build", "examples/my.yaml", "--arch", "sm80,sm90", "--ops", "quantize", "--jobs", "1"
     assert "2 kernels for sm80, sm90, 2 of them new" in command(*words).out
@@ -113,6 +114,7 @@ def test_built_kernels_run_in_a_process_that_may_not_compile(command):
     assert len(errors) == 4 and all(float(error) < 0.02 for error in errors)
 
 
+@pytest.mark.crosscompile
 def test_a_moved_build_serves_tritons_kernels_for_a_users_spec(command, folder):
     command("build", "examples/my.yaml", "--arch", "gfx942", "--width", "192")
     shutil.move("qgen_schemes", "elsewhere")

@@ -88,13 +88,18 @@ void entry(const qg::Kernel::Arguments* arguments) {{ {program.name}(*arguments)
         return 4 // (cluster or 1)
 
 
-def _tensor_map(address, rows, columns, pitch, box, index):
-    assert address % 16 == pitch % 16 == 0 and box[0] <= 256 and box[1] in driver.SWIZZLES
-    return headers.TensorMap(address, rows, columns, pitch, *box)
+class TensorMaps:
+    def __init__(self, rows, columns, pitch, box, index):
+        self.shape = rows, columns, pitch, *box
+
+    def __getitem__(self, address):
+        _, _, pitch, box_rows, box_columns = self.shape
+        assert address % 16 == pitch % 16 == 0 and box_rows <= 256 and box_columns in driver.SWIZZLES
+        return headers.TensorMap(address, *self.shape)
 
 
 def install():
     """From now on the "cuda" backend runs CPU tensors, and only those."""
     cuda_program.load = functools.cache(lambda program, device: Function(program))
-    driver.tensor_map, driver.processors = _tensor_map, lambda device: 4
+    driver.TensorMaps, driver.processors = TensorMaps, lambda device: 4
     BACKENDS["cuda"] = BACKENDS["cuda"]._replace(unavailable=lambda device: None)

@@ -80,7 +80,7 @@ def listed_shapes():
     for hopper, bits in (True, 16), (True, 8), (False, 16), (False, 8):
         both = shapes.table(hopper, bits, False) | shapes.table(hopper, bits, True)
         for shape in both:
-            name = f"{'wgmma' if shape.wgmma else 'mma'}{bits}-{shape.rows}x{shape.columns}-{shape.ways}-{hopper}"
+            name = f"{'hopper' if hopper else 'portable'}{bits}-{shape.rows}x{shape.columns}"
             yield pytest.param(shape, bits, "sm90" if hopper else "sm89", id=name)
 
 

@@ -117,3 +117,17 @@ def compile_hopper(a, b, grouped):
             qgen.matmul(x, stored(b, "sm90", 512, 1024), meta(512), **options)
     programs = noted[0].programs()
     assert {program.compile()[:4] for program in (programs[-2:] if grouped else programs)} == {b"\x7fELF"}
+
+
+def compile_prepared(arch):
+    """Every shape with one decoder or another, and each decoder with some shape."""
+    pairs = [(None, name) for name in ("int4_group128_asym", "nvfp4", "nf4", "gguf_q4_k")]
+    for place, (a, b) in enumerate(
+        [*pairs, ("fp8_group128", "int4_group128"), ("int8_token", "int4_group128")]
+    ):
+        with launchers.dry_run() as noted:
+            w = qgen.prepare(stored(b, arch, 512, 1024), arch=arch)
+            qgen.matmul(stored(a, arch, 300, 1024), w, meta(512), arch=arch)
+        for program in noted[-1].programs()[place % 2 if a else place :: 2 if a else len(pairs)]:
+            assert program.name == "qgen_prepared_matmul" and program.compile()[:4] == b"\x7fELF"
+            assert program.shared_bytes <= features(arch).shared_bytes

@@ -20,6 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @needs_compilers
+@pytest.mark.crosscompile
 def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(folder):
     code = """
         import hashlib, torch, qgen
@@ -114,6 +115,7 @@ def test_a_copy_of_a_cache_serves_as_built_kernels(folder, monkeypatch):
 
 
 @needs_compilers
+@pytest.mark.crosscompile
 def test_tritons_kernels_survive_damage_to_both_caches_and_their_loss(folder, tmp_path):
     code = """
         import hashlib, qgen, triton

@@ -36,6 +36,11 @@ def test_the_kernels_of_sm90(a, b, grouped):
     run("compile_hopper", a, b, grouped)
 
 
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120"])
+def test_the_prepared_matmul(arch):
+    run("compile_prepared", arch)
+
+
 @pytest.mark.parametrize("header", sorted(headers.ROOT.rglob("*.cuh")), ids=lambda path: path.name)
 def test_a_header_includes_what_it_uses(header):
     assert nvrtc.compile_source(headers.joined([header]), nvrtc.options_for("sm90", True), header.name)

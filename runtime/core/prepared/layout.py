@@ -1,9 +1,10 @@
 """Where a prepared tensor's bits lie.
 
-A chunk holds 16 rows by 128 columns, with their fields. Chunks are ordered by matrix, then along K, then along
-N, so that any block of threads copies one run of bytes for each step. Lane `4 * quad + t` of a warp multiplies
-rows `2 * quad` and `2 * quad + 1`. Of each 16 columns it has 2t, 2t + 8, 2t + 1 and 2t + 9, whose codes lie in the
-four bytes of a word, so that one instruction works on all four. A slice is four such steps, or eight slots.
+A chunk holds 16 rows by 128 columns, with their fields. Chunks are ordered by matrix, then along K, then
+along N, so that any block of threads copies one run of bytes for each step. Lane `4 * quad + t` of a warp
+multiplies rows `2 * quad` and `2 * quad + 1`. Of each 16 columns it has 2t, 2t + 8, 2t + 1 and 2t + 9, whose
+codes lie in the four bytes of a word, so that one instruction works on all four. Such four are a slot, and a
+slice is the eight slots of 64 columns.
 """
 
 import functools
@@ -24,7 +25,7 @@ LEAST_GROUP, MOST_TABLE_ENTRIES = 8, 512
 
 
 class Run(NamedTuple):
-    """Bits `low..low + width` of a slot's codes, which lie from bit `at` in each byte of one of a slice's words."""
+    """Bits `low..low + width` of a slot's codes, from bit `at` in each byte of a slice's word."""
 
     slot: int
     word: int
@@ -34,7 +35,7 @@ class Run(NamedTuple):
 
 
 class Plane(NamedTuple):
-    """`size` of each holder's bytes, from its byte `first`. Those of all holders lie together, from `offset`."""
+    """`size` of each holder's bytes, from its byte `first`. All holders' lie together, from `offset`."""
 
     offset: int
     size: int
@@ -80,7 +81,7 @@ class ChunkLayout:
     codes: Codes
     runs: tuple[Run, ...]
     group: int
-    """The columns that share their terms. Up to 32, each lane of a quad finds those of a quarter of the chunk."""
+    """The columns that share their terms. Up to 32, each lane finds those of a quarter of the chunk."""
     held: tuple[Held, ...]
     streams: tuple[Stream, ...]
     """That of the codes, then the fields' for lanes, quads and the warp."""

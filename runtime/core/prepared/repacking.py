@@ -23,7 +23,7 @@ from qgen.runtime.core.tensor import QuantizedTensor
 LEAST_SLAB, MOST_SLAB = 1 << 20, 1 << 23
 """In elements, each of which takes about 16 bytes meanwhile."""
 CODE_DIGITS = (8, 2, -1, 2, 4, 2, 4, 2)
-"""Of a row: its quad and its place there. Of a column: its chunk, slice, step, half, lane and place in a pair."""
+"""A row's quad and its place there; a column's chunk, slice, step, half, lane and place in a pair."""
 CODE_ORDER = (0, 4, 1, 2, 8, 5, 6, 3, 9, 7)
 """After the matrix and the tile, as chunks have them."""
 
@@ -60,7 +60,7 @@ def unpack(chunks: Tensor, q: QuantizedTensor) -> None:
 
 
 def _slabs(q: QuantizedTensor) -> Iterator[tuple[QuantizedTensor, tuple[slice, slice, slice]]]:
-    """Each with its matrices, its tiles and their rows. Experts get small ones, as they are a layer's bulk."""
+    """Each with its matrices, tiles and rows. Experts get small ones, as they are a layer's bulk."""
     matrices, rows, columns = matrices_of(q.shape)
     most = MOST_SLAB if matrices == 1 else min(max(q.shape.numel() // 128, LEAST_SLAB), MOST_SLAB)
     height = round_up(ceil_div(most, columns), math.lcm(ROWS, slicing.boundary(q.variant, -2)))
@@ -81,8 +81,8 @@ def _field_bits(q: QuantizedTensor, field: Field, size: Triple) -> Tensor:
 def _row_scales(q: QuantizedTensor, codes: Tensor, fields: dict[Field, Tensor]) -> Tensor:
     """For each row, the bits of what multiplies its sums, and an exponent that bounds its groups' scales.
 
-    Kernels use that to keep 16-bit weights in range. Their bit tricks would take NaN for a number, so a row with
-    a weight that is not finite has NaN for its factor.
+    Kernels use that to keep 16-bit weights in range. Their bit tricks would take NaN for a number, so a
+    row with a weight that is not finite has NaN for its factor.
     """
     layout, grid = layout_of(q.variant), Grid(matrices_of(q.shape), q.device)
     step, level = layout.codes.step, layout.decoding.level

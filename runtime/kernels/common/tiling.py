@@ -16,7 +16,7 @@ def ceil_log2(n: int) -> int:
 
 def divisor(value: int) -> tuple[int, int, int]:
     """`value`, and the multiplier and shift that divide any number below 2 ** 31 by it."""
-    shift = 31 + ceil_log2(value)
+    shift = 31 + (value - 1).bit_length()
     return value, -(-(1 << shift) // value), shift
 
 

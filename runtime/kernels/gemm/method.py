@@ -61,7 +61,7 @@ class Method:
 
 def choose(problem: GemmProblem, target: str | None) -> Method:
     """`target` is the architecture to compile for, or None for Triton's interpreter."""
-    first, second = _sides(problem.a, problem.b, target, problem.arch)
+    first, second = _sides(problem.a, problem.stored_b, target, problem.arch)
     if first.mode != "codes" and second.mode != "codes":
         return Method(first, second, first.normalizes or second.normalizes)
     # Tensor cores keep fewer bits than fp32 of a running FP8 sum.

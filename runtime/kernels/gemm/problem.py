@@ -60,6 +60,12 @@ class GemmProblem(Problem):
         """Its name in a tuning table."""
         return f"{self.a} x {self.b}, N={self.n}, K={self.k}"
 
+    @property
+    def stored_b(self) -> Operand:
+        """For the kernels that read b as it is stored."""
+        assert not isinstance(self.b, Prepared)
+        return self.b
+
     def rows_at(self, size: Triple) -> int:
         """Those of the result, or of each masked group, if a had this size."""
         return size[1] * self.grouping.repeats if self.grouping else size[0] * size[1]

@@ -1,6 +1,7 @@
 """Running a conversion with CUDA kernels."""
 
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -67,31 +68,35 @@ def launcher(*parts: Part) -> Launcher:
         _resizer(parts[0], described.first),
         _pointers(parts),
     )
-    resize_second = _resizer(parts[1], described.second) if problem.paired and len(parts) > 1 else None
-    own = len(problem.arrays)
 
     def sized(sizes: Sizes) -> Run:
         filled = copy(described)
-        blocks = resize(filled.first.sizes, *sizes)
+        return MethodType(run, (filled, resize(filled.first.sizes, *sizes)))
 
-        def run(arrays: list[Any]) -> None:
-            arguments = copy(filled)
-            arguments.first.arrays[:] = pointers(arrays)
-            launch(blocks, arguments)
+    def run(bound: tuple[Any, int], arrays: list[Any]) -> None:
+        arguments = copy(bound[0])
+        arguments.first.arrays[:] = pointers(arrays)
+        launch(bound[1], arguments)
+
+    if not problem.paired or len(parts) == 1:
+        return sized
+    resize_second, own = _resizer(parts[1], described.second), len(problem.arrays)
+
+    def both_sized(sizes: Sizes) -> Run:
+        filled = copy(described)
+        second = filled.second.sizes
+        more = resize_second(second, (sizes.size[0], *parts[1].problem.size[1:]), ())
+        blocks = resize(filled.first.sizes, *sizes) + more
+        second.share = ceil_div(more << 32, blocks)
 
         def run_both(arrays: list[Any]) -> None:
             arguments, found = copy(filled), pointers(arrays)
             arguments.first.arrays[:], arguments.second.arrays[:] = found[:own], found[own:]
             launch(blocks, arguments)
 
-        if resize_second is None:
-            return run
-        second = filled.second.sizes
-        blocks += (more := resize_second(second, (sizes.size[0], *parts[1].problem.size[1:]), ()))
-        second.share = ceil_div(more << 32, blocks)
         return run_both
 
-    return sized
+    return both_sized
 
 
 def _resizer(part: Part, arguments: Any) -> Callable[[Any, Triple, Sequence[int]], int]:
@@ -105,11 +110,13 @@ def _resizer(part: Part, arguments: Any) -> Callable[[Any, Triple, Sequence[int]
 
     def resize(sizes: Any, size: Triple, pitches: Sequence[int]) -> int:
         down, blocks = tiles(size := size_of(size))
-        sizes.rows, sizes.tiles_down, sizes.tiles = size[1], divisor(down), blocks
+        sizes.rows, sizes.tiles, by = size[1], blocks, sizes.tiles_down
+        by.value, by.multiplier, by.shift = divisor(down)  # a third of the time of assigning the struct
         if planned.keys:
             sizes.keys_meet = planned.keys_meet(size)
-        for (index, unit), pitch in zip(pitched, pitches, strict=False) if pitches else ():
-            sizes.strides[index].column = pitch * unit
+        if pitches:
+            for (index, unit), pitch in zip(pitched, pitches, strict=False):
+                sizes.strides[index].column = pitch * unit
         return blocks
 
     return resize

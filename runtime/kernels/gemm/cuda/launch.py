@@ -27,7 +27,7 @@ def pitch_of(operand: Operand, size: Triple) -> int | None:
 
 
 def pitch_of_a(problem: GemmProblem) -> int | None:
-    """Rows that are gathered first are dense. For batch invariance, one row passes only where several would."""
+    """Rows that are gathered first are dense. For batch invariance, one row passes only as several would."""
     width, first = problem.a.row_bytes(problem.k), problem.a.arrays[0]
     if problem.grouping and problem.grouping.gathers:
         return None if width % 16 else width
@@ -45,9 +45,15 @@ def describe(arguments: Any, problem: GemmProblem, config: GemmConfig) -> None:
     arguments.result.pitch = pitch_of_a(problem)
 
 
-def resizer(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable[[Any, Sizes, Grid], None]:
-    """It sets what follows the number of rows. `gathers` says that the kernel fetches a's rows itself."""
-    pitched = column_major(problem.a.arrays)
+def resizer(
+    described: Any, problem: GemmProblem, config: GemmConfig, grid_at: Callable[[int], Grid], gathers: bool
+) -> Callable[[Sizes], tuple[Any, int, int]]:
+    """It gives the arguments with all that follows the number of rows, that number, and the clusters.
+
+    `gathers` says that the kernel fetches a's rows itself.
+    """
+    pitched, copy = column_major(problem.a.arrays), type(described).from_buffer_copy
+    rows_at, row_blocks, height = problem.rows_at, problem.row_blocks, config.block_m
 
     def order(m: int) -> tuple[int, bool]:
         """The rows of tiles in a band, and whether b is read about once."""
@@ -58,20 +64,32 @@ def resizer(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable
             return 1, True
         return min(max(2, 1 << ceil_log2(blocks)), TALLEST_BAND), False
 
-    def resize(arguments: Any, sizes: Sizes, grid: Grid) -> None:
-        (down, across, clusters, halved), counts, of_a = grid, arguments.sizes, arguments.a.sizes
-        band, streams = order(m := problem.rows_at(size := sizes.size))
-        counts.m, counts.tiles_down, counts.tiles_across, counts.halved = m, down, across, halved
-        counts.band, counts.streams, of_a.rows = band, streams, size[0] * size[1]
+    by_blocks: dict[tuple[int, int], tuple[Any, int]] = {}
+
+    def tiled(m: int) -> tuple[Any, int]:
+        (down, across, clusters, halved), (band, streams) = grid_at(m), order(m)
+        counts = (filled := copy(described)).sizes
+        counts.tiles_down, counts.tiles_across, counts.halved = down, across, halved
+        counts.band, counts.streams = band, streams
         counts.clusters, counts.band_tiles = divisor(clusters), divisor(band * across)
-        for (array, unit), pitch in zip(pitched, sizes.pitches, strict=False):
-            of_a.strides[array].column = pitch * unit
+        return filled, clusters
+
+    def resize(sizes: Sizes) -> tuple[Any, int, int]:
+        m = rows_at(size := sizes[0])
+        key = row_blocks(m, height), -(-problem.group_rows(m) // height)
+        template, clusters = by_blocks.get(key) or by_blocks.setdefault(key, tiled(m))
+        of_a = (filled := copy(template)).a.sizes
+        filled.sizes.m, of_a.rows = m, size[0] * size[1]
+        if sizes[1]:
+            for (array, unit), pitch in zip(pitched, sizes[1], strict=False):
+                of_a.strides[array].column = pitch * unit
+        return filled, m, clusters
 
     return resize
 
 
 def addresser(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable[..., Tensor]:
-    """It sets a call's addresses, but for b's. It gives a's rows as the kernel reads them, to keep till the launch."""
+    """It sets a call's addresses but b's, and gives a's rows, which must be kept until the launch."""
     address, arrange, copies = (
         Tensor.data_ptr,
         None,

@@ -68,14 +68,17 @@ class HopperTemplate(Template):
         arrays, (a_box, b_box) = readers(problem)[1][1], self.boxes(config)
         describe_arrays(described.b.sizes, arrays.all, arrays.size)
         described.sizes.a_pitch = pitch_of(problem.a, problem.a_size) if gathers else 0
-        b_map = (
+        b_maps = driver.TensorMaps(
             problem.b_size[0] * problem.n,
             problem.b.row_bytes(problem.k),
-            pitch_of(problem.b, problem.b_size),
+            pitch_of(problem.stored_b, problem.b_size) or 0,
             b_box,
             index,
         )
-        resize, point = launch.resizer(problem, config, gathers), launch.addresser(problem, config, gathers)
+        resize = launch.resizer(
+            described, problem, config, lambda m: self.grid(problem, m, config, resident), gathers
+        )
+        point = launch.addresser(problem, config, gathers)
         copy, width, pitch = (
             compiled.arguments.from_buffer_copy,
             problem.a.row_bytes(problem.k),
@@ -83,19 +86,19 @@ class HopperTemplate(Template):
         )
 
         def launcher(sizes: Sizes) -> Run:
-            grid = self.grid(problem, m := problem.rows_at(sizes.size), config, resident)
-            resize(filled := copy(described), sizes, grid)
+            filled, m, clusters = resize(sizes)
             # TMA is slow to fill in rows that do not exist.
-            a_map = m, width, pitch, (min(a_box[0], m), a_box[1]) if config.swap_ab else a_box, index
+            a_maps = driver.TensorMaps(
+                m, width, pitch, (min(a_box[0], m), a_box[1]) if config.swap_ab else a_box, index
+            )
 
             def run(
                 a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, sums: None, routes: Routes | None
             ) -> None:
                 rows = point(arguments := copy(filled), m, a, out, bias, routes)
                 arguments.b.arrays[:] = right = [*map(Tensor.data_ptr, parts_of(b))]
-                arguments.a_map = driver.tensor_map(rows.data_ptr(), *a_map)
-                arguments.b_map = driver.tensor_map(right[0], *b_map)
-                start(grid.clusters * cluster, arguments)
+                arguments.a_map, arguments.b_map = a_maps[rows.data_ptr()], b_maps[right[0]]
+                start(clusters * cluster, arguments)
 
             return run
 
@@ -123,7 +126,7 @@ def swapped(kernel: GemmKernel, mainloop: str) -> str:
 
 def readers(problem: GemmProblem) -> tuple[tuple[TileReader, Arrays], ...]:
     return read(problem.a, problem.a_size, problem.arch, True), read(
-        problem.b, problem.b_size, problem.arch, False
+        problem.stored_b, problem.b_size, problem.arch, False
     )
 
 
@@ -168,7 +171,10 @@ def hopper(formats: Callable[[GemmProblem], str | None], *templates: HopperTempl
 
 
 def _unsupported_layout(problem: GemmProblem) -> str | None:
-    out, pitches = problem.out.values, (launch.pitch_of_a(problem), pitch_of(problem.b, problem.b_size))
+    out, pitches = (
+        problem.out.values,
+        (launch.pitch_of_a(problem), pitch_of(problem.stored_b, problem.b_size)),
+    )
     if (isinstance(problem.a, Quantized) and readers(problem)[0][1].size[0] > 1) or None in pitches:
         return "it needs each operand to be one matrix, whose rows are contiguous and aligned to 16 bytes"
     if (

@@ -30,8 +30,11 @@ class Decoder:
 
 
 @functools.cache
-def decoder(variant: Variant, beside: Format) -> Decoder | None:
-    """For a's values in this format. Any layout has one for bf16 and fp16."""
+def decoder(variant: Variant, beside: Format, shared_bytes: int = 0) -> Decoder | None:
+    """For a's values in this format. Any layout has one for bf16 and fp16.
+
+    A table of pairs may take a third of `shared_bytes`.
+    """
     layout = layout_of(variant)
     if beside.bits == 8:
         if (found := _quads(layout, beside)) is None:
@@ -39,7 +42,7 @@ def decoder(variant: Variant, beside: Format) -> Decoder | None:
         kind, format, facts = found
         return Decoder(_spelled(variant, "QuadDecoder", f"{kind}<Facts>", facts), format)
     assert isinstance(beside, FloatFormat)
-    kind, entries, facts = _pairs(layout, beside)
+    kind, entries, facts = _pairs(layout, beside, shared_bytes // 3 // 128)
     facts |= _range(layout, beside, facts)
     kind = instance(kind, beside.name.upper(), "Facts")
     return Decoder(_spelled(variant, "PairDecoder", kind, facts, bool(entries)), beside, 128 * entries)
@@ -58,8 +61,8 @@ def _differences(layout: ChunkLayout) -> tuple[float, float] | None:
     return (least, most) if max(-least, most) <= 256 else None
 
 
-def _pairs(layout: ChunkLayout, format: FloatFormat) -> tuple[str, int, Facts]:
-    """The kind, the entries of its table, and its facts. `words` has a bit for each of its group's that is read."""
+def _pairs(layout: ChunkLayout, format: FloatFormat, most_pairs: int) -> tuple[str, int, Facts]:
+    """The kind, its table's entries and its facts. `words` has a bit for each of a group's that is read."""
     codes, decoding, is_bf16 = layout.codes, layout.decoding, format == BF16
     scaled, offsets, tiny = (
         decoding.scale_bits > 0,
@@ -92,9 +95,8 @@ def _pairs(layout: ChunkLayout, format: FloatFormat) -> tuple[str, int, Facts]:
         unit = tiny - format.mantissa + codes.mantissa - lift
         return "FloatPairs", 0, facts | {"mantissa": codes.mantissa, "raise": lift, "unit": unit}
     facts["tables"], choices = len(codes.tables), len(codes.tables) > 1
-    if (
-        not (offsets or decoding.shifts)
-        and (entries := len(codes.tables) << 2 * layout.bits) <= MOST_TABLE_ENTRIES
+    if not (offsets or decoding.shifts) and (entries := len(codes.tables) << 2 * layout.bits) <= min(
+        most_pairs, MOST_TABLE_ENTRIES
     ):
         exact = all(fold.holds(format, value) for table in codes.tables for value in table)
         splits = not exact and decoding.scale_bits > format.mantissa + 1
@@ -110,7 +112,7 @@ def _pairs(layout: ChunkLayout, format: FloatFormat) -> tuple[str, int, Facts]:
 def _range(layout: ChunkLayout, format: FloatFormat, facts: Facts) -> Facts:
     """The largest exponent that a lifted scale may have, and the most that a row is lifted by.
 
-    fp16 always takes the top of its range. bf16 stays near the weights' own sizes, and so has the range of fp32.
+    fp16 always takes the top of its range. bf16 stays near the weights' own sizes, and has fp32's range.
     """
     unit, largest = int(facts["unit"]), math.ceil(math.log2(layout.codes.largest))
     if format == F16:
@@ -137,7 +139,7 @@ def _quads(layout: ChunkLayout, beside: Format) -> tuple[str, Format, Facts] | N
     if beside == INT8 and (centred or (-128 <= least <= 0 <= most < 128 and most < 1 << layout.bits)):
         return "IntegersAsInt8", INT8, facts | {"centred": centred, "unit": (layout.bits - 8) * centred}
     if beside != INT8 and -16 <= least <= 0 <= most < min(17, 1 << layout.bits):
-        return "IntegersAsE4M3", E4M3, facts | {"unit": 9}
+        return "IntegersAsE4M3", E4M3, facts | {"centred": centred, "unit": 9}
     return None
 
 
@@ -158,7 +160,11 @@ def _spelled(variant: Variant, decoder: str, kind: str, facts: Facts, looks_up: 
         values = ", ".join(f"{value.hex()}f" for own in layout.codes.tables for value in own)
         table = f"__device__ const float code_values[] = {{{values}}};\n"
         members += "  static QG_FN float value(u32 i) { return code_values[i]; }\n"
-    return f"{_layout_type(variant)}\n{table}struct Facts {{\n{members}}};\n\nusing Decoder = {decoder}<Layout, {kind}, Facts>;"
+    return f"""{_layout_type(variant)}
+{table}struct Facts {{
+{members}}};
+
+using Decoder = {decoder}<Layout, {kind}, Facts>;"""
 
 
 def _layout_type(variant: Variant) -> str:
@@ -191,4 +197,7 @@ def _layout_type(variant: Variant) -> str:
         "Scheme": scheme_type(variant),
     }
     usings = "".join(f"  using {name} = {each};\n" for name, each in types.items())
-    return f"struct Layout {{\n  static constexpr int size = {layout.size}, group = {layout.group};\n{usings}}};\n"
+    return f"""struct Layout {{
+  static constexpr int size = {layout.size}, group = {layout.group};
+{usings}}};
+"""

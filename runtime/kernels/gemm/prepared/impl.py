@@ -77,7 +77,7 @@ class PreparedTemplate(Template):
 
     def splits_for(self, problem: GemmProblem, config: GemmConfig) -> tuple[int, ...]:
         rows = min(self.tallest, problem.group_rows(problem.m))
-        if not rows // 4 <= config.block_m <= max(16, 4 * rows):
+        if not rows // 4 <= config.block_m <= max(32, 4 * rows):
             return ()
         return self.splits if self.shape_of(config).splits else (1,)
 
@@ -94,7 +94,10 @@ class PreparedTemplate(Template):
         launch.describe(described := compiled.arguments(), problem, config)
         described.tiles, described.depth = ceil_div(problem.n, ROWS), ceil_div(problem.k, DEPTH)
         described.out_column = problem.out.values.strides[2] * problem.out.dtype.itemsize
-        resize, point = launch.resizer(problem, config, False), launch.addresser(problem, config, False)
+        resize = launch.resizer(
+            described, problem, config, lambda m: self.grid(problem, m, config, resident), False
+        )
+        point = launch.addresser(problem, config, False)
         copy, width, pitch = (
             compiled.arguments.from_buffer_copy,
             problem.a.row_bytes(problem.k),
@@ -103,13 +106,10 @@ class PreparedTemplate(Template):
         matrices = problem.a_size[0] if problem.grouping else 1
 
         def launcher(sizes: Sizes) -> Run:
-            grid = self.grid(problem, m := problem.rows_at(sizes.size), config, resident)
-            resize(filled := copy(described), sizes, grid)
+            filled, m, clusters = resize(sizes)
             filled.box_rows = min(shape.rows, matrices * m)
-            a_map, blocks = (
-                (matrices * m, width, pitch, (filled.box_rows, 128), index),
-                grid.clusters * (cluster or 1),
-            )
+            a_maps = driver.TensorMaps(matrices * m, width, pitch, (filled.box_rows, 128), index)
+            blocks = clusters * (cluster or 1)
 
             def run(
                 a: Matrix,
@@ -122,7 +122,7 @@ class PreparedTemplate(Template):
                 rows, held = point(arguments := copy(filled), m, a, out, bias, routes), b._held
                 arguments.chunks, arguments.row_scales = held[0].data_ptr(), held[1].data_ptr()
                 if shape.bulk:
-                    arguments.a_map = driver.tensor_map(rows.data_ptr(), *a_map)
+                    arguments.a_map = a_maps[rows.data_ptr()]
                 start(blocks, arguments)
 
             return run

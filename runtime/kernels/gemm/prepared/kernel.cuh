@@ -105,13 +105,9 @@ struct PreparedGemm {
       Left left[slices];
       typename Products::Sum partial[tiles][held];
       QG_UNROLL for (u32 i = 0; i < slices * tiles; ++i) decoders[i % tiles].decode(left[i / tiles][i % tiles], group + i / tiles, nullptr);
-      if constexpr (Shape::turns > 1) {
-        u32 decoded = 0;  // the wait seems to need it, or the compiler would put decoding off until the turn
-        QG_UNROLL for (u32 i = 0; i < slices * tiles * 8 * (Shape::turns > 2); ++i) decoded |= left[i / 8 / tiles][i / 8 % tiles][i / 4 % 2][i % 4];
-        ampere::await_turn(warp / 4 | (decoded & sizes.halved));
-      }
+      if constexpr (Shape::turns) ampere::await_turn(warp / 4);
       QG_UNROLL for (int i = 0; i < slices; ++i) products.start(partial, left[i], stages.start, stages.a_offset(way(), 0), 4 * (group + i), i > 0);
-      if constexpr (Shape::turns > 1) ampere::give_turn((warp / 4 + 1) % (Shape::warps / 4));
+      if constexpr (Shape::turns) ampere::give_turn((warp / 4 + 1) % (Shape::warps / 4));
       Products::template await<0>(), Products::pin(partial);
       QG_UNROLL for (u32 top = 0; top < rows; top += 8) {
         Unit<8> own{};
@@ -296,9 +292,9 @@ struct PreparedGemm {
     __syncthreads();
     if (self.warp < Shape::warps) {
       if constexpr (Shape::registers) hopper::take_registers<Shape::registers>();
-      if constexpr (Shape::turns > 1) if (self.warp / 4 + 1 == Shape::warps / 4) ampere::give_turn(0);
+      if constexpr (Shape::turns) if (self.warp / 4 + 1 == Shape::warps / 4) ampere::give_turn(0);
       self.consume(stages);
-      if constexpr (Shape::turns > 1) if (self.warp < 4) ampere::await_turn(0);
+      if constexpr (Shape::turns) if (self.warp < 4) ampere::await_turn(0);
     } else {
       if constexpr (Shape::registers) hopper::give_up_registers<Shape::warps == 8 ? 40 : 32>();
       self.produce(stages);

@@ -86,8 +86,13 @@ struct FloatPairs : Halves<Format> {
   }
 
   static QG_FN u32 pair(u32 slot, int place, int high, int row, const Group& group, const u8*) {
+    constexpr int bits = Facts::bits;
+    constexpr u32 signs = H::both(0x8000), magnitudes = H::both(ones(bits - 1) << lowest);
     const int from = place + 8 * high;
-    u32 pair = (shifted(slot, 16 - Facts::bits - from) & H::both(0x8000)) | (shifted(slot, lowest - from) & H::both(ones(Facts::bits - 1) << lowest));
+    u32 pair = (shifted(slot, 16 - bits - from) & signs) | (shifted(slot, lowest - from) & magnitudes);
+    if (lowest + 2 * bits <= 16 && place <= lowest) {  // one product makes both copies, where they do not meet
+      pair = (slot >> 8 * high & H::both(ones(bits) << place)) * ((1 << (16 - bits - place)) + (1 << (lowest - place))) & (signs | magnitudes);
+    }
     if constexpr (Facts::raise) pair = H::times(pair, H::power(Facts::raise));
     return Facts::scaled ? H::times(pair, ampere::twice(group.at[0], row)) : pair;
   }

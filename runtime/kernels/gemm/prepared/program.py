@@ -44,8 +44,7 @@ class Shape:
     """That fit a multiprocessor."""
     splits: bool = False
     """A cluster may share out K."""
-    turns: int = 0
-    prefetched: int = 64 << 10
+    prefetched: int = 48 << 10
     """Bytes of b that a block asks for while the kernel before it runs."""
 
     @property
@@ -92,8 +91,12 @@ class Kernel:
         )
 
     @property
+    def shared_bytes(self) -> int:
+        return min(features(arch).shared_bytes for arch in (self.arch, self.target))
+
+    @property
     def decoder(self) -> Decoder:
-        found = decoder(self.b, self.a_format)
+        found = decoder(self.b, self.a_format, self.shared_bytes)
         assert found is not None
         return found
 
@@ -132,7 +135,7 @@ def fitted(kernel: Kernel, shape: Shape) -> tuple[int, int, int] | None:
     stage += 16 * _halves(kernel, shape) + kernel.scales_by_step * shape.ways * max(8, shape.rows) * 4
     fixed = kernel.decoder.table_bytes + (shape.ways - 1) * shape.columns * max(8, shape.rows) * 4
     static = sum(12 << field.format.bits for field in fields if isinstance(field.format, TableFormat))
-    limit = min(features(arch).shared_bytes for arch in (kernel.arch, kernel.target)) + RESERVED_BYTES
+    limit = kernel.shared_bytes + RESERVED_BYTES
     for blocks in range(shape.blocks, 0, -1):
         room = limit // blocks - RESERVED_BYTES - fixed - -(-static // 1024) * 1024
         if (stages := min(shape.stages, room // stage)) >= min(shape.stages, 2 if blocks == 1 else 4):
@@ -162,7 +165,8 @@ def _mma(kernel: Kernel, shape: Shape) -> str:
 def _rows_of_a(kernel: Kernel) -> str:
     if not isinstance(stored := kernel.a.input, Storage):
         return "using A = PlainRows;"
-    return f"{traits('TraitsA', kernel.a, 1, {'Input': input_type(stored, 1)})}using A = {instance('Scales', 'TraitsA', kernel.scales_by_step)};"
+    declared = traits("TraitsA", kernel.a, 1, {"Input": input_type(stored, 1)})
+    return f"{declared}using A = {instance('Scales', 'TraitsA', kernel.scales_by_step)};"
 
 
 @functools.cache
@@ -172,9 +176,9 @@ def program(kernel: Kernel, shape: Shape) -> CudaProgram:
     registers = {8: 232, 12: 160}.get(shape.warps, 0) * (shape.wgmma and sums >= 96)
     loaders = 1 + kernel.scales_by_step if shape.bulk and not registers else 4
     own = {
-        name: getattr(shape, name)
-        for name in ("rows", "columns", "warps", "ways", "turns", "prefetched", "splits")
+        name: getattr(shape, name) for name in ("rows", "columns", "warps", "ways", "prefetched", "splits")
     }
+    own["turns"] = shape.wgmma and kernel.a_format.bits == 8 and shape.rows >= 64 and shape.warps > 4
     own |= {"stages": stages, "halves": _halves(kernel, shape), "loaders": loaders, "registers": registers}
     own |= {
         "shared_bytes": shared_bytes,

@@ -21,7 +21,8 @@ template <class Facts>
 struct IntegersAsE4M3 {
   static QG_FN u32 quad(u32 slot, int place, u32 zeros) {
     const u32 codes = slot >> place & in_bytes(ones(Facts::bits));
-    return ampere::distances(codes, zeros) | ((zeros + in_bytes(127) - codes) & in_bytes(128));
+    const u32 signs = Facts::centred ? ~(slot << (8 - Facts::bits - place)) : zeros + in_bytes(127) - codes;
+    return ampere::distances(codes, zeros) | (signs & in_bytes(128));
   }
 };
 

@@ -32,7 +32,7 @@ class _Layout:
         self.problem, self.target = problem, triton_program.target_of(problem)
         merge = problem.b_size[0] == 1 and problem.out_row_stride is not None and not problem.grouping
         self.a, self.a_arrays = read(problem.a, problem.a_size, problem.arch, merge)
-        self.b, self.b_arrays = read(problem.b, problem.b_size, problem.arch, False)
+        self.b, self.b_arrays = read(problem.stored_b, problem.b_size, problem.arch, False)
         if problem.grouping and problem.grouping.gathers:
             self.a = replace(self.a, routing=Routing("gathered", ()))
         matrix, row, column = problem.out.values.strides
