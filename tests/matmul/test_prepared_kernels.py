@@ -84,30 +84,30 @@ def listed_shapes():
             yield pytest.param(shape, bits, "sm90" if hopper else "sm89", id=name)
 
 
+def check_shape(shape, bits, arch, m, n, k, split=1):
+    a, q = operand(BF16 if bits == 16 else "int8_group128", m, k), weights("int3_g64", n, k)
+    frame, bias, w = torch.full((m + 2, n + 4), 7.0, device=DEVICE), normal(n), prepared(q)
+    out, alone = frame[1:-1, 2:-2], impl.Templated(lambda _: (impl.PreparedTemplate({shape: ()}),), None)
+    problem, found = describe(a, w, bias, None, out, arch, False), []
+    for _ in range(1 + HAS_GPU):
+        run_config(alone, replace(shape.config, split_k=split), problem, a, w, out, bias)
+        found.append(out.clone())
+    assert_matmul(out, a, q, TWICE_ROUNDED[BF16], bias)
+    assert_same_bytes(found[0], found[-1])
+    out.fill_(7)
+    assert (frame == 7).all()
+
+
 @pytest.mark.parametrize(("shape", "bits", "arch"), list(listed_shapes()))
 def test_tiles_hang_over_every_edge_and_go_round_the_pipeline(shape, bits, arch):
-    template, deep = impl.PreparedTemplate({shape: ()}), 128 * shape.ways * (shape.stages + 1) + 16
-    sizes = [(3, 18, deep, 1), (shape.rows + 1, shape.columns + 2, 272, 3 if shape.splits else 1)]
-    for m, n, k, split in sizes + [(3 * shape.rows + 1, 9002, deep, 1)] * HAS_GPU:
-        a, q = operand(BF16 if bits == 16 else "int8_group128", m, k), weights("int3_g64", n, k)
-        frame, bias, w = torch.full((m + 2, n + 4), 7.0, device=DEVICE), normal(n), prepared(q)
-        out = frame[1:-1, 2:-2]
-        problem, found = describe(a, w, bias, None, out, arch, False), []
-        for _ in range(1 + HAS_GPU):
-            run_config(
-                impl.Templated(lambda _: (template,), None),
-                replace(shape.config, split_k=split),
-                problem,
-                a,
-                w,
-                out,
-                bias,
-            )
-            found.append(out.clone())
-        assert_matmul(out, a, q, TWICE_ROUNDED[BF16], bias)
-        assert_same_bytes(found[0], found[-1])
-        out.fill_(7)
-        assert (frame == 7).all()
+    check_shape(shape, bits, arch, 3, 18, 128 * shape.ways * (shape.stages + 1) + 16)
+    check_shape(shape, bits, arch, shape.rows + 1, shape.columns + 2, 272, 3 if shape.splits else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "bits", "arch"), list(listed_shapes()))
+def test_large_products_go_from_tile_to_tile(shape, bits, arch):
+    check_shape(shape, bits, arch, 3 * shape.rows + 1, 19002, 1296)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (3, 33, 67), (9, 200, 130), (0, 16, 128)])
