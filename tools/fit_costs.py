@@ -62,7 +62,14 @@ def samples(impl: Templated, a: str | None, b: str, case: int) -> Iterator[tuple
         time = timing.device_time(
             lambda q, run=launch: run(rows, q, out, None, None, routes), weights, w.numel()
         )
-        yield config, Sample(case, time, lambda t, c=config, f=facts: costs.estimate(problem, c, t, *f))
+        yield (
+            config,
+            Sample(
+                case,
+                time,
+                lambda t, o=own, c=config, f=facts: costs.estimate(problem, c, o.weighted(c, t), *f),
+            ),
+        )
 
 
 def fitted(own: list[Sample]) -> costs.Times:
@@ -76,6 +83,7 @@ def fitted(own: list[Sample]) -> costs.Times:
         moves = (
             {name: round(max(0, value + d), 2)}
             for name, value in best._asdict().items()
+            if name != "memory"
             for d in (step, -step)
         )
         nearest = min((best._replace(**move) for move in moves), key=loss)
@@ -98,7 +106,7 @@ def main() -> None:
         ):
             by_config[replace(config, split_k=1)].append(sample)
         for config, own in by_config.items():
-            print(f"{config}: {tuple(times := fitted(own))}")
+            print(f"{config}: {(times := fitted(own))[:-1]}")
             for each in own:
                 picks[each.case].append((each.estimate(times), each.time))
         losses = [min(own)[1] / min(time for _, time in own) - 1 for own in picks.values()]

@@ -27,8 +27,8 @@ SMALL = Shape(8, 32, 2, 3)
 @pytest.fixture(autouse=True)
 def few_shapes(monkeypatch, request):
     """The host takes a second to compile each."""
-    if not HAS_GPU and "shape" not in request.fixturenames:
-        monkeypatch.setattr(shapes, "table", lambda *_: {replace(SMALL, wgmma=False): (1, 1, 1, 1)})
+    if not HAS_GPU and "shape" not in request.fixturenames and "in_turn" not in request.node.name:
+        monkeypatch.setattr(shapes, "table", lambda *_: {SMALL: (1, 1, 1, 1)})
     yield
     impl._template.cache_clear(), launchers.forget()
 
@@ -78,7 +78,9 @@ def test_quantized_activations(a, name, bits):
 
 def listed_shapes():
     for hopper, bits in (True, 16), (True, 8), (False, 16), (False, 8):
-        both = shapes.table(hopper, bits, False) | shapes.table(hopper, bits, True)
+        both = {
+            shape: 0 for flags in ((0, 0), (1, 0), (0, 1)) for shape in shapes.table(hopper, bits, *flags)
+        }
         for shape in both:
             name = f"{'hopper' if hopper else 'portable'}{bits}-{shape.rows}x{shape.columns}"
             yield pytest.param(shape, bits, "sm90" if hopper else "sm89", id=name)
@@ -96,12 +98,22 @@ def check_shape(shape, bits, arch, m, n, k, split=1):
     assert_same_bytes(found[0], found[-1])
     out.fill_(7)
     assert (frame == 7).all()
+    return found[0]
 
 
 @pytest.mark.parametrize(("shape", "bits", "arch"), list(listed_shapes()))
 def test_tiles_hang_over_every_edge_and_go_round_the_pipeline(shape, bits, arch):
     check_shape(shape, bits, arch, 3, 18, 128 * shape.ways * (shape.stages + 1) + 16)
-    check_shape(shape, bits, arch, shape.rows + 1, shape.columns + 2, 272, 3 if shape.splits else 1)
+    check_shape(
+        shape, bits, arch, shape.rows + 1, shape.columns + 2, 272, 3 if shape.splits or shape.in_turn else 1
+    )
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_parts_in_turn_give_a_clusters_bits(bits):
+    listed = shapes.table(True, bits, False, True)
+    pair = [next(shape for shape in listed if getattr(shape, kind)) for kind in ("splits", "in_turn")]
+    assert_same_bytes(*(check_shape(shape, bits, "sm90", 5, 18, 912, 3) for shape in pair))
 
 
 @pytest.mark.gpu

@@ -32,6 +32,8 @@ class Times(NamedTuple):
     """Of a tile."""
     split: float = 0
     """More for each doubling of the splits of K."""
+    memory: float = 1
+    """A factor of the time to move the bytes. It is not fitted."""
 
 
 def estimate(
@@ -48,7 +50,7 @@ def estimate(
     busy = steps * step + rounds * (times.ends * filled + times.split * math.log2(config.split_k))
     reads = matrices + READ_AGAIN * (blocks - matrices) * bool(problem.grouping)
     moving = problem.n * (reads * problem.b.row_bytes(problem.k) + 2 * rows) / BYTES_A_MICROSECOND
-    return float(times.launch + (busy**SHARPNESS + moving**SHARPNESS) ** (1 / SHARPNESS))
+    return float(times.launch + (busy**SHARPNESS + (times.memory * moving) ** SHARPNESS) ** (1 / SHARPNESS))
 
 
 def _expected_blocks(problem: GemmProblem, height: int) -> tuple[float, float]:

@@ -22,7 +22,7 @@ LADDER = (
     *(int(2 ** (n / 8)) for n in range(96, 137)),
 )
 """The default config is found beforehand for these numbers of rows, and any other takes the next one's."""
-INVARIANT_ROWS = (16, 128, 1024)
+INVARIANT_ROWS = (1, 16, 128, 1024, 4096)
 """A batch-invariant matmul splits K in the one way that loses least at any of these."""
 
 
@@ -45,6 +45,14 @@ class Template(ABC):
             return ()
         return self.splits if problem.m <= 512 or problem.batch_invariant else self.splits[:2]
 
+    def weighted(self, config: GemmConfig, times: costs.Times) -> costs.Times:
+        """For the formats at hand."""
+        return times
+
+    def spread(self, config: GemmConfig) -> GemmConfig:
+        """With only those parts of K that go to different blocks."""
+        return config
+
     def cluster(self, config: GemmConfig) -> int:
         """Its blocks, or 0 for a launch without clusters."""
         return config.split_k
@@ -52,7 +60,9 @@ class Template(ABC):
     def grid(self, problem: GemmProblem, m: int, config: GemmConfig, resident: int) -> Grid:
         """Where so many clusters run at once. One that shares out K has one tile."""
         down, across = problem.row_blocks(m, config.block_m), -(-problem.n // config.block_n)
-        return Grid(down, across, down * across if config.split_k > 1 else min(down * across, resident))
+        return Grid(
+            down, across, down * across if self.spread(config).split_k > 1 else min(down * across, resident)
+        )
 
     @abstractmethod
     def program(self, problem: GemmProblem, config: GemmConfig) -> CudaProgram: ...
@@ -106,6 +116,11 @@ class Templated:
         listed = [(own, config) for own in self.templates(problem) for config in own.times]
         functions = cuda_program.load_all([own.program(problem, c) for own, c in listed], problem.device)
         split = {(c, n): replace(c, split_k=n) for own, c in listed for n in own.splits}
+        times = {
+            split[c, n]: own.weighted(split[c, n], costs.Times(*own.times[c]))
+            for own, c in listed
+            for n in own.splits
+        }
         processors = driver.processors(problem.device)
 
         def estimates(m: int) -> Iterator[tuple[float, GemmConfig]]:
@@ -114,7 +129,7 @@ class Templated:
                 for config in (split[whole, n] for n in own.splits_for(sized, whole)):
                     if resident := function.resident_clusters(own.cluster(config)):
                         facts = own.grid(sized, m, config, resident), resident, processors
-                        yield costs.estimate(sized, config, costs.Times(*own.times[whole]), *facts), config
+                        yield costs.estimate(sized, own.spread(config), times[config], *facts), config
 
         def fastest(m: int, splits: int = 0) -> tuple[float, GemmConfig]:
             return min(

@@ -17,6 +17,8 @@ LEAST_8_BIT_GROUP = 64
 BF16_TOP = 100
 """Decoded weights stay below this power of two, which leaves room for their sums."""
 
+WORK = {"IntegerPairs": 1, "FloatPairs": 1.45, "PairTable": 1.6, "ValueTable": 2}
+
 Facts = dict[str, bool | int | float | str]
 
 
@@ -27,6 +29,8 @@ class Decoder:
     format: Format
     """What the tensor cores get."""
     table_bytes: int = 0
+    work: float = 1
+    """Roughly its instructions, over those of the cheapest."""
 
 
 @functools.cache
@@ -44,8 +48,12 @@ def decoder(variant: Variant, beside: Format, shared_bytes: int = 0) -> Decoder 
     assert isinstance(beside, FloatFormat)
     kind, entries, facts = _pairs(layout, beside, shared_bytes // 3 // 128)
     facts |= _range(layout, beside, facts)
+    work = WORK[kind] + 0.08 * (int(facts["words"]).bit_count() - 1) * (1 + (layout.group <= 32))
+    work += 0.2 * (8 % layout.bits > 0) + 0.15 * (facts.get("fused") is False and facts["scaled"] is True)
     kind = instance(kind, beside.name.upper(), "Facts")
-    return Decoder(_spelled(variant, "PairDecoder", kind, facts, bool(entries)), beside, 128 * entries)
+    return Decoder(
+        _spelled(variant, "PairDecoder", kind, facts, bool(entries)), beside, 128 * entries, max(1, work)
+    )
 
 
 def _differences(layout: ChunkLayout) -> tuple[float, float] | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.operand import Matrix, Operand, Plain, Prepared, Quantized, Sizes
-from qgen.runtime.core.prepared.layout import DEPTH, ROWS
+from qgen.runtime.core.prepared.layout import DEPTH, ROWS, layout_of
 from qgen.runtime.core.prepared.tensor import PreparedTensor
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.core.shapes import ceil_div
@@ -16,13 +16,22 @@ from qgen.runtime.jit import cuda_program, driver
 from qgen.runtime.jit.cuda_program import CudaProgram
 from qgen.runtime.jit.dispatch import Launcher, Run
 from qgen.runtime.kernels.common.reader import read
+from qgen.runtime.kernels.common.tiling import divisor
 from qgen.runtime.kernels.gemm import method
+from qgen.runtime.kernels.gemm.costs import Times
 from qgen.runtime.kernels.gemm.cuda import launch
 from qgen.runtime.kernels.gemm.prepared import shapes
 from qgen.runtime.kernels.gemm.prepared.decoders import decoder
 from qgen.runtime.kernels.gemm.prepared.program import Kernel, Shape, fitted, kernel_of, program
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem, Routes
 from qgen.runtime.kernels.gemm.templated import Template, Templated, unsupported_sizes
+
+DECODED_ROWS, READING_A = 20, 0.15
+"""So many rows' products take as long as the cheapest decoding. A byte of a costs so much of a weight's."""
+LEAST_LAUNCH, CLUSTER_LAUNCH = 1.2, 0.7
+"""Microseconds that no wait for memory hides, whatever a fit makes of them."""
+SUSTAINED = 4 * 10**11
+"""In so many multiplications the GPU meets its power limit, where the tallest tiles are the fastest."""
 
 
 def multiplies_codes(a: Variant, b: Variant, *archs: str | None) -> bool:
@@ -67,7 +76,11 @@ def _unsupported(problem: GemmProblem) -> str | None:
 
 
 class PreparedTemplate(Template):
-    def __init__(self, times: Mapping[Shape, tuple[float, ...]]) -> None:
+    def __init__(
+        self, times: Mapping[Shape, tuple[float, ...]], work: float = 1, narrowing: float = 0
+    ) -> None:
+        """`work` is the decoder's, and `narrowing` the bytes of a value of a over those of a weight."""
+        self.work, self.narrowing = work, narrowing
         self.shapes = {shape.config: shape for shape in times}
         self.times = {shape.config: own for shape, own in times.items()}
         self.tallest = max(shape.rows for shape in times)
@@ -79,10 +92,23 @@ class PreparedTemplate(Template):
         rows = min(self.tallest, problem.group_rows(problem.m))
         if not rows // 4 <= config.block_m <= max(32, 4 * rows):
             return ()
-        return self.splits if self.shape_of(config).splits else (1,)
+        shape = self.shape_of(config)
+        if problem.m * problem.n * problem.k > SUSTAINED and shape.rows < rows and not shape.in_turn:
+            return ()
+        return self.splits if shape.splits else self.splits[1:] if shape.in_turn else (1,)
+
+    def weighted(self, config: GemmConfig, times: Times) -> Times:
+        """Decoding weighs less the more rows share it. Narrow tiles read a again and again."""
+        slower = 1 + (self.work - 1) * min(0.85, DECODED_ROWS / config.block_m)
+        memory = 1 + READING_A * self.narrowing * config.block_m / config.block_n
+        launch = max(times.launch, LEAST_LAUNCH) + (config.split_k > 1) * CLUSTER_LAUNCH
+        return Times(launch, times.step * slower, times.shared_step * slower, times.ends, times.split, memory)
+
+    def spread(self, config: GemmConfig) -> GemmConfig:
+        return replace(config, split_k=1) if self.shape_of(config).in_turn else config
 
     def cluster(self, config: GemmConfig) -> int:
-        return config.split_k if config.split_k > 1 else 0
+        return config.split_k if self.spread(config).split_k > 1 else 0
 
     def program(self, problem: GemmProblem, config: GemmConfig) -> CudaProgram:
         return program(kernel_of(problem), self.shape_of(config))
@@ -91,7 +117,8 @@ class PreparedTemplate(Template):
         shape, cluster, index = self.shape_of(config), self.cluster(config), problem.device.index
         function = cuda_program.load(compiled := self.program(problem, config), problem.device)
         start, resident = function.launcher(cluster), function.resident_clusters(cluster)
-        launch.describe(described := compiled.arguments(), problem, config)
+        launch.describe(described := compiled.arguments(), problem, self.spread(config))
+        described.parts = divisor(config.split_k)
         described.tiles, described.depth = ceil_div(problem.n, ROWS), ceil_div(problem.k, DEPTH)
         described.out_column = problem.out.values.strides[2] * problem.out.dtype.itemsize
         resize = launch.resizer(
@@ -133,12 +160,10 @@ class PreparedTemplate(Template):
 @functools.cache
 def _template(kernel: Kernel, batch_invariant: bool) -> PreparedTemplate:
     hopper = all(features(arch).wgmma for arch in (kernel.arch, kernel.target))
-    listed = shapes.table(hopper, kernel.a_format.bits, kernel.groups != "none")
-    if batch_invariant:
-        listed = {
-            shape: times for shape, times in listed.items() if shape.ways == 1 and shape.wgmma == hopper
-        }
-    return PreparedTemplate({shape: times for shape, times in listed.items() if fitted(kernel, shape)})
+    listed = shapes.table(hopper, kernel.a_format.bits, kernel.groups != "none", batch_invariant)
+    narrowing = kernel.a_format.bits * ROWS * DEPTH / (8 * layout_of(kernel.b).size)
+    usable = {shape: times for shape, times in listed.items() if fitted(kernel, shape)}
+    return PreparedTemplate(usable or shapes.SMALLEST, kernel.decoder.work, narrowing)
 
 
 impl = Templated(lambda problem: (_template(kernel_of(problem), problem.batch_invariant),), _unsupported)

@@ -145,6 +145,15 @@ struct PreparedGemm {
     }
   }
 
+  // Cut and added as a cluster's are.
+  QG_FN void multiply_parts(Sums& totals, Stages& stages, const Tile& tile) const {
+    QG_ROLLED for (u32 part = 0; part < arguments.parts.value; ++part) {
+      Sums sums = {};
+      multiply(sums, stages, tile, arguments.parts.quotient(arguments.depth * part), arguments.parts.quotient(arguments.depth * (part + 1)));
+      QG_UNROLL for (u32 i = 0; i < tiles * held; ++i) totals[i / held][i % held] += sums[i / held][i % held];
+    }
+  }
+
   static QG_FN Unit<16> four_of(const float* v) { return {{bits_of(v[0]), bits_of(v[1]), bits_of(v[2]), bits_of(v[3])}}; }
 
   // The first way's warps add the others' sums to their own.
@@ -244,7 +253,8 @@ struct PreparedGemm {
       Tile tile = looks_ahead ? next : tile_at(scheduler, number);
       if (looks_ahead && number + 1 < scheduler.count) next = tile_at(scheduler, number + 1);
       Sums sums = {};
-      multiply(sums, stages, tile, first, first + scheduler.steps);
+      if constexpr (Shape::in_turn) multiply_parts(sums, stages, tile);
+      else multiply(sums, stages, tile, first, first + scheduler.steps);
       if constexpr (!looks_ahead) load_epilogue(tile);
       if constexpr (Shape::ways > 1) join_ways(sums, number > 0);
       if constexpr (Shape::splits) {

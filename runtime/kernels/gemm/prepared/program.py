@@ -44,6 +44,8 @@ class Shape:
     """That fit a multiprocessor."""
     splits: bool = False
     """A cluster may share out K."""
+    in_turn: bool = False
+    """One block sums the parts of K that a cluster would share out, to the same bits."""
     prefetched: int = 48 << 10
     """Bytes of b that a block asks for while the kernel before it runs."""
 
@@ -172,11 +174,12 @@ def _rows_of_a(kernel: Kernel) -> str:
 @functools.cache
 def program(kernel: Kernel, shape: Shape) -> CudaProgram:
     stages, blocks, shared_bytes = fitted(kernel, shape) or (0, 0, 0)
-    sums = shape.rows * shape.columns // (32 * shape.warps) * (16 // kernel.a_format.bits)
+    sums = shape.rows * shape.columns // (32 * shape.warps) * (16 // kernel.a_format.bits + shape.in_turn)
     registers = {8: 232, 12: 160}.get(shape.warps, 0) * (shape.wgmma and sums >= 96)
     loaders = 1 + kernel.scales_by_step if shape.bulk and not registers else 4
     own = {
-        name: getattr(shape, name) for name in ("rows", "columns", "warps", "ways", "prefetched", "splits")
+        name: getattr(shape, name)
+        for name in ("rows", "columns", "warps", "ways", "prefetched", "splits", "in_turn")
     }
     own["turns"] = shape.wgmma and kernel.a_format.bits == 8 and shape.rows >= 64 and shape.warps > 4
     own |= {"stages": stages, "halves": _halves(kernel, shape), "loaders": loaders, "registers": registers}

@@ -20,6 +20,7 @@ struct alignas(64) PreparedArguments {
   const u8* row_scales;
   u64 out_column;  // the stride, in bytes
   u32 tiles, depth;  // of b, in chunks
+  Divisor parts;  // of K, where one block sums them in turn
   u32 box_rows;  // TMA is slow to fill in rows that do not exist
 };
 
