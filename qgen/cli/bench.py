@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from qgen.bench import cases, decoding, experts, formats, llama, matmuls
+from qgen.bench import cases, decoding, experts, llama, matmuls, prepared
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, new_row_counts, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
@@ -18,7 +18,7 @@ from qgen.cli.output import progress, say, table
 from qgen.runtime.core.layouts import LAYOUTS
 
 OURS = ("cuda", "triton", "qgen")
-MEASURED = {"matmul": matmuls, "formats": formats, "moe": experts, "decode": decoding, "llama": llama}
+MEASURED = {"matmul": matmuls, "prepared": prepared, "moe": experts, "decode": decoding, "llama": llama}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     say(f"{device_name(device)}, torch {torch.__version__}, random bf16 input")
     if by_format := [
-        result for (timed, _), result in zip(work, results, strict=True) if timed is formats.measure
+        result for (timed, _), result in zip(work, results, strict=True) if timed is prepared.measure
     ]:
         print_formats(by_format)
     if others := [result for result in results if result not in by_format]:
@@ -118,11 +118,11 @@ def print_formats(results: list[Result]) -> None:
         first, *_ = each = list(own)
         times = [" / ".join(f"{r.microseconds[n]:.0f}" for r in each if n in r.microseconds) for n in names]
         rows.append([case, f"{first.limit or 0:.0f}", *times])
-    counts = " / ".join(map(str, formats.ROWS))
-    say(f"\nMicroseconds for [M, {formats.K}] x [{formats.N}, {formats.K}], with M = {counts}.\n")
+    counts = " / ".join(map(str, prepared.ROWS))
+    say(f"\nMicroseconds for [M, {prepared.K}] x [{prepared.N}, {prepared.K}], with M = {counts}.\n")
     table(["weights", "limit", *names], rows, numeric=["limit"])
     rows = []
-    for m in formats.ROWS:
+    for m in prepared.ROWS:
         timed = [
             r.microseconds | ({"the limit": r.limit} if r.limit else {}) for r in results if r.shape[0] == m
         ]
