@@ -29,11 +29,12 @@ from qgen.sharding import cat, split, tensor_scales
 
 if TYPE_CHECKING:
     from qgen.plugins.transformers import QgenConfig as QgenConfig
+    from qgen.plugins.transformers.cache import QuantizedCache as QuantizedCache
 
 pickles.register()
 pytrees.register()
 
-# QgenConfig is left out, or `from qgen import *` would need transformers.
+# QgenConfig and QuantizedCache are left out, or `from qgen import *` would need transformers.
 __all__ = [
     "Calibration",
     "NotCompiled",
@@ -79,8 +80,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "QgenConfig":
-        raise AttributeError(f"module 'qgen' has no attribute {name!r}")
-    from qgen.plugins.transformers import QgenConfig
+    if name == "QgenConfig":
+        from qgen.plugins.transformers import QgenConfig
 
-    return QgenConfig
+        return QgenConfig
+    if name == "QuantizedCache":
+        from qgen.plugins.transformers.cache import QuantizedCache
+
+        return QuantizedCache
+    raise AttributeError(f"module 'qgen' has no attribute {name!r}")

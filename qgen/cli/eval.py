@@ -13,7 +13,7 @@ import torch
 
 from qgen import checkpoints, pretrained
 from qgen.checkpoints import files, read
-from qgen.cli import arguments, plot
+from qgen.cli import arguments, eval_kv, plot
 from qgen.cli.output import counted, progress, say, table, warn
 from qgen.eval.quality import Judge, Quality
 from qgen.eval.weights import Evaluation, Measurement, Score, evaluate
@@ -28,7 +28,7 @@ THROUGHPUT = "bytes that quantize reads and writes, over the time of warm eager 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("schemes", nargs="+", metavar="SCHEME", help=arguments.SCHEME_HELP)
+    add("schemes", nargs="*", metavar="SCHEME", help=arguments.SCHEME_HELP)
     add(
         "--on",
         required=True,
@@ -37,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--text", metavar="FILE", help="also measure perplexity and KL divergence on this text")
     add("--activations", metavar="SCHEME", help="with --text, quantize the linear layers' inputs too")
+    add(
+        "--kv",
+        action="append",
+        metavar="SCHEME",
+        help="with --text, judge a KV cache of this scheme; may be repeated",
+    )
     add("--context", type=arguments.positive, default=512, metavar="TOKENS", help="of the text, at a time")
     add(
         "--plot",
@@ -55,6 +61,9 @@ def run(args: argparse.Namespace) -> int:
     device = arguments.device_from(args.device)
     backend = args.backend or backends.default(device)
     backends.check(backend, device)  # every refusal comes before the download
+    caches = eval_kv.schemes_from(args)
+    if not args.schemes:
+        return _caches_alone(args, caches, device)
     reasons = {s: s.on(arch_of(device)).cannot_quantize for s in arguments.schemes_from(args.schemes)}
     left_out = {scheme.name: reason for scheme, reason in reasons.items() if reason}
     for name, reason in left_out.items():
@@ -94,18 +103,42 @@ def run(args: argparse.Namespace) -> int:
             "activations": activations and activations.name,
         }
         setting["unquantized_perplexity"] = _finite(qualities[None].perplexity)
+    rows = eval_kv.judged(judge, caches, schemes, activations) if caches else []
     if args.json:
-        print(json.dumps(setting | _as_json(result, left_out, qualities), indent=2, allow_nan=False))
+        found = setting | _as_json(result, left_out, qualities) | _caches_as_json(rows)
+        print(json.dumps(found, indent=2, allow_nan=False))
     else:
         _print(result, qualities, setting)
+        if rows:
+            eval_kv.show(rows)
     if args.plot:
         _plot(result, qualities, setting, args.plot)
     return 0
 
 
+def _caches_alone(args: argparse.Namespace, caches: list[Scheme], device: torch.device) -> int:
+    if not caches:
+        raise ValueError("name a scheme for the weights, or one for the KV cache with --kv")
+    for option in ("activations", "plot", "backend"):
+        if getattr(args, option):
+            raise ValueError(f"--{option} needs a scheme for the weights")
+    judge, where = _judge(args, device), arguments.device_name(device)
+    rows = eval_kv.judged(judge, caches, [], None)
+    plain = judge.judge(None, None, lambda: None).perplexity
+    if args.json:
+        setting = {"model": args.on, "device": where, "text": args.text, "tokens": judge.tokens}
+        found = setting | {"unquantized_perplexity": _finite(plain)} | _caches_as_json(rows)
+        print(json.dumps(found, indent=2, allow_nan=False))
+    else:
+        say(f"{args.on}: {counted(judge.tokens, 'token')}, on {where}")
+        eval_kv.show(rows)
+        say(f"\nWith a plain cache, the perplexity is {plain:.3f}.")
+    return 0
+
+
 def _judge(args: argparse.Namespace, device: torch.device) -> Judge:
     text, source = pretrained.read_text(args.text), checkpoints.load(args.on)
-    if source.method:
+    if source.method and args.schemes:
         raise ValueError(
             f"--text compares with the unquantized model, but {args.on} is quantized ({source.method})"
         )
@@ -199,6 +232,20 @@ def _as_json(result: Evaluation, left_out: dict[str, str], qualities: Qualities)
         ],
         "skipped_schemes": left_out,
         "skipped_tensors": result.skipped,
+    }
+
+
+def _caches_as_json(rows: list[eval_kv.Row]) -> dict[str, Any]:
+    return {
+        "kv": [
+            {
+                "name": row.cache.name,
+                "weights": row.weights.name if row.weights else None,
+                "bits_per_value": row.bits_per_value,
+                **{key: _finite(n) for key, n in asdict(row.quality).items()},
+            }
+            for row in rows
+        ]
     }
 
 

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from qgen import slabs
 from qgen.fake import fake_quantize
 from qgen.models.attention import call_layers, with_forward
+from qgen.models.calibration import cache_argument
 from qgen.nn import offload
 from qgen.nn.experts import plain_product, run_experts
 from qgen.nn.structure import targets, weight_of
@@ -33,20 +35,27 @@ class Judge:
 
     def __init__(self, model: nn.Module, windows: Sequence[Tensor], backend: str | None = None) -> None:
         self.model, self.windows, self.backend = model, windows, backend
-        self.layers = {model.get_submodule(name): own for name, own in targets(model).items()}
         self.tokens, self._kept = sum(window.shape[1] - 1 for window in windows), list[Tensor]()
+
+    @functools.cached_property
+    def layers(self) -> dict[nn.Module, tuple[str, ...]]:
+        return {self.model.get_submodule(name): own for name, own in targets(self.model).items()}
 
     @torch.no_grad()
     def judge(
-        self, scheme: Scheme | None, activations: Scheme | None, advance: Callable[[], None]
+        self,
+        scheme: Scheme | None,
+        activations: Scheme | None,
+        advance: Callable[[], None],
+        kv: Scheme | None = None,
     ) -> Quality:
         weights = {layer: self._rounded(layer, scheme) for layer in self.layers} if scheme else {}
         surprise = divergence = 0.0
         for number, window in enumerate(self.windows):
             found = exact = self._exact(number)
-            if scheme:
+            if scheme or kv:
                 with self._quantized(weights, activations):
-                    found = self._predicted(window)
+                    found = self._predicted(window, self._cache(kv) if kv else None)
             surprise -= found.gather(1, window[0, 1:, None]).sum(dtype=torch.float64).item()
             terms = (exact.exp() * (exact - found)).masked_fill(exact == -math.inf, 0)
             divergence += terms.sum(1).sum(dtype=torch.float64).item()
@@ -54,8 +63,22 @@ class Judge:
         mean = surprise / self.tokens
         return Quality(math.inf if mean > 700 else math.exp(mean), divergence / self.tokens)
 
-    def _predicted(self, window: Tensor) -> Tensor:
-        return self.model(window, use_cache=False).logits[0, :-1].float().log_softmax(-1)  # type: ignore[no-any-return]
+    @torch.no_grad()
+    def cache_bits(self, kv: Scheme) -> float:
+        """Bits for each cached value, which depend on the size of the model's heads."""
+        self._predicted(self.windows[0][:, :2], cache := self._cache(kv))
+        if not cache.nbytes:
+            raise ValueError(f"{type(self.model).__name__} puts no keys and values in a cache")
+        return float(cache.bits_per_value)
+
+    def _cache(self, kv: Scheme) -> Any:
+        from qgen.plugins.transformers.cache import QuantizedCache
+
+        return QuantizedCache(kv, config=self.model.config)
+
+    def _predicted(self, window: Tensor, cache: Any = None) -> Tensor:
+        given = {} if cache is None else {cache_argument(self.model): cache}
+        return self.model(window, use_cache=bool(given), **given).logits[0, :-1].float().log_softmax(-1)  # type: ignore[no-any-return]
 
     def _exact(self, number: int) -> Tensor:
         if number < len(self._kept):

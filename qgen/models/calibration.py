@@ -79,7 +79,7 @@ def calibrate(
         stack.enter_context(call_layers(model, linear))
         model.eval()
         for batch in batches:
-            options = {_cache_argument(model): _watching_cache(model, watch), "use_cache": True} if kv else {}
+            options = {cache_argument(model): _watching_cache(model, watch), "use_cache": True} if kv else {}
             model(**{**batch, **options}) if isinstance(batch, Mapping) else model(batch, **options)
     if not seen:
         raise ValueError(
@@ -100,7 +100,7 @@ def calibrate(
     return Calibration(inputs, dict(zip(attention, scales, strict=True)))
 
 
-def _cache_argument(model: nn.Module) -> str:
+def cache_argument(model: nn.Module) -> str:
     """Its name depends on the version of transformers."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 

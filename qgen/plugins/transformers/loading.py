@@ -12,6 +12,7 @@ from qgen.checkpoints import Checkpoint, CheckpointError
 from qgen.models.swap import calibrated, swap
 from qgen.nn import offload
 from qgen.nn.module import QuantizedModule
+from qgen.plugins.transformers import cache_scales
 from qgen.plugins.transformers.config import Request
 from qgen.plugins.transformers.extras import ScaledActivation
 from qgen.plugins.transformers.quantizer import Order, attach, listed
@@ -44,7 +45,8 @@ def load_into(
         if offload.is_offloaded(module) or isinstance(module, QuantizedModule):
             raise ValueError(f"{name or 'the model'} is offloaded or quantized: load into a plain model")
     order = Order(checkpoint, None if activations is None else _inputs(resolve(activations), calibration))
-    loaded = _loaded(type(model), copy.deepcopy(model.config), order, model.dtype)
+    cache_scales.forget(config := copy.deepcopy(model.config))  # they were for other weights
+    loaded = _loaded(type(model), config, order, model.dtype)
     ours, theirs = (dict(each.named_modules(remove_duplicate=False)) for each in (model, loaded))
     swapped: dict[str, Any] = {
         path: module
@@ -71,6 +73,7 @@ def load_into(
         path, _, own = name.rpartition(".")
         setattr(ours[path], own, tensors[name])
     swap(model, {path: module.train(ours[path].training) for path, module in swapped.items()})
+    cache_scales.hand_over(loaded.config, model.config)
     if swapped:
         attach(model)
     return model

@@ -15,7 +15,7 @@ from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load
 from qgen.checkpoints.formats import native
 from qgen.nn import offload
 from qgen.nn.structure import is_transposed, targets
-from qgen.plugins.transformers import extras, reading, routing, saving
+from qgen.plugins.transformers import cache_scales, extras, reading, routing, saving
 from qgen.plugins.transformers.config import QgenConfig, Request, scheme_of
 from qgen.plugins.transformers.staging import Quantized, Stage
 from qgen.runtime.core.tensor import empty
@@ -96,6 +96,7 @@ class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
             raise CheckpointError(
                 f"{type(model).__name__} has no place for {listed(unused)} of {checkpoint.source.name}"
             )
+        cache_scales.record(model, checkpoint, left)
         kept, decoded = reading.read(model, checkpoint, routes)
         for name, value in kept.items():
             stage.keep(name, value._replace(inputs=order.inputs(name)) if order.inputs else value)
