@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from qgen.bench import cases, decoding, experts, llama, matmuls, prepared
+from qgen.bench import attention, cases, decoding, experts, llama, matmuls, prepared
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, new_row_counts, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
@@ -18,7 +18,14 @@ from qgen.cli.output import progress, say, table
 from qgen.runtime.core.layouts import LAYOUTS
 
 OURS = ("cuda", "triton", "qgen")
-MEASURED = {"matmul": matmuls, "prepared": prepared, "moe": experts, "decode": decoding, "llama": llama}
+MEASURED = {
+    "matmul": matmuls,
+    "prepared": prepared,
+    "attention": attention,
+    "moe": experts,
+    "decode": decoding,
+    "llama": llama,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """KV caches in any scheme that fits: paged, MLA, and lists of chunks. docs/kv.md is their manual."""
 
+from qgen.kv.attention import attend, attend_mla
 from qgen.kv.chunks import dequantize_chunks
 from qgen.kv.mla import gather_mla, store_mla
 from qgen.kv.paged import allocate, gather, store
@@ -8,6 +9,8 @@ from qgen.kv.scales import Scales, remap_scale_name, resolve_query_scale, resolv
 __all__ = [
     "Scales",
     "allocate",
+    "attend",
+    "attend_mla",
     "dequantize_chunks",
     "gather",
     "gather_mla",

@@ -53,18 +53,18 @@ def _kv_store_mla(
         check_value_dtype(x.dtype, name)
         if x.ndim != 2:
             raise ValueError(f"{name} must be [tokens, width], not {list(x.shape)}")
-    latent, rotary, raw = kv_c.shape[1], k_pe.shape[1], _raw_bytes(cache)
+    latent, rotary, raw = kv_c.shape[1], k_pe.shape[1], raw_bytes(cache)
     if raw and (latent != cache.shape[2] or rotary * k_pe.element_size() not in (0, raw)):
         found = f"{latent} and {rotary} of {k_pe.dtype}"
         raise ValueError(f"cache holds {cache.shape[2]} values of kv_c and {raw} bytes of k_pe, not {found}")
     if not raw and latent + rotary != cache.shape[2]:
         raise ValueError(f"kv_c and k_pe have {latent} + {rotary} values, but cache holds {cache.shape[2]}")
 
-    entries = _with_one_head(cache)
-    if rotary and (halves := _halves(entries, latent, k_pe.dtype)):
+    entries = with_one_head(cache)
+    if rotary and (both := halves(entries, latent, k_pe.dtype)):
         moves = [
-            Move(kv_c[:, None], halves[0], ("kv_c", "cache")),
-            Move(k_pe[:, None], halves[1], ("k_pe", "cache")),
+            Move(kv_c[:, None], both[0], ("kv_c", "cache")),
+            Move(k_pe[:, None], both[1], ("k_pe", "cache")),
         ]
     else:
         tokens = min(len(kv_c), len(k_pe))
@@ -92,7 +92,7 @@ def gather_mla(
     """
     check_cache(cache, "cache", rank=3)
     check_value_dtype(raw_dtype, "raw_dtype")
-    width = cache.shape[2] + _raw_bytes(cache) // raw_dtype.itemsize
+    width = cache.shape[2] + raw_bytes(cache) // raw_dtype.itemsize
     out = gathered(cache, (width,), block_table, dtype, length, out)
     _kv_gather_mla(cache, block_table, seq_lens, out, raw_dtype, backend, arch)
     return out
@@ -108,15 +108,15 @@ def _kv_gather_mla(
     backend: str | None,
     arch: str | None,
 ) -> None:
-    entries, tokens, latent = _with_one_head(cache), out[:, :, None], cache.shape[2]
+    entries, tokens, latent = with_one_head(cache), out[:, :, None], cache.shape[2]
     moves = [Move(tokens, entries, ("out", "cache"))]
-    if _raw_bytes(cache) and (halves := _halves(entries, latent, raw_dtype)):
+    if raw_bytes(cache) and (both := halves(entries, latent, raw_dtype)):
         outs = tokens[..., :latent], tokens[..., latent:]
-        moves = [Move(part, half, ("out", "cache")) for part, half in zip(outs, halves, strict=True)]
+        moves = [Move(part, half, ("out", "cache")) for part, half in zip(outs, both, strict=True)]
     paging.gather(moves, table, lengths, backend, arch)
 
 
-def _raw_bytes(cache: Matrix) -> int:
+def raw_bytes(cache: Matrix) -> int:
     if isinstance(cache, Tensor):
         return 0
     span, raw = _record(cache._key)
@@ -131,7 +131,7 @@ def _record(key: str) -> tuple[int, int]:
     return (record.span, record.raw) if record else (0, 0)
 
 
-def _with_one_head(cache: Matrix) -> Matrix:
+def with_one_head(cache: Matrix) -> Matrix:
     if isinstance(cache, Tensor):
         return cache[:, :, None]
     if HEAD in cache.variant.levels:
@@ -141,7 +141,7 @@ def _with_one_head(cache: Matrix) -> Matrix:
     return assemble(cache._key, cache._names, parts, shape, cache.scale_layout)
 
 
-def _halves(cache: Matrix, latent: int, raw_dtype: torch.dtype) -> tuple[Matrix, Matrix] | None:
+def halves(cache: Matrix, latent: int, raw_dtype: torch.dtype) -> tuple[Matrix, Matrix] | None:
     """Views for the latent and the rotary part, unless the two may share a dynamic field or a byte."""
     if isinstance(cache, Tensor):
         return cache[..., :latent], cache[..., latent:]

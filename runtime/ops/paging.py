@@ -96,7 +96,7 @@ def static_fields(variant: Variant) -> list[str]:
     return [field.name for field in variant.fields if field.level.matrices == ALL]
 
 
-def _end(cache: Matrix, name: str, device: torch.device) -> Operand:
+def cache_operand(cache: Matrix, name: str, device: torch.device) -> Operand:
     check_cache(cache, name)
     if cache.device != device:
         raise ValueError(f"{name} must be on {device}, not {cache.device}")
@@ -164,7 +164,7 @@ def _bind_store(
     for place, (x, cache, (name, cache_name)) in enumerate(moves):
         check_tensor(x, name)
         check_value_dtype(x.dtype, name)
-        output = _end(cache, cache_name, device)
+        output = cache_operand(cache, cache_name, device)
         if x.ndim != 3 or len(x) < tokens or x.shape[1:] != cache.shape[2:] or x.device != device:
             wanted = f"[{tokens} tokens or more, {cache.shape[2]}, {cache.shape[3]}] on {device}"
             raise ValueError(
@@ -215,7 +215,7 @@ def _bind_gather(
         raise ValueError(f"seq_lens must have a length for each of block_table's {len(table)} rows")
     problems, moved, blank = [], [], []
     for place, (out, cache, (name, cache_name)) in enumerate(moves):
-        input = _end(cache, cache_name, device)
+        input = cache_operand(cache, cache_name, device)
         check_value_dtype(out.dtype, name)
         calls.check_writable(out, name)
         output, (sequences, length, heads, width) = plain(out), out.shape

@@ -59,11 +59,13 @@ inline void store_matrices(void* row, const u32 (&pairs)[4]) {
   sync_warp();
 }
 
-inline void load_matrices(u32 (&words)[4], const void* row) {
+template <bool Transposed = false>
+void load_matrices(u32 (&words)[4], const void* row) {
   auto* warp = blocks[rank()].exchanged + threadIdx.x / 32 * 32;
   __builtin_memcpy(warp[threadIdx.x % 32], row, 16), sync_warp();
   for (u32 i = 0; i < 4; ++i) words[i] = warp[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
   sync_warp();
+  for (u32 i = 0; i < 4 * Transposed; ++i) words[i] = transposed(words[i]);
 }
 
 inline u32 dot_of_bytes(u32 a, u32 b, u32 sum) {
@@ -153,7 +155,8 @@ template <class... T> void copy(const T&... what) { copy_to(rank(), what...); }
 template <class... T> void copy_once(const T&... what) { copy(what...); }
 template <class... T> void copy_to_both(const T&... what) { copy_to(0, what...), copy_to(1, what...); }
 
-inline void copy_vector(const u8* from, u32 to, u32 size) {
+template <int Line = 256>
+void copy_vector(const u8* from, u32 to, u32 size) {
   Unit<16> vector{};
   __builtin_memcpy(&vector, &reinterpret_cast<const Unit<16>*>(from)->at, size);
   reinterpret_cast<Unit<16>&>(blocks[rank()].memory[to]) = vector;
@@ -166,6 +169,8 @@ inline void copy_bytes(const u8* from, u32 size, u32 to, Barrier done, bool) {
 
 inline void prefetch_bytes(const u8*, u32) {}
 inline void await_vectors() {}
+inline void commit_vectors() {}
+template <int Pending> void await_vector_groups() {}
 inline void fence_vectors() {}
 inline u64 descriptor(u32 start, u32 vectors) { return start / 16 + vectors; }
 inline void begin_products() {}
@@ -210,7 +215,7 @@ void multiply(Sum (&d)[Count], const Left& a, u64 b, bool accumulate, const char
   }
 }
 
-template <class Item, class Sum>
+template <class Name, class Item, class Sum>  // each name has its own tables
 __attribute__((optimize("O3"), no_sanitize("alignment", "bounds")))
 void multiply_in_warp(Sum* d, const u32 (&a)[4], u32 low, u32 high, const char* types) {
   static Numbers left_numbers, right_numbers;
@@ -240,7 +245,7 @@ void multiply_in_warp(Sum* d, const u32 (&a)[4], u32 low, u32 high, const char* 
 #define QG_WARP_MMA(Name, Number, Item, types)                                                                     \
   struct Name {                                                                                                    \
     using Sum = Number;                                                                                            \
-    static void run(Sum* d, const u32 (&a)[4], u32 low, u32 high) { hopper::multiply_in_warp<Item>(d, a, low, high, types); } \
+    static void run(Sum* d, const u32 (&a)[4], u32 low, u32 high) { hopper::multiply_in_warp<Name, Item>(d, a, low, high, types); } \
   };
 
 #define QG_FLOAT_MMA(Name, N, types) QG_MMA(Name, N, float, u8, false, types)

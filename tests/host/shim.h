@@ -19,7 +19,7 @@ unsigned narrow_float(float value, int exponent, int mantissa, float largest);
 float widen_float(unsigned code, int exponent, int mantissa);
 float fabsf(float), floorf(float), ceilf(float), truncf(float), rintf(float), copysignf(float, float);
 float fminf(float, float), fmaxf(float, float), fmaf(float, float, float), sqrtf(float);
-float exp2f(float), logf(float);
+float exp2f(float), logf(float), log2f(float);
 }
 
 inline unsigned __float_as_uint(float v) { return __builtin_bit_cast(unsigned, v); }

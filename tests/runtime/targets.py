@@ -6,6 +6,7 @@ import qgen
 from qgen import kv
 from qgen.runtime.core.archs import TARGETS, features
 from qgen.runtime.jit import backends
+from qgen.runtime.jit.triton_program import TritonProgram
 from qgen.runtime.kernels.gemm.problem import GemmProblem
 from qgen.runtime.ops import launchers
 from tests.support import meta
@@ -131,3 +132,16 @@ def compile_prepared(arch):
         for program in noted[-1].programs()[place % 2 if a else place :: 2 if a else len(pairs)]:
             assert program.name == "qgen_prepared_matmul" and program.compile()[:4] == b"\x7fELF"
             assert program.shared_bytes <= features(arch).shared_bytes
+
+
+def compile_attention(arch):
+    """A mixed batch with every option, and MLA's wide tiles."""
+    batch, starts = (meta(2, 40, dtype=torch.int32), meta(2, dtype=torch.int32)), meta(3, dtype=torch.int32)
+    with launchers.dry_run() as noted:
+        caches = [stored(name, arch, 4, 16, 2, 128) for name in ("fp8_token", "nvfp4")]
+        kv.attend(meta(9, 8, 128), *caches, *batch, query_starts=starts, softcap=9.0, arch=arch)
+        kv.attend_mla(meta(2, 16, 576), stored("fp8_ds_mla", arch, 4, 16, 512), *batch, scale=0.1, arch=arch)
+    for program in (program for each in noted for program in each.programs()):
+        assert program.compile()[:4] == b"\x7fELF"
+        if isinstance(program, TritonProgram):
+            triton_kernel(program)

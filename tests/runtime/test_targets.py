@@ -17,7 +17,7 @@ def run(function, *arguments):
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-@pytest.mark.parametrize("family", ["conversions", "matmuls", "experts"])
+@pytest.mark.parametrize("family", ["conversions", "matmuls", "experts", "attention"])
 def test_every_target(family, arch):
     run(f"compile_{family}", arch)
 

@@ -52,13 +52,13 @@ class Storage:
 class Routing:
     """How rows are found or masked on the device. Each backend's `routing` says what each kind means."""
 
-    kind: Literal["valid rows", "slots", "block table", "members", "gathered"]
+    kind: Literal["valid rows", "slots", "block table", "pages", "members", "gathered"]
     indices: tuple[int, ...]
     """The arrays that it reads."""
     routed: tuple[int, ...] = ()
     """Those that lie in the cache, or in the list."""
     capacity: int = 0
-    """The longest list."""
+    """The longest list, or the tokens of a page."""
     skips_tiles: bool = False
     """A tile with no valid row may stop at once, unless it is a matrix's first."""
 

@@ -36,8 +36,8 @@ def _multiply(
     a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, sums: Tensor | None, routes: Routes | None
 ) -> None:
     if routes:
-        return _multiply_groups(_values(a), b, routes, out)
-    exact = _values(a) @ _values(b).mT
+        return _multiply_groups(values_of(a), b, routes, out)
+    exact = values_of(a) @ values_of(b).mT
     if sums is not None and a.shape[-1]:
         assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
         exact += _of_code(a, 0) * (_of_code(b, 1).flatten() * (sums - b.codes.sum(1)))
@@ -49,7 +49,7 @@ def _multiply_groups(x: Tensor, b: Matrix, routes: Routes, out: Tensor) -> None:
     counts = routes.counts.clamp(0, out.shape[-2]).tolist()
 
     def weights(group: int) -> Tensor:
-        return _values(b[group] if isinstance(b, Tensor) else matrix_of(b, group)).T
+        return values_of(b[group] if isinstance(b, Tensor) else matrix_of(b, group)).T
 
     if x.ndim == 3:
         for group, count in enumerate(counts):
@@ -63,7 +63,7 @@ def _multiply_groups(x: Tensor, b: Matrix, routes: Routes, out: Tensor) -> None:
     out[slice(None) if routes.targets is None else routes.targets] = found
 
 
-def _values(x: Matrix) -> Tensor:
+def values_of(x: Matrix) -> Tensor:
     dtype, size = torch.float64 if has_float64(x.device) else torch.float32, matrices_of(x.shape)
     if isinstance(x, Tensor) or 0 in size:
         return x.to(dtype) if isinstance(x, Tensor) else x.codes.new_empty(x.shape, dtype=dtype)
@@ -74,6 +74,6 @@ def _values(x: Matrix) -> Tensor:
 def _of_code(q: QuantizedTensor, code: int) -> Tensor:
     """What one code means in each row."""
     shape = torch.Size((*q.shape[:-1], 1))
-    return _values(
+    return values_of(
         assemble(q._key, q._names, [q.codes.new_full(shape, code), *q._parts[1:]], shape, q.scale_layout)
     )

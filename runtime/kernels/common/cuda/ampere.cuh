@@ -31,6 +31,14 @@ QG_FN u32 kept(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
 // From one of this lane's four.
 QG_FN u32 from_quad(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane, 4); }
 
+QG_FN bool any(bool holds) { return __any_sync(~0u, holds); }
+
+// Of a warp's 8 x 8 half words, where a thread has a pair in row lane / 4 at lane % 4 * 2.
+QG_FN u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Of the four bytes of each.
 QG_FN u32 distances(u32 a, u32 b) { return __vabsdiffu4(a, b); }
 
@@ -39,9 +47,13 @@ QG_FN u32 dot_of_halves(u32 halves, u32 bytes, bool high, u32 sum) { return high
 
 // Four matrices of 8 x 8 half words. Each lane gives the place of row lane % 8 of matrix lane / 8, and gets of each
 // the pair in row lane / 4 at lane % 4 * 2.
+template <bool Transposed = false>
 QG_FN void load_matrices(u32 (&words)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
+#define QG_LOAD_MATRICES(how)                                                                      \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"           \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory")
+  if constexpr (Transposed) QG_LOAD_MATRICES(".trans");
+  else QG_LOAD_MATRICES("");
 }
 
 template <int Threads> QG_FN void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
@@ -85,11 +97,14 @@ struct Barrier {
   }
 };
 
-// So many bytes, and zeros for the rest of sixteen.
+// So many bytes, and zeros for the rest of sixteen. The L2 cache fetches the `Line` around them.
+template <int Line = 256>
 QG_FN void copy_vector(const u8* from, u32 to, u32 size) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size), "n"(Line) : "memory");
 }
 
+QG_FN void commit_vectors() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> QG_FN void await_vector_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 QG_FN void await_vectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Declares a warp's product of 16 rows by 8, of 32 bytes each. Of the left rows lane / 4 and lane / 4 + 8 in turn, a

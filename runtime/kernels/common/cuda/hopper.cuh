@@ -18,13 +18,7 @@ QG_FN Unit<16> load_from(u32 block, const void* pointer) {
   return v;
 }
 
-// Of a warp's 8 x 8 half words, where a thread has a pair in row lane / 4 at lane % 4 * 2.
-QG_FN u32 transposed(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
-// Four such matrices. Each lane gives the place of row lane % 8 of matrix lane / 8.
+// The inverse of `load_matrices`.
 QG_FN void store_matrices(void* row, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
@@ -42,8 +36,6 @@ QG_FN bool is_elected() {
   asm volatile("{ .reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
-
-QG_FN bool any(bool holds) { return __any_sync(~0u, holds); }
 
 // Publishing this thread's writes costs a fence.
 template <bool Publishes = false>

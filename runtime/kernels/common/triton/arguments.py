@@ -27,6 +27,14 @@ class Pages(NamedTuple):
     blocks: Any
 
 
+class Paged(NamedTuple):
+    """One sequence: its row of the block table, its first token that counts, and the cache's blocks."""
+
+    table: Any
+    start: Any
+    blocks: Any
+
+
 class Listed(NamedTuple):
     """A list of inputs: the matrices of each, and where its arrays lie from the first one's."""
 
@@ -40,7 +48,7 @@ class Gathered(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Where a program's elements lie. `routing` is one of the three tuples above, if it needs any."""
+    """Where a program's elements lie. `routing` is one of the four tuples above, if it needs any."""
 
     arrays: Any
     strides: Any

@@ -2,7 +2,8 @@
 
 A row that is not live reads as zero if the routing masks the input, and is not written if it masks the
 output.
-With a paged cache, a tile's rows count each token's heads in turn.
+With a paged cache, a tile's rows count each token's heads in turn; but with "pages" they are one
+sequence's tokens, and the tile's member is their head.
 """
 
 import triton
@@ -25,8 +26,14 @@ def index_address(tile: tl.tuple, ARRAY: tl.constexpr, matrix: tl.tensor) -> tl.
 @triton.jit
 def route(tile: tl.tuple, row: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
     """Whether a row is live, its block and its place there. One that is not live leads to block 0."""
-    FIRST: tl.constexpr = CONFIG.routing.indices[0]
-    if CONFIG.routing.kind == "valid rows":  # a full matrix keeps its layout's rows of padding
+    FIRST: tl.constexpr = CONFIG.routing.indices[0] if len(CONFIG.routing.indices) > 0 else None
+    if CONFIG.routing.kind == "pages":
+        SIZE: tl.constexpr = CONFIG.routing.capacity
+        place, counts = row.to(tl.uint32), (row >= tile.routing.start) & (row < tile.rows)
+        block = tl.load(tile.routing.table + place // SIZE, counts, -1)
+        live = (block >= 0) & (block < tile.routing.blocks)
+        return live, tl.where(live, block, 0), place % SIZE
+    elif CONFIG.routing.kind == "valid rows":  # a full matrix keeps its layout's rows of padding
         count = tl.load(index_address(tile, FIRST, tile.matrix))
         return (row < count) | (tile.rows <= count), row, row
     elif CONFIG.routing.kind == "slots":
@@ -104,7 +111,14 @@ def row_address(
     start, strides = tile.arrays[ARRAY], tile.strides[ARRAY]
     if CONFIG.routing.kind == "members":
         start += member_offset(tile, ARRAY, CONFIG)
-    if CONFIG.routing.is_paged:
+    if CONFIG.routing.kind == "pages":
+        start += tile.member.to(tl.int64) * strides.row
+        if CONFIG.routing.routed[ARRAY]:
+            _, block, offset = route(tile, row, CONFIG)
+            return start + (block.to(tl.int64) * strides.outer + offset.to(tl.int64) * strides.matrix)
+        else:
+            return start + row * 0
+    elif CONFIG.routing.is_paged:
         token, head = divided(row, tile.routing.heads)
         if CONFIG.routing.routed[ARRAY]:
             _, block, offset = route(tile, row, CONFIG)

@@ -4,9 +4,10 @@ import functools
 import math
 from dataclasses import dataclass
 
+from qgen.dsl.ir.decoding import Decoding
 from qgen.dsl.ir.formats import BF16, F16, FloatFormat, Format, IntFormat
 from qgen.dsl.passes import fold
-from qgen.runtime.core.prepared.codes import Floats, Integers
+from qgen.runtime.core.prepared.codes import Codes, Floats, Integers
 from qgen.runtime.core.prepared.layout import MOST_TABLE_ENTRIES, ChunkLayout, layout_of
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.kernels.common.cuda.traits import instance, scheme_type
@@ -46,7 +47,7 @@ def decoder(variant: Variant, beside: Format, shared_bytes: int = 0) -> Decoder 
         kind, format, facts = found
         return Decoder(_spelled(variant, "QuadDecoder", f"{kind}<Facts>", facts), format)
     assert isinstance(beside, FloatFormat)
-    kind, entries, facts = _pairs(layout, beside, shared_bytes // 3 // 128)
+    kind, entries, facts = pairs(layout.codes, layout.decoding, layout.bits, beside, shared_bytes // 3 // 128)
     facts |= _range(layout, beside, facts)
     work = WORK[kind] + 0.08 * (int(facts["words"]).bit_count() - 1) * (1 + (layout.group <= 32))
     work += 0.2 * (8 % layout.bits > 0) + 0.15 * (facts.get("fused") is False and facts["scaled"] is True)
@@ -56,10 +57,10 @@ def decoder(variant: Variant, beside: Format, shared_bytes: int = 0) -> Decoder 
     )
 
 
-def _differences(layout: ChunkLayout) -> tuple[float, float] | None:
+def _differences(codes: Codes, decoding: Decoding) -> tuple[float, float] | None:
     """The least and the largest of integer codes less their zero point, if that is a small whole number."""
-    codes, offset = layout.codes, layout.decoding.offset
-    if not isinstance(codes, Integers) or layout.decoding.shifts:
+    offset = decoding.offset
+    if not isinstance(codes, Integers) or decoding.shifts:
         return None
     if offset is None:
         return -codes.zero, codes.tables[0][-1]
@@ -69,23 +70,25 @@ def _differences(layout: ChunkLayout) -> tuple[float, float] | None:
     return (least, most) if max(-least, most) <= 256 else None
 
 
-def _pairs(layout: ChunkLayout, format: FloatFormat, most_pairs: int) -> tuple[str, int, Facts]:
+def pairs(
+    codes: Codes, decoding: Decoding, bits: int, format: FloatFormat, most_pairs: int
+) -> tuple[str, int, Facts]:
     """The kind, its table's entries and its facts. `words` has a bit for each of a group's that is read."""
-    codes, decoding, is_bf16 = layout.codes, layout.decoding, format == BF16
+    is_bf16 = format == BF16
     scaled, offsets, tiny = (
         decoding.scale_bits > 0,
         decoding.offset is not None,
         format.bias - 1 + format.mantissa,
     )
     facts: Facts = {
-        "bits": layout.bits,
+        "bits": bits,
         "step": codes.step,
         "scaled": scaled,
         "words": int(scaled),
         "unit": 0,
     }
     if isinstance(codes, Integers):
-        kind = "nearest" if _differences(layout) is None else "whole" if offsets else "constant"
+        kind = "nearest" if _differences(codes, decoding) is None else "whole" if offsets else "constant"
         fused = is_bf16 and scaled and kind == "constant" and codes.zero in (0, *(1 << n for n in range(8)))
         counts_up = not is_bf16 and (kind == "nearest" or codes.zero % 1 == 0)
         facts |= {
@@ -103,7 +106,7 @@ def _pairs(layout: ChunkLayout, format: FloatFormat, most_pairs: int) -> tuple[s
         unit = tiny - format.mantissa + codes.mantissa - lift
         return "FloatPairs", 0, facts | {"mantissa": codes.mantissa, "raise": lift, "unit": unit}
     facts["tables"], choices = len(codes.tables), len(codes.tables) > 1
-    if not (offsets or decoding.shifts) and (entries := len(codes.tables) << 2 * layout.bits) <= min(
+    if not (offsets or decoding.shifts) and (entries := len(codes.tables) << 2 * bits) <= min(
         most_pairs, MOST_TABLE_ENTRIES
     ):
         exact = all(fold.holds(format, value) for table in codes.tables for value in table)
@@ -114,7 +117,7 @@ def _pairs(layout: ChunkLayout, format: FloatFormat, most_pairs: int) -> tuple[s
             facts | {"splits_scale": splits, "words": scaled | splits << 1 | choices << 1 + splits},
         )
     words = 0b11 * (1 | offsets << 2 | decoding.shifts << 4 | choices << 6)
-    return "ValueTable", len(codes.tables) << layout.bits, facts | {"scaled": True, "words": words}
+    return "ValueTable", len(codes.tables) << bits, facts | {"scaled": True, "words": words}
 
 
 def _range(layout: ChunkLayout, format: FloatFormat, facts: Facts) -> Facts:
@@ -140,7 +143,11 @@ def _quads(layout: ChunkLayout, beside: Format) -> tuple[str, Format, Facts] | N
             unit = format.bias - 1 + format.mantissa - lowest
             if lowest >= 0 and codes.exponent <= format.exponent and codes.largest <= format.max * 2**unit:
                 return "FloatsAsFp8", format, facts | {"lowest": lowest, "unit": unit}
-    if not isinstance(codes, Integers) or codes.zero % 1 or (differences := _differences(layout)) is None:
+    if (
+        not isinstance(codes, Integers)
+        or codes.zero % 1
+        or (differences := _differences(codes, layout.decoding)) is None
+    ):
         return None
     (least, most), facts["zero"] = differences, codes.zero
     centred = not offsets and 2 * codes.zero == 1 << layout.bits
@@ -162,17 +169,18 @@ def _constant(name: str, value: bool | int | float | str) -> str:
     return f"  static constexpr auto {name} = {spelling};\n"
 
 
-def _spelled(variant: Variant, decoder: str, kind: str, facts: Facts, looks_up: bool = False) -> str:
-    layout, table, members = layout_of(variant), "", "".join(_constant(*fact) for fact in facts.items())
-    if looks_up:
-        values = ", ".join(f"{value.hex()}f" for own in layout.codes.tables for value in own)
-        table = f"__device__ const float code_values[] = {{{values}}};\n"
-        members += "  static QG_FN float value(u32 i) { return code_values[i]; }\n"
-    return f"""{_layout_type(variant)}
-{table}struct Facts {{
-{members}}};
+def facts_type(name: str, facts: Facts, looked_up: Codes | None, more: str = "") -> str:
+    table, members = "", "".join(_constant(*fact) for fact in facts.items())
+    if looked_up:
+        values = ", ".join(f"{value.hex()}f" for own in looked_up.tables for value in own)
+        table = f"__device__ const float {name}_values[] = {{{values}}};\n"
+        members += f"  static QG_FN float value(u32 i) {{ return {name}_values[i]; }}\n"
+    return f"{table}struct {name} {{\n{members}{more}}};\n"
 
-using Decoder = {decoder}<Layout, {kind}, Facts>;"""
+
+def _spelled(variant: Variant, decoder: str, kind: str, facts: Facts, looks_up: bool = False) -> str:
+    own = facts_type("Facts", facts, layout_of(variant).codes if looks_up else None)
+    return f"{_layout_type(variant)}\n{own}\nusing Decoder = {decoder}<Layout, {kind}, Facts>;"
 
 
 def _layout_type(variant: Variant) -> str:

@@ -9,6 +9,9 @@
 
 namespace qg {
 
+// In place of a row: the two codes of a pair are of different rows, and each has its own half of a group's words.
+constexpr int each_own = 2;
+
 template <class Format>
 struct Halves {
   static constexpr int mantissa = Format::is_bf16 ? 7 : 10, bias = Format::is_bf16 ? 127 : 15;
@@ -17,6 +20,7 @@ struct Halves {
   static QG_CONST u32 both(u32 half) { return half * 0x10001; }
   static QG_CONST u32 power(int exponent) { return both((exponent + bias) << mantissa); }
   static QG_FN u32 fma(u32 x, u32 y, u32 z) { return Format::is_bf16 ? hw::fma_bf16x2(x, y, z) : hw::fma_f16x2(x, y, z); }
+  static QG_FN u32 of_row(u32 halves, int row) { return row == each_own ? halves : ampere::twice(halves, row); }
   static QG_FN u32 times(u32 x, u32 y) { return fma(x, y, both(0x8000)); }
 };
 
@@ -58,19 +62,19 @@ struct IntegerPairs : Halves<Format> {
     const u32 codes = slot >> 8 * high & H::both(ones(Facts::bits) << place);
     if constexpr (Facts::fused) {  // zero is a power of two, so that its product with the scale is exact
       const u32 scales = place ? H::times(group.at[0], H::power(-place)) : group.at[0];
-      if (Facts::zero == 0) return H::times(codes, ampere::twice(scales, row));
-      return H::fma(codes, ampere::twice(scales, row), ampere::twice(H::times(group.at[0], H::both(0x8000 | u32(Facts::zero))), row));
+      if (Facts::zero == 0) return H::times(codes, H::of_row(scales, row));
+      return H::fma(codes, H::of_row(scales, row), H::of_row(H::times(group.at[0], H::both(0x8000 | u32(Facts::zero))), row));
     }
     u32 zeros = negated(Facts::zero, Facts::zero), exact;
     if constexpr (Facts::zero_kind != Zero::constant) zeros = group.at[1];
     if constexpr (unit == 0) {  // fp16 has too few exponents to spare, so the codes count up from 1024 instead
       zeros = H::fma(H::power(H::mantissa - place), H::power(0) | H::both(0x8000), zeros);
-      exact = H::fma(codes | H::power(H::mantissa), H::power(-place), ampere::twice(zeros, row));
+      exact = H::fma(codes | H::power(H::mantissa), H::power(-place), H::of_row(zeros, row));
     } else {
-      exact = H::fma(codes, H::power(H::bias - place), ampere::twice(zeros, row));
+      exact = H::fma(codes, H::power(H::bias - place), H::of_row(zeros, row));
     }
-    if constexpr (has_rest) return H::fma(exact, ampere::twice(group.at[0], row), ampere::twice(group.at[2], row));
-    return Facts::scaled ? H::times(exact, ampere::twice(group.at[0], row)) : exact;
+    if constexpr (has_rest) return H::fma(exact, H::of_row(group.at[0], row), H::of_row(group.at[2], row));
+    return Facts::scaled ? H::times(exact, H::of_row(group.at[0], row)) : exact;
   }
 };
 
@@ -94,7 +98,7 @@ struct FloatPairs : Halves<Format> {
       pair = (slot >> 8 * high & H::both(ones(bits) << place)) * ((1 << (16 - bits - place)) + (1 << (lowest - place))) & (signs | magnitudes);
     }
     if constexpr (Facts::raise) pair = H::times(pair, H::power(Facts::raise));
-    return Facts::scaled ? H::times(pair, ampere::twice(group.at[0], row)) : pair;
+    return Facts::scaled ? H::times(pair, H::of_row(group.at[0], row)) : pair;
   }
 };
 
@@ -146,8 +150,8 @@ struct PairTable : Halves<Format>, Banked<Facts::tables << 2 * Facts::bits> {
     if constexpr (choices) start += group.at[1 + Facts::splits_scale] >> 16 * row & 0xffff;
     const u32 codes = __byte_perm(slot, 0, 0x3120) & in_bytes(ones(bits) << place), steps = (128 >> place) * (1 + (1 << (16 + bits)));
     const u32 pair = *reinterpret_cast<const u32*>(table + ampere::dot_of_halves(steps, codes, high, start));
-    if constexpr (Facts::splits_scale) return H::fma(pair, ampere::twice(group.at[0], row), H::times(pair, ampere::twice(group.at[1], row)));
-    return Facts::scaled ? H::times(pair, ampere::twice(group.at[0], row)) : pair;
+    if constexpr (Facts::splits_scale) return H::fma(pair, H::of_row(group.at[0], row), H::times(pair, H::of_row(group.at[1], row)));
+    return Facts::scaled ? H::times(pair, H::of_row(group.at[0], row)) : pair;
   }
 };
 

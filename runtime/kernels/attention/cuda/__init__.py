@@ -1,0 +1,1 @@
+"""Attention for a few query tokens in CUDA, on sm80 and later."""
