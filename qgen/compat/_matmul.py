@@ -1,4 +1,4 @@
-"""sglang 0.4.6's and vLLM 0.35.0's matmuls and linear layers."""
+"""sglang 1.0.1's and vLLM 0.35.0's matmuls and linear layers."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qgen.compat._common import (
     check_beside,
+    check_dtype,
     check_rank,
     check_scale,
     check_values,
@@ -14,13 +15,15 @@ from qgen.compat._common import (
     integer_pair,
     sized,
 )
+from qgen.compat._sglang_groups import group_scheme, per_token_group_quant_fp8
+from qgen.runtime.core.dtypes import check_value_dtype
 from qgen.runtime.core.storage import check_tensor
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.ops.convert import quantize
 from qgen.runtime.ops.matmul import matmul
 
 
-def w8a8_block_fp8_matmul(
+def w8a8_block_fp8_matmul_triton(
     A: Tensor,
     B: Tensor,
     As: Tensor,
@@ -32,6 +35,27 @@ def w8a8_block_fp8_matmul(
     return _by_blocks("fp8", A, B, As, Bs, block_size, output_dtype)
 
 
+def w8a8_block_fp8_matmul_deepgemm(
+    A: Tensor,
+    B: Tensor,
+    As: Tensor,
+    Bs: Tensor,
+    block_size: Sequence[int],
+    output_dtype: torch.dtype,
+    output: Tensor | None = None,
+) -> Tensor:
+    """As `w8a8_block_fp8_matmul_triton`. Scales may also be int32, with four exponents of a row in each."""
+    rows, columns = integer_pair(block_size, "block_size")
+    first = _maybe_packed(sized("fp8_group", columns), columns, A, As, "A", "As")
+    second = _maybe_packed(blocks_of("fp8", rows, columns), columns, B, Bs, "B", "Bs")
+    if output is not None:
+        check_beside(output, "output", A)
+        check_dtype(output.dtype, output_dtype, "output")
+        if output.shape != (shape := (*A.shape[:-1], len(B))):
+            raise ValueError(f"output must have shape {list(shape)}, not {list(output.shape)}")
+    return matmul(first, second, None, output_dtype, out=output)
+
+
 def w8a8_block_int8_matmul(
     A: Tensor,
     B: Tensor,
@@ -40,26 +64,38 @@ def w8a8_block_int8_matmul(
     block_size: Sequence[int],
     output_dtype: torch.dtype = torch.float16,
 ) -> Tensor:
-    """As `w8a8_block_fp8_matmul`, for INT8 codes."""
+    """As `w8a8_block_fp8_matmul_triton`, for INT8 codes."""
     return _by_blocks("int8", A, B, As, Bs, block_size, output_dtype)
 
 
-def apply_w8a8_block_fp8_linear(
+def triton_w8a8_block_fp8_linear(
     input: Tensor,
     weight: Tensor,
     block_size: Sequence[int],
     weight_scale: Tensor,
     input_scale: Tensor | None = None,
     bias: Tensor | None = None,
+    act_scale_ue8m0: bool = False,
+    weight_bf16: Tensor | None = None,
 ) -> Tensor:
-    """A linear layer with block-scaled FP8 weights of [N, K]. The bias joins after the rounding."""
-    check_values(input, "input")
-    if input_scale is not None:
-        raise ValueError("input_scale must be None: block-scaled layers quantize their input dynamically")
+    """A linear layer with block-scaled FP8 weights of [N, K]. The bias joins after the rounding.
+
+    With `input_scale`, the input is FP8 codes with a scale for each group, and the result is bf16.
+    """
+    if weight_bf16 is not None:
+        raise ValueError("weight_bf16 is not supported: pass None, and the FP8 weights are multiplied")
     rows, columns = integer_pair(block_size, "block_size")
     weights = wrap(blocks_of("fp8", rows, columns), weight, weight_scale, "weight", "weight_scale")
-    product = matmul(quantize(input, sized("sglang_fp8_group", columns)), weights, None, input.dtype)
-    return product if bias is None else (product + bias).to(input.dtype)
+    check_tensor(input, "input")
+    check_rank(input, "input")
+    codes, dtype = _as_rows(input), torch.bfloat16
+    if input_scale is None:
+        check_values(input, "input")
+        dtype = input.dtype
+        codes, input_scale = per_token_group_quant_fp8(codes, columns, scale_ue8m0=act_scale_ue8m0)
+    first = wrap(sized("fp8_group", columns), codes, input_scale, "input", "input_scale")
+    product = matmul(first, weights, None, dtype).view(*input.shape[:-1], len(weight))
+    return product if bias is None else (product + bias).to(dtype)
 
 
 def apply_fp8_linear(
@@ -73,20 +109,31 @@ def apply_fp8_linear(
     use_per_token_if_dynamic: bool = False,
     pad_output: bool | None = None,
     compressed_tensor_quant: bool = False,
+    pre_quant_output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """A linear layer with FP8 weights of [K, N], scaled as a whole or for each output channel.
 
     Without `input_scale` the input is quantized per token, unless `compressed_tensor_quant` is set and
     `use_per_token_if_dynamic` is not. `input_scale_ub`, `cutlass_fp8_supported` and `pad_output`
-    change nothing.
+    change nothing. FP8 input needs its scale, whole or for each row, and gives `pre_quant_output_dtype`
+    or bf16.
     """
-    check_values(input, "input")
+    check_tensor(input, "input")
+    check_rank(input, "input")
     check_tensor(weight, "weight")
     check_rank(weight, "weight", 2)
     weights = _by_rows("fp8", weight.T, weight_scale, "weight", "weight_scale")
+    if input.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
+        if input_scale is None:
+            raise ValueError("input_scale is missing: FP8 input needs its scale")
+        dtype = pre_quant_output_dtype or torch.bfloat16
+        check_value_dtype(dtype, "pre_quant_output_dtype")
+        first = _by_rows("fp8", _as_rows(input), input_scale, "input", "input_scale")
+        return matmul(first, weights, bias, dtype).view(*input.shape[:-1], weight.shape[1])
+    check_values(input, "input")
     whole = input_scale is not None or (compressed_tensor_quant and not use_per_token_if_dynamic)
     return matmul(
-        quantize(input, "sglang_fp8_tensor" if whole else "sglang_fp8", scale=input_scale),
+        quantize(input, "vllm_fp8" if whole else "sglang_fp8", scale=input_scale),
         weights,
         bias,
         input.dtype,
@@ -100,7 +147,7 @@ def cutlass_scaled_mm(
     family, (depth, width) = _family(a, b), b.shape
     check_scale(scale_a, "scale_a", a)
     check_scale(scale_b, "scale_b", a)
-    rows, bias = a.flatten(0, -2) if a.ndim > 1 else a[None], bias if bias is None else bias.flatten()
+    rows, bias = _as_rows(a), bias if bias is None else bias.flatten()
     in_rows = scale_a.numel() in (1, len(rows)) and scale_b.numel() in (1, width)
     if (
         scale_b.shape == (-(-depth // 128), -(-width // 128))
@@ -137,7 +184,7 @@ def cutlass_scaled_mm_azp(
         raise TypeError(f"a and b must be torch.int8, not {a.dtype}")
     check_scale(scale_a, "scale_a", a)
     check_beside(azp_adj, "azp_adj", a)
-    rows = a.flatten(0, -2) if a.ndim > 1 else a[None]
+    rows = _as_rows(a)
     if azp is None:
         azp = a.new_ones(1, dtype=torch.int32)
     check_beside(azp, "azp", a)
@@ -180,6 +227,20 @@ def _by_blocks(
     return matmul(first, wrap(blocks_of(family, rows, columns), b, b_scale, "B", "Bs"), None, dtype)
 
 
+def _as_rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+
+
+def _maybe_packed(
+    scheme: str, size: int, codes: Tensor, scale: Tensor, name: str, scale_name: str
+) -> QuantizedTensor:
+    """Packed scales are for each row's groups, even those of weights."""
+    check_tensor(scale, scale_name)
+    if scale.dtype is torch.int32:
+        return wrap(group_scheme(size, True, True), codes, scale, name, scale_name, "packed_ue8m0")
+    return wrap(scheme, codes, scale, name, scale_name)
+
+
 def _by_rows(family: str, codes: Tensor, scale: Tensor, name: str, scale_name: str) -> QuantizedTensor:
     check_tensor(scale, scale_name)
     if scale.numel() == 1:
@@ -187,9 +248,11 @@ def _by_rows(family: str, codes: Tensor, scale: Tensor, name: str, scale_name: s
     return wrap(f"{family}_token", codes, scale.reshape(-1, 1), name, scale_name)
 
 
-def wrap(scheme: str, codes: Tensor, scale: Tensor, name: str, scale_name: str) -> QuantizedTensor:
+def wrap(
+    scheme: str, codes: Tensor, scale: Tensor, name: str, scale_name: str, layout: str = "row_major"
+) -> QuantizedTensor:
     check_tensor(codes, name)
     try:
-        return QuantizedTensor(scheme, codes.shape, codes=codes, scale=scale)
+        return QuantizedTensor(scheme, codes.shape, scale_layout=layout, codes=codes, scale=scale)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} and {scale_name}: {error}") from None

@@ -1,30 +1,36 @@
-"""sglang 0.4.6's expert layer."""
+"""sglang 1.0.1's expert layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qgen.compat._common import check_beside, check_rank, check_scale, check_values, integer_pair, sized
 from qgen.compat._matmul import blocks_of, wrap
+from qgen.compat._sglang_config import MoeRunnerConfig
 from qgen.experts.layer import moe
 from qgen.runtime.core.dtypes import VALUE_FORMATS, check_value_dtype
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.tensor import QuantizedTensor
 
 PADDING = 128
-GATES = {"silu": "vllm_silu_mul_rounded_once", "gelu": "sglang_gelu_mul"}
+GATES = {
+    "silu": "vllm_silu_mul_rounded_once",
+    "silu_rounded": "silu_mul",
+    "gelu": "sglang_gelu_mul",
+    "gelu_tanh": "sglang_gelu_tanh_mul",
+}
 
 
 def fused_experts(
     hidden_states: Tensor,
     w1: Tensor,
     w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    inplace: bool = False,
-    activation: str = "silu",
-    apply_router_weight_on_input: bool = False,
+    topk_output: tuple[Tensor, Tensor, Any],
+    moe_runner_config: MoeRunnerConfig,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
     use_fp8_w8a8: bool = False,
     use_int8_w8a8: bool = False,
     use_int8_w8a16: bool = False,
@@ -37,18 +43,30 @@ def fused_experts(
     a1_scale: Tensor | None = None,
     a2_scale: Tensor | None = None,
     block_shape: Sequence[int] | None = None,
-    no_combine: bool = False,
+    a1_q: Tensor | None = None,
+    fuse_swiglu_interleaved: bool = False,
+    w2_block_shape: Sequence[int] | None = None,
 ) -> Tensor:
-    """An expert layer. FP8 weights without blocks may have 128 columns of padding."""
+    """An expert layer. FP8 weights without blocks may have 128 columns of padding.
+
+    Args:
+        topk_output: the router's weights, ids and logits. The logits are not read.
+        moe_runner_config: by default it has the result written over `hidden_states`.
+    """
     check_values(hidden_states, "hidden_states", 2)
     for weights, name in ((w1, "w1"), (w2, "w2")):
         check_beside(weights, name, hidden_states)
         check_rank(weights, name, 3)
-    if activation not in GATES:
-        raise ValueError(f"activation must be silu or gelu, not {activation!r}")
+    if not isinstance(topk_output, (tuple, list)) or len(topk_output) != 3:
+        raise TypeError("topk_output must be (topk_weights, topk_ids, router_logits)")
+    config, (topk_weights, topk_ids, _) = moe_runner_config, topk_output
+    check_scale(topk_weights, "topk_weights", hidden_states)
+    _check_supported(config, b1=b1, b2=b2, a1_q=a1_q, fuse_swiglu_interleaved=fuse_swiglu_interleaved or None)
     if use_fp8_w8a8 + use_int8_w8a8 + use_int8_w8a16 + use_int4_w4a16 > 1:
         raise ValueError("use_fp8_w8a8, use_int8_w8a8, use_int8_w8a16 and use_int4_w4a16 exclude each other")
     block = None if block_shape is None else integer_pair(block_shape, "block_shape")
+    if w2_block_shape is not None and integer_pair(w2_block_shape, "w2_block_shape") != block:
+        raise ValueError("w2_block_shape is not supported unless it equals block_shape")
     first: Matrix = w1
     second: Matrix = w2
     scheme = None
@@ -66,11 +84,12 @@ def fused_experts(
     elif w1_scale is not None or w2_scale is not None:
         raise ValueError("w1_scale and w2_scale need one of the use_* flags, to say what the weights are")
     for scale, name in ((a1_scale, "a1_scale"), (a2_scale, "a2_scale")):
-        if scale is not None and (scheme != "sglang_fp8_tensor" or _scale(scale, name, w1).numel() != 1):
+        if scale is not None and (scheme != "vllm_fp8" or _scale(scale, name, w1).numel() != 1):
             raise ValueError(
                 f"{name} is static, so it must be per tensor: one value, for FP8 without channels or blocks"
             )
-    return moe(
+    topk_weights, factor = _router_weights(topk_weights, config)
+    result = moe(
         hidden_states,
         first,
         second,
@@ -79,11 +98,36 @@ def fused_experts(
         input_scheme=scheme,
         w13_input_scale=a1_scale,
         w2_input_scale=a2_scale,
-        activation=GATES[activation],
-        weight_on_input=apply_router_weight_on_input,
-        no_combine=no_combine,
-        inplace=inplace,
+        activation=GATES[config.activation],
+        weight_on_input=config.apply_router_weight_on_input,
+        no_combine=config.no_combine,
+        inplace=config.inplace,
     )
+    return result if factor == 1 else result.mul_(factor)
+
+
+def _check_supported(config: MoeRunnerConfig, **arguments: object) -> None:
+    if not hasattr(config, "no_combine_keep_router_weight"):  # sglang's own class serves too
+        raise TypeError(f"moe_runner_config must be a MoeRunnerConfig, not {type(config).__name__}")
+    if config.activation not in GATES:
+        raise ValueError(f"activation must be one of {', '.join(GATES)}; not {config.activation!r}")
+    if not config.is_gated:
+        raise ValueError("is_gated=False is not supported: w1 must hold the gate's rows and then up's")
+    limits = {name: getattr(config, name) for name in ("gemm1_alpha", "gemm1_clamp_limit", "swiglu_limit")}
+    for name, value in (arguments | limits).items():
+        if value is not None:
+            raise ValueError(f"{name} is not supported by qgen's fused_experts: leave it at its default")
+
+
+def _router_weights(weights: Tensor, config: MoeRunnerConfig) -> tuple[Tensor, float]:
+    """The weights that `moe` should apply, and the factor that remains for its result."""
+    on_input, factor = config.apply_router_weight_on_input, config.routed_scaling_factor
+    if config.no_combine:  # sglang leaves the factor, and by default the weights, to whoever sums
+        return weights if on_input or config.no_combine_keep_router_weight else torch.ones_like(weights), 1
+    if factor is None or factor == 1:
+        return weights, 1
+    # Scaling the weights spares a pass over the result, but not if they come before the activation.
+    return (weights, factor) if on_input else (weights.float() * factor, 1)
 
 
 def _schemes(fp8: bool, per_channel: bool, block: tuple[int, int] | None) -> tuple[str, str]:
@@ -92,12 +136,12 @@ def _schemes(fp8: bool, per_channel: bool, block: tuple[int, int] | None) -> tup
     if block is not None:
         if min(block) < 1:
             raise ValueError(f"block_shape must be positive for W8A8, not {list(block)}")
-        return blocks_of(family, *block), sized(f"sglang_{family}_group_cuda", block[1])
+        return blocks_of(family, *block), sized(f"sglang_{family}_group_jit", block[1])
     if per_channel:
         return f"{family}_token", "sglang_fp8" if fp8 else "sglang_int8_token"
     if not fp8:
         raise ValueError("use_int8_w8a8 needs per_channel_quant or a block_shape")
-    return "fp8_expert", "sglang_fp8_tensor"
+    return "fp8_expert", "vllm_fp8"
 
 
 def _unpadded(weights: Tensor, width: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""sglang 0.4.6's quantizers. docs/migrating.md lists the scheme that each runs and where they differ.
+"""sglang 1.0.1's quantizers. docs/migrating.md lists the scheme that each runs and where they differ.
 
 `fp8_dtype`, `fp8_max` and `fp8_min` are looked up when first read, so importing this touches no GPU. For the
 same reason `dtype` defaults to float8_e4m3fn, which stands for the device's FP8: float8_e4m3fnuz on gfx942.
@@ -25,7 +25,6 @@ from qgen.compat._common import (
     group_size_of,
     integer,
     integer_pair,
-    layout_of,
     padded_codes,
     quantize_groups,
     quantize_matrix,
@@ -33,11 +32,19 @@ from qgen.compat._common import (
 )
 from qgen.compat._matmul import (
     apply_fp8_linear,
-    apply_w8a8_block_fp8_linear,
-    w8a8_block_fp8_matmul,
+    triton_w8a8_block_fp8_linear,
+    w8a8_block_fp8_matmul_deepgemm,
+    w8a8_block_fp8_matmul_triton,
     w8a8_block_int8_matmul,
 )
 from qgen.compat._moe import fused_experts
+from qgen.compat._sglang_config import MoeRunnerConfig
+from qgen.compat._sglang_groups import (
+    per_token_group_quant_fp8,
+    sglang_per_token_group_quant_fp8,
+    sglang_per_token_group_quant_int8,
+    sglang_per_token_quant_fp8,
+)
 from qgen.compiler.catalog import parse_spec
 from qgen.fnuz import halve_codes
 from qgen.runtime.core.dtypes import check_value_dtype
@@ -48,8 +55,8 @@ from qgen.runtime.core.tracing import constant_when_traced
 from qgen.runtime.ops.convert import dequantize, quantize, requantize
 
 __all__ = [
+    "MoeRunnerConfig",
     "apply_fp8_linear",
-    "apply_w8a8_block_fp8_linear",
     "block_quant_dequant",
     "block_quant_to_tensor_quant",
     "channel_quant_to_tensor_quant",
@@ -60,7 +67,6 @@ __all__ = [
     "input_to_float8",
     "is_fp8_fnuz",
     "normalize_e4m3fn_to_e4m3fnuz",
-    "per_tensor_quant_mla_deep_gemm_masked_fp8",
     "per_tensor_quant_mla_fp8",
     "per_token_group_quant_fp8",
     "per_token_group_quant_int8",
@@ -72,7 +78,9 @@ __all__ = [
     "sglang_per_token_group_quant_int8",
     "sglang_per_token_quant_fp8",
     "static_quant_fp8",
-    "w8a8_block_fp8_matmul",
+    "triton_w8a8_block_fp8_linear",
+    "w8a8_block_fp8_matmul_deepgemm",
+    "w8a8_block_fp8_matmul_triton",
     "w8a8_block_int8_matmul",
 ]
 
@@ -100,40 +108,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     dtype, bound = (torch.float8_e4m3fnuz, 224.0) if is_fp8_fnuz() else (torch.float8_e4m3fn, 448.0)
     return {"fp8_dtype": dtype, "fp8_max": bound, "fp8_min": -bound}[name]
-
-
-def per_token_group_quant_fp8(
-    x: Tensor,
-    group_size: int,
-    eps: float = 1e-10,
-    column_major_scales: bool = False,
-    scale_tma_aligned: bool = False,
-) -> Pair:
-    """FP8 codes and an fp32 scale for each group of a row. As in sglang, the layout changes the rounding."""
-    size = group_size_of(x, group_size)
-    scheme = sized("sglang_fp8_group_column_major" if column_major_scales else "sglang_fp8_group", size)
-    return quantize_groups(x, scheme, eps, layout_of(column_major_scales, scale_tma_aligned))
-
-
-def sglang_per_token_group_quant_fp8(
-    x: Tensor,
-    group_size: int,
-    eps: float = 1e-10,
-    column_major_scales: bool = False,
-    scale_tma_aligned: bool = False,
-) -> Pair:
-    """As `per_token_group_quant_fp8`, with the roundings of sglang's CUDA kernel."""
-    scheme = sized("sglang_fp8_group_cuda", group_size_of(x, group_size))
-    return quantize_groups(x, scheme, eps, layout_of(column_major_scales, scale_tma_aligned))
-
-
-def sglang_per_token_quant_fp8(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Pair:
-    """FP8 codes of a matrix, and an fp32 scale for each row."""
-    check_values(x, "x", 2)
-    if dtype is not torch.float8_e4m3fn:
-        check_dtype(dtype, fp8_of(x.device))
-    codes, scale = quantize(x, "sglang_fp8")._parts
-    return codes, scale
 
 
 def static_quant_fp8(x: Tensor, x_s: Tensor, repeat_scale: bool = False) -> Pair:
@@ -165,34 +139,20 @@ def scaled_fp8_quant(
         return quantize_matrix(input, "vllm_fp8", codes, scale=scale)[0], scale
     if use_per_token_if_dynamic:
         return quantize_matrix(input, "sglang_fp8", codes, (1, 0))
-    return quantize_matrix(input, "sglang_fp8_tensor", codes)
+    return quantize_matrix(input, "vllm_fp8", codes)
 
 
-def per_tensor_quant_mla_fp8(
-    x: Tensor,
-    x_s_out: Tensor | float | None = None,
-    eps: float | torch.dtype = 1e-12,
-    dtype: torch.dtype = torch.float8_e4m3fn,
-) -> Pair:
+def per_tensor_quant_mla_fp8(x: Tensor, x_s_out: Tensor, eps: float = 1e-12) -> Pair:
     """Contiguous FP8 codes of [heads, seq, d], and their one scale.
 
-    The scale is merged into `x_s_out` by maximum, so the caller normally zeroes that first. sglang 0.4.5's
-    form `(x, eps, dtype)` works too, and allocates the scale.
+    The scale is merged into `x_s_out` by maximum, so the caller normally zeroes that first.
     """
     check_values(x, "x", 3)
-    if isinstance(x_s_out, (int, float)):
-        return per_tensor_quant_mla_fp8(x, None, x_s_out, eps if isinstance(eps, torch.dtype) else dtype)
-    if isinstance(eps, torch.dtype):
-        raise TypeError(f"eps must be a number, not {eps}")
-    scheme = _in_format("sglang_fp8_mla", dtype, x)
-    if x_s_out is None:
-        codes, scale = quantize(x, scheme, eps=eps)._parts
-        return codes, scale
     check_beside(x_s_out, "x_s_out", x)
     check_dtype(x_s_out.dtype, torch.float32, "x_s_out")
     if x_s_out.shape != (1,):
         raise ValueError(f"x_s_out must have shape [1], not {list(x_s_out.shape)}")
-    codes, scale = quantize(x, scheme, eps=eps, previous_scale=x_s_out)._parts
+    codes, scale = quantize(x, "sglang_fp8_mla", eps=eps, previous_scale=x_s_out)._parts
     return codes, x_s_out.copy_(scale)
 
 
@@ -220,14 +180,16 @@ def per_token_group_quant_mla_deep_gemm_masked_fp8(
     return codes, scale, x.new_full((batch,), rows, dtype=torch.int32), rows, aligned
 
 
-per_tensor_quant_mla_deep_gemm_masked_fp8 = per_token_group_quant_mla_deep_gemm_masked_fp8
-
-
-def per_token_quant_int8(x: Tensor) -> Pair:
-    """INT8 codes, with ties away from zero, and an fp32 scale for each row."""
+def per_token_quant_int8(
+    x: Tensor, scale_dtype: torch.dtype = torch.float32, cal_sum: bool = False
+) -> tuple[Tensor, ...]:
+    """INT8 codes, with ties away from zero, a scale for each row and, with `cal_sum`, each row's sum."""
     check_values(x, "x")
+    check_value_dtype(scale_dtype, "scale_dtype")
     codes, scale = quantize(x, "sglang_int8_token")._parts
-    return codes, scale
+    if scale_dtype is not torch.float32:
+        scale = scale.to(scale_dtype)
+    return (codes, scale, x.detach().sum(-1, dtype=torch.float32).to(x.dtype)) if cal_sum else (codes, scale)
 
 
 def per_token_group_quant_int8(
@@ -239,19 +201,20 @@ def per_token_group_quant_int8(
     return quantize_groups(x, sized("sglang_int8_group", size), eps)
 
 
-def sglang_per_token_group_quant_int8(
-    x: Tensor, group_size: int, eps: float = 1e-10, dtype: torch.dtype = torch.int8
+def input_to_float8(
+    x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, *, out: Tensor | None = None
 ) -> Pair:
-    """As `per_token_group_quant_int8`, with the roundings of sglang's CUDA kernel."""
-    size = group_size_of(x, group_size)
-    check_dtype(dtype, torch.int8)
-    return quantize_groups(x, sized("sglang_int8_group_cuda", size), eps)
-
-
-def input_to_float8(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Pair:
-    """Contiguous FP8 codes, and their one scale as a 0-dim tensor."""
+    """FP8 codes, contiguous or in `out`, and their one scale as a 0-dim tensor."""
     check_tensor(x, "x")
-    codes, scale = quantize(x, _in_format("sglang_input_to_float8", dtype, x))._parts
+    scheme, target = _in_format("sglang_input_to_float8", dtype, x), None
+    if out is not None:
+        native = fp8_of(x.device)
+        check_beside(out, "out", x)
+        check_dtype(out.dtype, native if native is torch.float8_e4m3fnuz else dtype, "out")
+        if out.shape != x.shape:
+            raise ValueError(f"out must have shape {list(x.shape)}, not {list(out.shape)}")
+        target = destination(scheme, x.shape, "row_major", out, x.new_empty(1, dtype=torch.float32))
+    codes, scale = quantize(x, scheme, out=target)._parts
     return codes, scale.view(())
 
 
@@ -261,19 +224,23 @@ def block_quant_to_tensor_quant(x_q_block: Tensor, x_s: Tensor, block_size: Sequ
 
 
 def channel_quant_to_tensor_quant(x_q_channel: Tensor, x_s: Tensor) -> Pair:
-    """As `block_quant_to_tensor_quant`, from scales that broadcast along rows or along columns."""
+    """As `block_quant_to_tensor_quant`, from a scale for each row or each column.
+
+    Missing dimensions of `x_s` are the last ones, so a vector goes with the rows.
+    """
     _check_codes(x_q_channel, "x_q_channel")
     check_rank(x_q_channel, "x_q_channel")
     check_scale(x_s, "x_s", x_q_channel)
-    shape = x_q_channel.shape
-    if x_s.ndim == 0 or x_s.shape[-1] == 1:
+    shape, given = x_q_channel.shape, list(x_s.shape)
+    x_s = x_s.reshape(given + [1] * (len(shape) - len(given)))
+    if x_s.shape[-1] == 1:
         name, cells = "fp8_token", (*shape[:-1], 1)
     else:
         name, cells = "fp8_column", (*shape[:-2], 1, shape[-1])[-len(shape) :]
     pairs = zip(reversed(x_s.shape), reversed(cells), strict=False)
     if x_s.ndim > len(cells) or any(n != 1 and n != cell for n, cell in pairs):
         raise ValueError(
-            f"x_s must have a value for each row or each column of {list(shape)}, not shape {list(x_s.shape)}"
+            f"x_s must have a value for each row or each column of {list(shape)}, not shape {given}"
         )
     scale = x_s.float().expand(cells).contiguous()
     scheme = _holding(name, "", x_q_channel)
@@ -304,7 +271,7 @@ def normalize_e4m3fn_to_e4m3fnuz(
 def requantize_with_max_scale(weight: Tensor, weight_scale: Tensor, logical_widths: Sequence[int]) -> Pair:
     """Requantize each shard of rows in place, through fp16, to the largest scale: (that scale, weight).
 
-    It waits for the device, as the last scale says whether the checkpoint was fused already.
+    It waits for the device, as the scales say whether there is anything to do.
     """
     check_tensor(weight, "weight")
     check_rank(weight, "weight", 2)
@@ -316,11 +283,13 @@ def requantize_with_max_scale(weight: Tensor, weight_scale: Tensor, logical_widt
     widths = [integer(width, "logical_widths") for width in logical_widths]
     if not widths or min(widths) < 0 or sum(widths) != len(weight):
         raise ValueError(f"logical_widths must add up to weight's {len(weight)} rows, not {widths}")
-    if weight_scale.numel() != len(widths):
-        raise ValueError(f"weight_scale must have {len(widths)} elements, not {weight_scale.numel()}")
+    if weight_scale.numel() not in (1, len(widths)):
+        raise ValueError(f"weight_scale must have 1 or {len(widths)} elements, not {weight_scale.numel()}")
 
     largest, scales = weight_scale.max(), weight_scale.detach().reshape(-1, 1)
-    if scales[-1].item() > -448:  # the unloaded slots of a fused checkpoint hold the lowest float
+    listed = scales.flatten().tolist()
+    # The unloaded slots of a fused checkpoint hold the lowest float.
+    if min(listed) != max(listed) and listed[-1] > -448:
         # sglang multiplies fp16 values by a 0-dim scale, which torch first rounds to fp16 on a GPU.
         scales = (scales.half() if weight.is_cuda else scales).float()
         for shard, scale in zip(weight.detach().split(widths), scales, strict=True):
@@ -386,7 +355,7 @@ def _blocks(codes: Tensor, x_s: Tensor, block_size: Sequence[int]) -> QuantizedT
 
 def _to_tensor_quant(q: QuantizedTensor) -> Pair:
     if q.codes.is_cuda and torch.version.hip is None:
-        codes, scale = requantize(q, "sglang_fp8_tensor")._parts
+        codes, scale = requantize(q, "vllm_fp8")._parts
         return codes, scale
     codes, scale = requantize(q, _in_format("sglang_input_to_float8", q.codes.dtype, q.codes))._parts
     return codes, scale.view(())

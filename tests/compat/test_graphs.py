@@ -32,11 +32,13 @@ CALLS = {
     "vllm fp4": lambda x, s: vllm.scaled_fp4_quant(x, s * 1000),
     "vllm fp4 padded": lambda x, s: vllm.scaled_fp4_quant(x, s * 1000, padded_n=336),
     "sglang group": lambda x, s: sglang.per_token_group_quant_fp8(x, 128, 1e-10, True, True),
-    "sglang cuda group": lambda x, s: sglang.sglang_per_token_group_quant_fp8(x, 128),
+    "sglang cuda group": lambda x, s: sglang.sglang_per_token_group_quant_fp8(x, 128, output_q=like(x)),
     "sglang static": lambda x, s: sglang.static_quant_fp8(x, s, True),
     "sglang token": lambda x, s: sglang.sglang_per_token_quant_fp8(x, sglang.fp8_dtype),
     "sglang mla": lambda x, s: sglang.per_tensor_quant_mla_fp8(x[None], torch.zeros_like(s)),
-    "sglang masked": lambda x, s: first_rows(sglang.per_tensor_quant_mla_deep_gemm_masked_fp8(x[None]), x),
+    "sglang masked": lambda x, s: first_rows(
+        sglang.per_token_group_quant_mla_deep_gemm_masked_fp8(x[None]), x
+    ),
     "sglang int8": lambda x, s: sglang.per_token_quant_int8(x),
     "sglang to float8": lambda x, s: sglang.input_to_float8(x, torch.float8_e5m2),
     "sglang blocks": lambda x, s: sglang.block_quant_to_tensor_quant(fp8(x), s.repeat(1, 2), [128, 128]),

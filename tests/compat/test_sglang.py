@@ -16,6 +16,7 @@ from tests.compat.formulas import (
     groups,
     int8,
     million,
+    pow2_ceil,
     scales,
     spread,
     tensor,
@@ -26,6 +27,7 @@ from tests.support import DEVICE, HAS_GPU, assert_same_bytes, randn
 
 FNUZ = torch.float8_e4m3fnuz
 C448 = ONE / 448
+group_fp8 = sglang.per_token_group_quant_fp8
 LAYOUTS = pytest.mark.parametrize(
     ("column_major", "aligned", "pitch"), [(False, True, None), (True, False, 257), (True, True, 260)]
 )
@@ -62,26 +64,53 @@ print(fp8_max, torch.cuda.is_initialized(), "lark" in sys.modules)
     assert done.stdout.split() == ["448.0", "False", "False"], done.stderr
 
 
-@LAYOUTS
-@pytest.mark.parametrize(("size", "eps"), [(128, 1e-10), (96, 0.5)])
-def test_group_fp8(size, eps, column_major, aligned, pitch):
-    x = randn(257, 4224)
+def by_groups(x, size, ue8m0=False):
     values, top = groups(x, size)
-    scale = top.clamp(min=eps) / 448
-    found = sglang.per_token_group_quant_fp8(x, size, eps, column_major, aligned)
-    assert_results(found, ungrouped(fp8(values / scale if column_major else values * (1 / scale)), scale))
-    assert found[1].stride() == ((1, pitch) if pitch else (4224 // size, 1))
+    top = top.clamp(min=1e-10)
+    scale = pow2_ceil(top * C448) if ue8m0 else top * C448
+    return ungrouped(fp8(values / scale if ue8m0 else values * (448 * ONE / top)), scale)
 
 
 @LAYOUTS
-def test_cuda_group_fp8(column_major, aligned, pitch):
+def test_group_fp8(column_major, aligned, pitch):
     x = million()
     x[1] = 0
-    values, top = groups(x, 128)
-    scale = top.clamp(min=1e-10) * C448
-    found = sglang.sglang_per_token_group_quant_fp8(x, 128, 1e-10, column_major, aligned)
-    assert_results(found, ungrouped(fp8(values * (1 / scale)), scale))
+    found = sglang.per_token_group_quant_fp8(x, 128, 1e-10, column_major, aligned)
+    assert_results(found, by_groups(x, 128))
     assert found[1].stride() == ((1, pitch) if pitch else (32, 1))
+    again = sglang.per_token_group_quant_fp8(
+        x[:, :128], 128, 1e-10, column_major, aligned, output_q=found[0][:, :128]
+    )
+    assert again[1].stride() == (1, pitch or 1)
+
+
+def test_powers_of_two_as_floats_and_packed():
+    x = randn(5, 6 * 96)
+    x[1] = 0
+    codes, scale = by_groups(x, 96, ue8m0=True)
+    assert_results(sglang.per_token_group_quant_fp8(x, 96, scale_ue8m0=True), (codes, scale))
+    words = torch.nn.functional.pad(scale.view(torch.int32) >> 23, (0, 2)).to(torch.uint8).view(torch.int32)
+    found = sglang.per_token_group_quant_fp8(x, 96, 1e-10, True, True, True)
+    assert_results(found, (codes, words))
+    assert found[1].stride() == (1, 8)
+    by_rows = torch.full_like(words, -1, device=DEVICE)
+    sglang.per_token_group_quant_fp8(x, 96, scale_ue8m0=True, output_s=by_rows)
+    assert_same_bytes(by_rows, words)
+
+
+@pytest.mark.parametrize("count", [torch.int32, torch.int64], ids=str)
+def test_gated_and_masked_groups_fill_only_their_rows(count):
+    x = randn(2, 5, 512).clamp(-8, 8)
+    gate, up = x.cpu().chunk(2, -1)
+    codes, scale = by_groups(torch.nn.functional.silu(gate) * up, 128)
+    assert_results(sglang.per_token_group_quant_fp8(x, 128, fuse_silu_and_mul=True), (codes, scale))
+    q, s = fp8(x.new_ones(2, 5, 256)), torch.ones(2, 2, 8, device=DEVICE).mT[:, :5]
+    found = sglang.per_token_group_quant_fp8(
+        x, 128, fuse_silu_and_mul=True, masked_m=tensor([5, 2], count), output_q=q, output_s=s
+    )
+    assert found[0] is q and found[1] is s
+    codes[1, 2:], scale[1, 2:] = 1, 1
+    assert_results(found, (codes, scale))
 
 
 def test_fp8_per_token():
@@ -90,6 +119,9 @@ def test_fp8_per_token():
     expected = fp8(wide(x) * (1 / scale)), scale
     assert_results(sglang.sglang_per_token_quant_fp8(x), expected)
     assert_results(sglang.scaled_fp8_quant(x, use_per_token_if_dynamic=True), expected)
+    q, s = torch.empty_like(x, dtype=FP8), scales(257, 1)
+    sglang.per_token_group_quant_fp8(x, 4096, output_q=q, output_s=s)
+    assert_results((q, s), expected)
 
 
 def test_a_zero_row_has_zero_codes():
@@ -99,7 +131,7 @@ def test_a_zero_row_has_zero_codes():
 
 
 def per_tensor(values):
-    scale = values.abs().max().view(1) * C448
+    scale = values.abs().max().view(1) / 448
     return fp8(values * (1 / scale)), scale
 
 
@@ -137,23 +169,6 @@ def test_mla_per_tensor(previous):
     assert found[1] is x_s_out
 
 
-@pytest.mark.parametrize(
-    ("arguments", "options", "eps", "dtype"),
-    [
-        ((), {}, 1e-12, FP8),
-        ((1e6,), {}, 1e6, FP8),
-        ((), {"eps": 1e6, "dtype": FP8}, 1e6, FP8),
-        ((1e6, torch.float8_e5m2), {}, 1e6, torch.float8_e5m2),
-        ((1e6,), {"dtype": torch.float8_e5m2}, 1e6, torch.float8_e5m2),
-    ],
-)
-def test_mla_per_tensor_in_its_older_form(arguments, options, eps, dtype):
-    x, bound = randn(2, 5, 64), torch.finfo(dtype).max
-    scale = wide(x).abs().max().view(1).clamp(min=eps) / bound
-    codes = (wide(x) * (1 / scale)).clamp(-bound, bound).to(dtype)
-    assert_results(sglang.per_tensor_quant_mla_fp8(x, *arguments, **options), (codes, scale))
-
-
 @pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2], ids=str)
 def test_mla_masked(dtype):
     x = million().view(257, 8, 512).transpose(0, 1)
@@ -168,17 +183,19 @@ def test_mla_masked(dtype):
     assert_results((codes[:, :257], found[:, :257]), expected)
 
 
-def test_mla_masked_under_its_older_name():
-    older = sglang.per_tensor_quant_mla_deep_gemm_masked_fp8
-    assert older is sglang.per_token_group_quant_mla_deep_gemm_masked_fp8
-
-
 def test_int8_per_token():
     x = million().view(257, 2, -1)
     x[1] = 0
     top = amax(wide(x)).clamp(min=1e-10)
     scaled = (wide(x) * (torch.tensor(127.0) / top)).double()
     assert_results(sglang.per_token_quant_int8(x), (int8(scaled + 0.5 * scaled.sign()), top / 127))
+
+
+def test_int8_per_token_with_sums_and_narrow_scales():
+    x = randn(2, 3, 64).clamp(-8, 8).round()
+    codes, scale = sglang.per_token_quant_int8(x)
+    expected = codes, scale.half(), x.double().sum(-1).to(x.dtype)
+    assert_results(sglang.per_token_quant_int8(x, torch.float16, cal_sum=True), expected)
 
 
 def test_group_int8():
@@ -191,8 +208,8 @@ def test_group_int8():
 def test_cuda_group_int8():
     x = million()
     values, top = groups(x, 128)
-    scale = top.clamp(min=1e-10) * (ONE / 127)
-    expected = ungrouped(int8(values * (1 / scale)), scale)
+    top = top.clamp(min=1e-10)
+    expected = ungrouped(int8(values * (127 * ONE / top)), top * (ONE / 127))
     assert_results(sglang.sglang_per_token_group_quant_int8(x, 128), expected)
 
 
@@ -208,6 +225,10 @@ def test_input_to_float8(dtype):
     found = sglang.input_to_float8(x, dtype)
     assert_results(found, to_float8(wide(x), dtype))
     assert found[0].is_contiguous()
+    out = torch.empty(8, 5, dtype=dtype, device=DEVICE).t()
+    codes, scale = sglang.input_to_float8(x[:5, :8], dtype, out=out)
+    assert codes is out
+    assert_results((out, scale), to_float8(wide(x[:5, :8]), dtype))
 
 
 def to_tensor_quant(values, dtype):
@@ -225,10 +246,10 @@ def test_blocks(block, dtype):
     assert_same_bytes(sglang.block_quant_dequant(codes, scale, block, torch.bfloat16), values.bfloat16())
 
 
-@pytest.mark.parametrize("shape", [(40, 1), (1, 72), (72,), (1,), ()], ids=str)
+@pytest.mark.parametrize("shape", [(40, 1), (1, 72), (40,), (1,), ()], ids=str)
 def test_channels(shape):
     codes, scale = weights(40, 72), scales(*shape).bfloat16()
-    expected = to_tensor_quant(wide(codes) * wide(scale), FP8)
+    expected = to_tensor_quant(wide(codes) * (wide(scale)[:, None] if scale.ndim == 1 else wide(scale)), FP8)
     assert_results(sglang.channel_quant_to_tensor_quant(codes, scale), expected)
 
 
@@ -272,8 +293,9 @@ def test_requantizing_in_place_on_each_backend(kernels):
     assert_same_bytes(codes, expected.codes)
 
 
-def test_a_fused_checkpoint_is_not_requantized():
-    weight, scale = weights(4, 16), tensor([0.5, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("listed", [[0.5, torch.finfo(torch.float32).min], [1e-9], [1e-9, 1e-9]], ids=str)
+def test_shards_under_one_scale_are_not_requantized(listed):
+    weight, scale = weights(4, 16), tensor(listed)  # 1e-9 would not survive fp16
     assert_results(sglang.requantize_with_max_scale(weight, scale, [2, 2]), (scale[0], weights(4, 16)))
 
 
@@ -292,9 +314,22 @@ def test_a_fused_checkpoint_is_not_requantized():
         (lambda x: sglang.per_tensor_quant_mla_fp8(x, scales(1)), ValueError, "x must be 3-D"),
         (lambda x: sglang.per_tensor_quant_mla_fp8(x[None], scales()), ValueError, "x_s_out"),
         (lambda x: sglang.per_tensor_quant_mla_fp8(x[None], scales(1).half()), TypeError, "x_s_out"),
-        (lambda x: sglang.per_tensor_quant_mla_fp8(x[None], scales(1), FP8), TypeError, "eps"),
-        (lambda x: sglang.per_tensor_quant_mla_deep_gemm_masked_fp8(x), ValueError, "x must be 3-D"),
-        (lambda x: sglang.per_tensor_quant_mla_deep_gemm_masked_fp8(x[None], dtype=FNUZ), TypeError, "dtype"),
+        (lambda x: group_fp8(x, 128, 0.5), ValueError, "eps"),
+        (lambda x: group_fp8(x, 128, 1e-10, True, False, True), ValueError, "scale_tma_aligned"),
+        (lambda x: group_fp8(x, 256, fuse_silu_and_mul=True), ValueError, "fuse_silu_and_mul"),
+        (lambda x: group_fp8(x, 128, masked_m=scales(4).int()), ValueError, "masked_m"),
+        (lambda x: group_fp8(x, 128, output_q=int8(x)), TypeError, "output_q"),
+        (lambda x: group_fp8(x, 128, output_s=scales(4, 1)), ValueError, "output_s"),
+        (lambda x: group_fp8(x, 128, output_s=scales(4, 1).int()), TypeError, "output_s"),
+        (lambda x: sglang.sglang_per_token_group_quant_int8(x, 128, 0.5), ValueError, "eps"),
+        (lambda x: sglang.per_token_quant_int8(x, torch.int8), TypeError, "scale_dtype"),
+        (lambda x: sglang.input_to_float8(x, out=x), TypeError, "out must be"),
+        (lambda x: sglang.per_token_group_quant_mla_deep_gemm_masked_fp8(x), ValueError, "x must be 3-D"),
+        (
+            lambda x: sglang.per_token_group_quant_mla_deep_gemm_masked_fp8(x[None], dtype=FNUZ),
+            TypeError,
+            "dtype",
+        ),
         (lambda x: sglang.per_token_group_quant_int8(x, 128, dtype=FP8), TypeError, "dtype"),
         (lambda x: sglang.input_to_float8(x, torch.int8), TypeError, "dtype"),
         (lambda x: sglang.block_quant_to_tensor_quant(x, scales(1, 2), [128, 128]), TypeError, "x_q_block"),
@@ -306,7 +341,7 @@ def test_a_fused_checkpoint_is_not_requantized():
             "block_size",
         ),
         (lambda x: sglang.block_quant_dequant(fp8(x), scales(1, 2), [128, 128], FP8), TypeError, "dtype"),
-        (lambda x: sglang.channel_quant_to_tensor_quant(fp8(x), scales(4)), ValueError, "x_s"),
+        (lambda x: sglang.channel_quant_to_tensor_quant(fp8(x), scales(256)), ValueError, "x_s"),
         (lambda x: sglang.normalize_e4m3fn_to_e4m3fnuz(x, scales(1)), TypeError, "weight must be"),
         (lambda x: sglang.normalize_e4m3fn_to_e4m3fnuz(fp8(x), None), TypeError, "weight_scale"),
         (lambda x: sglang.requantize_with_max_scale(x, scales(2), [2, 2]), TypeError, "weight must be"),
