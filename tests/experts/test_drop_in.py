@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import qgen
 from qgen.bench import experts, peers
-from qgen.compat._moe import fused_experts
+from qgen.compat import sglang
 from tests.experts.oracle import each_choice, routing, weights
 from tests.support import DEVICE, assert_same_bytes, error, normal
 
@@ -17,6 +17,13 @@ W8A8 = [
     ("int8_token", {"use_int8_w8a8": True, "per_channel_quant": True}, 0.03),
     ("int8_block128", {"use_int8_w8a8": True, "block_shape": [128, 128]}, 0.05),
 ]
+
+
+def fused_experts(x, w1, w2, topk_weights, topk_ids, **given):
+    """With flat arguments, like the peer's `fused_experts_impl`."""
+    names = "activation", "apply_router_weight_on_input", "no_combine"
+    config = sglang.MoeRunnerConfig(inplace=False, **{n: given.pop(n) for n in names if n in given})
+    return sglang.fused_experts(x, w1, w2, (topk_weights, topk_ids, None), config, **given)
 
 
 def quantized_layer(stored, tokens=9):
@@ -108,7 +115,7 @@ def test_int8_channels_and_plain_weights():
         ({"use_fp8_w8a8": True}, "w1 and w1_scale"),
         ({"use_fp8_w8a8": True, "per_channel_quant": True, "w2_scale": None}, "w2_scale is missing"),
         ({"use_fp8_w8a8": True, "per_channel_quant": True, "a1_scale": torch.ones(1)}, "must be per tensor"),
-        ({"activation": "relu"}, "silu or gelu"),
+        ({"activation": "relu"}, "activation must be one of"),
     ],
 )
 def test_mixes_that_make_no_sense(flags, words):

@@ -16,16 +16,17 @@ ONE_ROUNDING = 2.0**-11
 def test_block_matmuls(family, block):
     a = operand(f"{family}(level=group({block[1]}))", 2, 3, 300)
     b = operand(f"{family}(level=block({block[0]}, {block[1]}))", 150, 300, seed=1)
-    found = getattr(sglang, f"w8a8_block_{family}_matmul")(a.codes, b.codes, a.scale, b.scale, list(block))
+    multiply = sglang.w8a8_block_fp8_matmul_triton if family == "fp8" else sglang.w8a8_block_int8_matmul
+    found = multiply(a.codes, b.codes, a.scale, b.scale, list(block))
     assert found.dtype == torch.float16 and error(found, values(a) @ values(b).T) < ONE_ROUNDING
 
 
 def test_the_block_linear_layer_adds_its_bias_after_rounding():
     x, b, bias = normal(2, 3, 256), operand("fp8_block128", 130, 256), normal(130)
     codes, scale = sglang.per_token_group_quant_fp8(x, 128)
-    expected = sglang.w8a8_block_fp8_matmul(codes, b.codes, scale, b.scale, [128, 128], x.dtype) + bias
+    expected = sglang.w8a8_block_fp8_matmul_triton(codes, b.codes, scale, b.scale, [128, 128], x.dtype) + bias
     assert_same_bytes(
-        sglang.apply_w8a8_block_fp8_linear(x, b.codes, [128, 128], b.scale, None, bias), expected
+        sglang.triton_w8a8_block_fp8_linear(x, b.codes, [128, 128], b.scale, None, bias), expected
     )
 
 
@@ -71,7 +72,7 @@ def test_cutlass_scaled_mm_azp(name):
 def test_errors_name_the_peers_arguments():
     a, b = operand("fp8_group128", 2, 256), operand("fp8_block128", 256, 256)
     with pytest.raises(ValueError, match="B and Bs: scale must have shape"):
-        sglang.w8a8_block_fp8_matmul(a.codes, b.codes, a.scale, b.scale[:1], [128, 128])
+        sglang.w8a8_block_fp8_matmul_triton(a.codes, b.codes, a.scale, b.scale[:1], [128, 128])
     with pytest.raises(TypeError, match="must both be"):
         vllm.cutlass_scaled_mm(a.codes, b.codes.view(torch.int8), a.scale, b.scale, torch.float16)
 
