@@ -1,5 +1,6 @@
 """With a GPU the kernels run on it. Without one, Triton's run in its interpreter and CUDA's on the host."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ import torch
 from tests.support import DEVICE, HAS_GPU
 
 os.environ.setdefault("QGEN_CACHE_DIR", str(Path(tempfile.gettempdir(), f"qgen-tests-{os.getuid()}")))
+gc.set_threshold(50_000)  # each full collection walks all of torch and transformers
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 if not HAS_GPU:

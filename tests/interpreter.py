@@ -1,5 +1,6 @@
 """Triton's interpreter, set up to run the kernels at a bearable speed."""
 
+import dataclasses
 import os
 
 
@@ -11,6 +12,10 @@ def install():
         return
     _patch_once(interpreter)
     _remember_types(interpreter, interpreter.tl.core)
+    _broadcast_only_unequal_shapes(interpreter.TritonSemantic)
+    # It redoes integer arithmetic in 64 bits, for an assertion that it ignores unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _patch_once(interpreter):
@@ -42,7 +47,7 @@ def _remember_types(interpreter, core):
         key = element.name, *[getattr(extent, "value", extent) for extent in shape]
         if key not in blocks:
             build_block(self, element, shape)
-            blocks[key] = vars(self)
+            blocks[key] = vars(self) | {"extents": key[1:]}
         self.__dict__ = blocks[key]
 
     def tensor(self, handle, type):
@@ -52,3 +57,14 @@ def _remember_types(interpreter, core):
         vars(self).update(known, handle=handle)
 
     core.block_type.__init__, core.tensor.__init__ = block_type, tensor
+
+
+def _broadcast_only_unequal_shapes(semantic):
+    """It is slow to find that two shapes are the same."""
+    broadcast = semantic.broadcast_impl_value
+
+    def broadcast_unequal(self, a, b):
+        same = vars(a.type).get("extents") == vars(b.type).get("extents")
+        return (a, b) if same else broadcast(self, a, b)
+
+    semantic.broadcast_impl_value = broadcast_unequal

@@ -15,30 +15,55 @@ HERE = Path(__file__).parent
 COMPILE = (
     "g++",
     "-std=c++17",
-    "-shared",
     "-fPIC",
     "-w",
     "-pipe",
     "-ffp-contract=off",
     "-fno-strict-aliasing",
     "-fno-exceptions",
+    "-fno-use-linker-plugin",
 )
 # Static data must stay within its own kernel's library, and the machine reports what the sanitizers find.
-KERNEL_OPTIONS = ("-O0", "-fvisibility=hidden", "-fsanitize=alignment,bounds", "-fno-gnu-unique", "-nostdlib")
+KERNEL_OPTIONS = (
+    "-O0",
+    "-fvisibility=hidden",
+    "-fno-gnu-unique",
+    "-nostdlib",
+    "-fsanitize=alignment,bounds",
+    "-fsanitize-undefined-trap-on-error",  # compiles faster than calls to handlers
+)
+DEADLOCKED, TRAPPED = -1, -2
 if "libasan" in os.environ.get("LD_PRELOAD", ""):  # the threads' stacks are not ones that it can follow
     KERNEL_OPTIONS += ("-fsanitize=address", "--param=asan-stack=0", "--param=asan-globals=0")
 
 
-def _library(text, options, mode=ctypes.RTLD_LOCAL):
-    path = cache.folder() / "host" / f"{cache.digest(text, *COMPILE, *options)}.so"
+def _path(text, options, suffix):
+    return cache.folder() / "host" / f"{cache.digest(text, *COMPILE, *options)}{suffix}"
+
+
+def _compile(path, *arguments, text=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        done = subprocess.run([*COMPILE, *arguments, "-o", draft], input=text, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr[:4000]
+        draft.replace(path)
+
+
+def _precompiled(text, options):
+    header = _path(text, options, ".h")
+    if not (compiled := header.with_suffix(".h.gch")).exists():
+        cache.write_atomically(header, text.encode())
+        _compile(compiled, *options, "-x", "c++-header", header)
+    return header
+
+
+def _library(text, options, mode=ctypes.RTLD_LOCAL, common=""):
+    """`common` is a start of the text that many others have, and is parsed once for all of them."""
+    path = _path(text, options, ".so")
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, "kernel.so")
-            command = [*COMPILE, *options, "-o", draft, "-x", "c++", "-"]
-            done = subprocess.run(command, input=text, text=True, capture_output=True)
-            assert done.returncode == 0, done.stderr[:4000]
-            draft.replace(path)
+        included = ("-include", _precompiled(common, options)) if common else ()
+        _compile(path, *options, *included, "-shared", "-x", "c++", "-", text=text.removeprefix(common))
     return ctypes.CDLL(str(path), mode)
 
 
@@ -49,6 +74,13 @@ def _machine():
 
 def _read(name):
     return (HERE / name).read_text()
+
+
+def _for_the_host(text):
+    stand_ins = {"hardware.cuh": _read("shim.h"), "ampere.cuh": _read("hopper.h"), "hopper.cuh": ""}
+    for header, stand_in in stand_ins.items():
+        text = text.replace(headers.body((traits.FOLDER / header).read_text()), stand_in)
+    return text
 
 
 class Function:
@@ -63,14 +95,13 @@ class Function:
                 f"#define SHARED_BYTES {program.shared_bytes}\n{text}",
                 (*options, "-fno-threadsafe-statics"),
             )
-        stand_ins = {"hardware.cuh": _read("shim.h"), "ampere.cuh": _read("hopper.h"), "hopper.cuh": ""}
-        for header, stand_in in stand_ins.items():
-            text = text.replace(headers.body((traits.FOLDER / header).read_text()), stand_in)
+        template = headers.joined(program.includes[:1]).strip()
+        common = "" if self.waits else text[: text.index(template) + len(template)]
         text += f"""
 extern "C" __attribute__((visibility("default")))
 void entry(const qg::Kernel::Arguments* arguments) {{ {program.name}(*arguments); }}
 """
-        self.entry = _library(text, options).entry
+        self.entry = _library(_for_the_host(text), options, common=_for_the_host(common)).entry
 
     def launcher(self, cluster=0):
         def launch(blocks, arguments):
@@ -79,8 +110,9 @@ void entry(const qg::Kernel::Arguments* arguments) {{ {program.name}(*arguments)
             ctypes.memmove(aligned, ctypes.byref(arguments), ctypes.sizeof(arguments))
             run = _machine().launch_clusters if self.waits else _machine().launch
             faults = run(self.entry, blocks, self.threads, aligned, cluster or 1)
-            assert faults >= 0, "a deadlock"
-            assert not faults, f"{faults} misaligned accesses, indices out of bounds or divergent barriers"
+            assert faults != DEADLOCKED, "a deadlock"
+            assert faults != TRAPPED, "a misaligned access, an index out of bounds or a failed assertion"
+            assert not faults, f"{faults} divergent barriers"
 
         return launch
 

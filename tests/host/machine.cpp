@@ -1,6 +1,7 @@
 // The part of the host's stand-in GPU that every kernel shares: its threads, and its narrow floats.
 
 #include <setjmp.h>
+#include <signal.h>
 #include <ucontext.h>
 
 #include <cmath>
@@ -22,6 +23,26 @@ unsigned exchanged[2][max_threads];
 void (*kernel)(const void*);
 const void* argument;
 int faults;
+
+constexpr int deadlocked = -1, trapped = -2;
+sigjmp_buf escape;
+
+int abandon(int reason) {
+  for (Thread& thread : threads) thread.started = false;
+  return reason;
+}
+
+// While one lives, a trap jumps to `escape`. Which signal it raises depends on the processor.
+struct Traps {
+  struct sigaction illegal, breakpoint;
+
+  Traps() {
+    struct sigaction ours = {};
+    ours.sa_handler = [](int) { siglongjmp(escape, 1); };
+    sigaction(SIGILL, &ours, &illegal), sigaction(SIGTRAP, &ours, &breakpoint);
+  }
+  ~Traps() { sigaction(SIGILL, &illegal, nullptr), sigaction(SIGTRAP, &breakpoint, nullptr); }
+};
 
 }  // namespace
 
@@ -63,9 +84,11 @@ static void resume(unsigned t) {
   setcontext(&context);
 }
 
-// Returns how many misaligned accesses, indices out of bounds and divergent barriers there were.
+// Returns how many divergent barriers there were, or why it was abandoned.
 int launch(void (*entry)(const void*), unsigned blocks, unsigned count, const void* arguments) {
   kernel = entry, argument = arguments, blockDim.x = count, faults = 0;
+  const Traps traps;
+  if (sigsetjmp(escape, 1)) return abandon(trapped);
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     for (unsigned t = 0; t < count; ++t) threads[t].finished = false, threads[t].exchanges = 0;
     for (unsigned finished = 0; finished < count;) {
@@ -81,6 +104,8 @@ int launch(void (*entry)(const void*), unsigned blocks, unsigned count, const vo
 // For kernels whose threads wait for each other in loops. A round in which nothing happens is a deadlock.
 int launch_clusters(void (*entry)(const void*), unsigned blocks, unsigned count, const void* arguments, unsigned cluster) {
   kernel = entry, argument = arguments, blockDim.x = count, gridDim.x = blocks, cluster_threads = cluster * count, faults = 0;
+  const Traps traps;
+  if (sigsetjmp(escape, 1)) return abandon(trapped);
   for (unsigned first = 0; first < blocks; first += cluster) {
     for (unsigned t = 0; t < cluster * count; ++t) threads[t].finished = false;
     for (unsigned finished = 0; finished < cluster * count;) {
@@ -89,16 +114,11 @@ int launch_clusters(void (*entry)(const void*), unsigned blocks, unsigned count,
         blockIdx.x = first + t / count;
         if (!threads[t].finished) resume(t), finished += threads[t].finished;
       }
-      if (progress + finished != before) continue;
-      for (Thread& thread : threads) thread.started = false;
-      return -1;
+      if (progress + finished == before) return abandon(deadlocked);
     }
   }
   return faults;
 }
-
-void __ubsan_handle_type_mismatch_v1(void*, void*) { ++faults; }
-void __ubsan_handle_out_of_bounds(void*, void*) { ++faults; }
 
 // To nearest even. With `largest` it saturates there; with 0 it overflows to infinity.
 unsigned narrow_float(float value, int exponent, int mantissa, float largest) {
