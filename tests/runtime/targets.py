@@ -12,13 +12,16 @@ from qgen.runtime.ops import launchers
 from tests.support import meta
 
 CONVERSIONS = [
-    ("fp8_group128", 1024, "tma_aligned"),
     ("int8_token_asym", 3001, "row_major"),
-    ("fp8_block128", 1024, "row_major"),
-    ("fp8_column", 1024, "row_major"),
     ("nvfp4_4over6", 1024, "swizzled_128x4"),
     ("gguf_q5_0", 1024, "row_major"),
     ("ct_fp8_channel", 1024, "row_major"),
+]
+# Their tiles differ from those above, and depend on the target only by the size of its warps.
+TILINGS = [
+    ("fp8_group128", 1024, "tma_aligned"),
+    ("fp8_block128", 1024, "row_major"),
+    ("fp8_column", 1024, "row_major"),
 ]
 PAIRS = [
     ("fp8_group128", "fp8_block128"),
@@ -41,9 +44,10 @@ def stored(name, arch, *shape):
 
 def conversions(arch, **options):
     """Each kind for this target, and its share of the built-in schemes and producers."""
-    for name, width, layout in CONVERSIONS + [
-        (name, 1024, "row_major") for name in share(qgen.schemes(), arch)
-    ]:
+    kinds = CONVERSIONS + (TILINGS if arch in ("sm90", "gfx942") else [])
+    listed = {name for name, _, _ in CONVERSIONS + TILINGS}
+    others = [(name, 1024, "row_major") for name in qgen.schemes() if name not in listed]
+    for name, width, layout in kinds + share(others, arch):
         q = qgen.empty(name, (8, width), scale_layout=layout, arch=arch)
         qgen.dequantize(q, torch.bfloat16, arch=arch, **options)
         if q.variant.quantizer:

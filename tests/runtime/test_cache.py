@@ -23,21 +23,32 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.crosscompile
 def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(folder):
     code = """
-        import hashlib, torch, qgen
+        import hashlib, os, torch, qgen
         from qgen.verify.compiling import Target, dry_run
 
+        children = []
+        while len(children) < OTHERS and (child := os.fork()):  # they share the imports, and start together
+            children.append(child)
+        first = len(children) == OTHERS
         x = torch.linspace(-1, 1, 96).view(2, 48)
         [program] = dry_run(qgen.scheme("fp8_group(size=48)"), "quantize", Target("cuda", "sm90")).programs()
         codes = qgen.quantize(x, "fp8_group(size=48)").codes.view(torch.uint8).numpy().tobytes()
-        print(hashlib.sha256(program.compile() + codes).hexdigest())
+        os.write(1, hashlib.sha256(program.compile() + codes).hexdigest().encode() + b" ")
+        assert not (first and any(os.waitpid(child, 0)[1] for child in children))
     """
-    digests = {output(process) for process in [python(code, QGEN_CACHE_DIR=str(folder)) for _ in range(8)]}
+
+    def race(count, place):
+        digests = output(python(code.replace("OTHERS", str(count - 1)), QGEN_CACHE_DIR=str(place))).split()
+        assert len(digests) == count
+        return set(digests)
+
+    digests = race(8, folder)
     entries = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
     assert len(entries) == 5
     for path in entries:
         path.write_bytes(path.read_bytes()[:100])
     # Beneath a file nothing can be written, even by root.
-    digests |= {output(python(code, QGEN_CACHE_DIR=str(place))) for place in (folder, entries[0] / "cache")}
+    digests |= race(1, folder) | race(1, entries[0] / "cache")
     assert len(digests) == 1
 
 

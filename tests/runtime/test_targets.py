@@ -4,21 +4,20 @@ import pytest
 
 from qgen.runtime.core.archs import TARGETS
 from qgen.runtime.jit import headers, nvrtc
-from tests.processes import needs_compilers, output, python
+from tests.processes import Compiling, needs_compilers
 
 pytestmark = [needs_compilers, pytest.mark.crosscompile]
 
 
-def run(function, *arguments):
-    assert (
-        output(python(f"from tests.runtime import targets; print(targets.{function}(*{arguments}))"))
-        == "None\n"
-    )
+@pytest.fixture(scope="module")
+def run():
+    with Compiling() as process:
+        yield lambda function, *arguments: process.call("tests.runtime.targets", function, *arguments)
 
 
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("family", ["conversions", "matmuls", "experts", "attention"])
-def test_every_target(family, arch):
+def test_every_target(family, arch, run):
     run(f"compile_{family}", arch)
 
 
@@ -32,12 +31,12 @@ def test_every_target(family, arch):
         (None, "nvfp4", True),
     ],
 )
-def test_the_kernels_of_sm90(a, b, grouped):
+def test_the_kernels_of_sm90(a, b, grouped, run):
     run("compile_hopper", a, b, grouped)
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120"])
-def test_the_prepared_matmul(arch):
+def test_the_prepared_matmul(arch, run):
     run("compile_prepared", arch)
 
 
