@@ -37,11 +37,12 @@ def split(q: QuantizedTensor, sizes: int | Sequence[int], dim: int = 0) -> list[
     return [laid_out(slicing.narrow(plain, dim, *ends), q.scale_layout) for ends in itertools.pairwise(cuts)]
 
 
-def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
+def cat(tensors: Sequence[QuantizedTensor], dim: int = 0, *, keep_each: bool = False) -> QuantizedTensor:
     """As `torch.cat`, between blocks. No value changes.
 
     Where the parts differ in a field that spans them, such as a global scale, each keeps its own: the result
-    then has a decode-only scheme with that field at a finer level.
+    then has a decode-only scheme with that field at a finer level. With `keep_each` so it has where they
+    are equal too, and its scheme does not depend on their values.
     """
     if not tensors:
         raise ValueError("there is nothing to join")
@@ -54,7 +55,7 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
         if (q._key, list(q.shape), q.device) != (first._key, shape, first.device):
             raise ValueError(f"cannot join {first} and {q} along dimension {dim}")
     shape[dim], parts = _cuts(first.variant, sizes, dim)[-1], [laid_out(q) for q in tensors]
-    variant = _keeping_every_field(parts, dim)
+    variant = _keeping_every_field(parts, dim, keep_each and len(parts) > 1)
     joined = [_concatenated([q.codes for q in parts], dim)]
     for old, new in zip(first.variant.separate_fields, variant.separate_fields, strict=True):
         own, axis = [q.parts[old.name] for q in parts], slicing.axis_of(new.level, dim)
@@ -92,13 +93,17 @@ def _concatenated(parts: list[Tensor], dim: int) -> Tensor:
     return torch.cat(list(map(_bits, parts)), dim).view(parts[0].dtype)
 
 
-def _keeping_every_field(parts: list[QuantizedTensor], dim: int) -> Variant:
+def _agree(parts: list[Tensor]) -> bool:
+    return all(torch.equal(_bits(part), _bits(parts[0])) for part in parts)
+
+
+def _keeping_every_field(parts: list[QuantizedTensor], dim: int, always: bool) -> Variant:
     variant, widths = parts[0].variant, [q.shape[-1] for q in parts]
     differing = [
         field.level
         for field in variant.separate_fields
         if slicing.axis_of(field.level, dim) is None
-        and not all(torch.equal(_bits(q.parts[field.name]), _bits(parts[0].parts[field.name])) for q in parts)
+        and ((always and field.level.columns == ALL) or not _agree([q.parts[field.name] for q in parts]))
     ]
     if not differing:
         return variant

@@ -17,6 +17,7 @@ COMMANDS = {
     "verify": "try schemes on edge cases and on every backend",
     "eval": "measure schemes on a model's weights, and on its predictions",
     "convert": "quantize a checkpoint",
+    "serve": "run vLLM with schemes for the weights and the KV cache",
     "bench": "time kernels against the memory limit",
     "tune": "find and save a matmul's best launch shapes on this GPU",
     "doctor": "say which devices and backends work here, and why",
@@ -56,7 +57,10 @@ def _run(words: tuple[str, ...]) -> int:  # not a list: in this package that nam
             command.set_defaults(run=module.run)
             module.add_arguments(command)
     try:
-        args = parser.parse_args(words or ["--help"])
+        args, others = parser.parse_known_args(words or ["--help"])
+        if others and "others" not in args:
+            parser.error(f"unrecognized arguments: {' '.join(others)}")
+        args.others = others
     except SystemExit as stop:
         return int(stop.code or 0)
     return int(args.run(args))

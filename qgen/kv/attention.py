@@ -8,6 +8,7 @@ from torch import Tensor
 from qgen.kv import mla
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.shapes import Shape
+from qgen.runtime.core.storage import check_tensor
 from qgen.runtime.kernels.common.tiling import ceil_log2
 from qgen.runtime.ops import attention
 from qgen.runtime.ops.attention import Source
@@ -32,6 +33,7 @@ def attend(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
     arch: str | None = None,
 ) -> Any:
@@ -49,13 +51,14 @@ def attend(
         sinks: for each head, one more score, which has no value.
         return_lse: also give the natural log-sum-exp of the scores and the sink, as fp32 [tokens, heads].
         batch_invariant: keep each sequence's bits independent of its batch.
+        out: a contiguous tensor for the result.
     """
     attention.check_query(query)
     check_cache(key_cache, "key_cache")
     check_cache(value_cache, "value_cache")
     numbers = max(1, query.shape[2]) ** -0.5 if scale is None else scale, window, softcap
     attention.check_numbers(*numbers)
-    out, log_sums = _results(query, value_cache.shape[3:], return_lse)
+    out, log_sums = _results(query, value_cache.shape[3:], return_lse, out)
     indexing = block_table, seq_lens, query_starts
     _kv_attend(
         query,
@@ -73,9 +76,17 @@ def attend(
     return (out, log_sums) if return_lse else out
 
 
-def _results(query: Tensor, width: Shape, with_log_sums: bool) -> tuple[Tensor, Tensor | None]:
+def _results(
+    query: Tensor, width: Shape, with_log_sums: bool, out: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     log_sums = query.new_empty(query.shape[:2], dtype=torch.float32) if with_log_sums else None
-    return query.new_empty((*query.shape[:2], *width)), log_sums
+    shape = (*query.shape[:2], *width)
+    if out is None:
+        return query.new_empty(shape), log_sums
+    check_tensor(out, "out")
+    if (out.shape, out.dtype, out.device) != (shape, query.dtype, query.device) or not out.is_contiguous():
+        raise ValueError(f"out must be a contiguous {query.dtype} tensor of {list(shape)} on {query.device}")
+    return out, log_sums
 
 
 @op("out", "log_sums")
@@ -115,6 +126,7 @@ def attend_mla(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
     arch: str | None = None,
 ) -> Any:
@@ -135,7 +147,7 @@ def attend_mla(
             f"latent must be {'' if has_raw else 'from 1 to '}{width} for this cache, not {latent!r}"
         )
     raw_dtype = raw_dtype or (query.dtype if query.itemsize == 2 else torch.bfloat16)
-    out, log_sums = _results(query, (latent,), return_lse)
+    out, log_sums = _results(query, (latent,), return_lse, out)
     indexing, numbers = (block_table, seq_lens, query_starts), (scale, window, softcap)
     _kv_attend_mla(
         query, cache, raw_dtype, indexing, sinks, numbers, bool(batch_invariant), backend, arch, out, log_sums

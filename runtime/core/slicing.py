@@ -19,6 +19,13 @@ def matrix_of(q: QuantizedTensor, index: int) -> QuantizedTensor:
     return assemble(q._key, q._names, [q.codes[index], *parts], q.shape[1:], q.scale_layout)
 
 
+def as_stack(q: QuantizedTensor) -> QuantizedTensor:
+    """A view of a matrix as a 3-D tensor."""
+    fields = zip(q.variant.separate_fields, q._parts[1:], strict=True)
+    parts = [part if field.level.matrices == ALL else part[None] for field, part in fields]
+    return assemble(q._key, q._names, [q.codes[None], *parts], torch.Size((1, *q.shape)), q.scale_layout)
+
+
 def take_rows(q: QuantizedTensor, order: Tensor) -> QuantizedTensor:
     """A copy with each matrix's rows in this order, in the row-major layout."""
     fields, plain = q.variant.separate_fields, q.with_layout("row_major")

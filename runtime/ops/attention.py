@@ -102,7 +102,14 @@ def attend(
         table = table if table.stride(1) == 1 else table.contiguous()
         listed = table, lengths.contiguous(), None if starts is None else starts.contiguous(), sinks
         reach = LONGEST if window is None else int(min(window, LONGEST))
-        run(Call(_aligned(query), caches, *listed, out, log_sums, float(scale), reach, float(cap or 0)))
+        own = torch.empty_like(out) if out.data_ptr() % 16 or _shares_memory(out, query) else out
+        run(Call(_aligned(query), caches, *listed, own, log_sums, float(scale), reach, float(cap or 0)))
+        if own is not out:
+            out.copy_(own)
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 def _aligned(query: Tensor) -> Tensor:

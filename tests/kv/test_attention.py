@@ -236,6 +236,7 @@ def arguments(**changes):
         ("seq_lens", starts_of([1, 1])),
         ("query_starts", starts_of([2])),
         ("sinks", normal(3)),
+        ("out", normal(2, 4, 16)),
         ("window", 0),
         ("softcap", -1.0),
         ("scale", math.nan),
@@ -254,6 +255,13 @@ def test_no_tokens_and_a_strided_query(backend):
     )
     none = {name: given[name][:0] for name in ("query", "block_table", "seq_lens")}
     assert qgen.kv.attend(**given | none).shape == (0, 4, 32)
+
+
+def test_out_may_be_the_query(backend):
+    given = arguments() | options_for(backend)
+    expected = qgen.kv.attend(**given)
+    assert qgen.kv.attend(**given, out=given["query"]) is given["query"]
+    assert_same_bytes(given["query"], expected)
 
 
 def test_it_compiles():

@@ -59,7 +59,7 @@ def flatten(
         flat += [(f"{name}.column-order", value.order)] if q is not value else []
         if name in inputs:
             own["input"] = {"scheme": number(inputs[name].scheme), "given": list(inputs[name].given)}
-            flat += [(_input_name(name, field), each) for field, each in inputs[name].given.items()]
+            flat += [(input_name(name, field), each) for field, each in inputs[name].given.items()]
     if len(found := dict(flat)) < len(flat):
         names = [name for name, _ in flat]
         raise ValueError(
@@ -74,7 +74,7 @@ def version_for(any_transposed: bool) -> int:
     return VERSION if any_transposed else 1
 
 
-def _input_name(weight: str, field: str) -> str:
+def input_name(weight: str, field: str) -> str:
     return f"{weight.removesuffix('.weight')}.input_{field}"
 
 
@@ -132,5 +132,5 @@ def _read(name: str, own: Any, specs: list[Any], parts: Parts) -> QuantizedTenso
 def _input(name: str, own: Any, specs: list[Any], parts: Parts) -> Activations | None:
     if (described := setting(own, "input", dict, None)) is None:
         return None
-    given = {str(field): parts.get(_input_name(name, field)) for field in setting(described, "given", list)}
+    given = {str(field): parts.get(input_name(name, field)) for field in setting(described, "given", list)}
     return Activations(_scheme(described, specs), given)

@@ -10,17 +10,15 @@ from torch import Tensor
 
 from qgen import kv
 from qgen.checkpoints import Checkpoint
-from qgen.dsl.ir.levels import HEAD
+from qgen.kv import ranges
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.tensor import QuantizedTensor
-from qgen.runtime.ops.convert import quantize
 from qgen.runtime.ops.paging import static_fields
 from qgen.slabs import ARCH
 
 KEY = "qgen_kv_scales"
 """In the decoder's config: by layer number, the keys' and the values' scales, one or one for each head."""
 
-E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 HEADROOM = 2
 
 
@@ -73,9 +71,8 @@ class Range:
     """The magnitudes that a layer's keys, or its values, may have."""
 
     def __init__(self, scheme: Scheme, scales: list[float] | None) -> None:
-        self.scheme, self.scales, variant = scheme, scales, scheme.on(ARCH)
-        self.names = static_fields(variant)
-        self.by_head = any(field.level == HEAD for field in variant.fields)
+        self.scheme, self.scales = scheme, scales
+        self.names, self.by_head = static_fields(scheme.on(ARCH)), ranges.is_by_head(scheme)
         self.limit: Tensor | None = None
         """One number, or one for each head. It is None unless the tokens decide the fields."""
 
@@ -97,24 +94,6 @@ class Range:
         return kv.allocate(self.scheme, (0, block, x.shape[1], x.shape[3]), device=x.device, **fields)
 
     def _fields(self, x: Tensor) -> dict[str, Tensor]:
-        if not self.names:
-            return {}
-        if not self.scales:
-            assert self.limit is not None
-            return self._reaching(self.limit.expand(x.shape[1]))
-        if len(self.scales) not in (1, x.shape[1]):
-            raise ValueError(f"the checkpoint has {len(self.scales)} KV scales for {x.shape[1]} heads")
-        scales = torch.tensor(self.scales, dtype=torch.float32, device=x.device).expand(x.shape[1])
-        own = scales if self.by_head else scales.amax(0, keepdim=True)
-        # An e4m3 scheme gets the checkpoint's very bits, which the way through the range may round.
-        return {
-            name: torch.where(found.isclose(own, rtol=1e-6, atol=0), own, found)
-            if found.dtype == own.dtype
-            else found
-            for name, found in self._reaching(scales * E4M3_MAX).items()
-        }
-
-    def _reaching(self, limit: Tensor) -> dict[str, Tensor]:
-        """The scheme itself knows what its fields are for a token that has these extremes."""
-        parts = quantize(torch.stack([-limit, limit], -1)[None], self.scheme).parts
-        return {name: parts[name] for name in self.names}
+        if self.limit is not None:
+            return ranges.reaching(self.scheme, self.limit.expand(x.shape[1]))
+        return ranges.from_scales(self.scheme, self.scales, x.shape[1], x.device) if self.scales else {}

@@ -58,10 +58,11 @@ class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self._stage, self._files = Stage(model), kwargs.get("checkpoint_files") or []
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """The first step that knows how names change, and that runs off the meta device."""
         if self._stage is None:  # an adapter is loading
             return weight_conversions
+        model = self._stage.model  # the releases that vLLM allows pass none
         if isinstance(config := self.quantization_config, Request):
             self.quantization_config = QgenConfig.from_dict({})
             return self._read(model, weight_conversions, config.loader(), strict=True)

@@ -1,0 +1,1 @@
+"""Serving with vLLM. `qgen_vllm` registers it."""
