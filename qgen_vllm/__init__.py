@@ -1,6 +1,7 @@
 """The entry point that vLLM calls in each of its processes. It imports qgen only once that is chosen."""
 
 import functools
+from typing import Any
 
 NAME, BACKEND = "qgen", "QGEN"
 RELEASE = (0, 35)
@@ -24,7 +25,16 @@ def register() -> None:
     register_quantization_config(NAME)(Config)
     if unsupported() is None:
         from vllm.config.cache import register_kv_cache_dtype
-        from vllm.v1.attention.backends.registry import register_backend
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         register_kv_cache_dtype(NAME)(CacheDtype)
         register_backend(BACKEND, "qgen.plugins.vllm.attention.Backend")
+        # A spawned engine unpickles its config before it calls any plug-in.
+        vars(AttentionBackendEnum[BACKEND])["__reduce_ex__"] = lambda protocol: (registered_backend, ())
+
+
+def registered_backend() -> Any:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    register()
+    return AttentionBackendEnum[BACKEND]

@@ -108,11 +108,6 @@ def _ranking(format: TableFormat, device: torch.device) -> tuple[Tensor, Tensor]
     return constant(format.thresholds, torch.float32, device), constant(format.ranked, torch.int32, device)
 
 
-def forget_tables() -> None:
-    _values.cache_clear()
-    _ranking.cache_clear()
-
-
 def constant(values: tuple[float, ...] | list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype, device=device)

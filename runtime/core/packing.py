@@ -113,7 +113,3 @@ def read_from_records(codes: Tensor, variant: Variant, field: Field | None, size
         )
     count = field.level.cells(*size)[2] if field else size[2]
     return functools.reduce(torch.bitwise_or, parts).int().flatten(-2)[..., :count]
-
-
-def forget_tables() -> None:
-    _places.cache_clear()

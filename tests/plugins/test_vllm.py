@@ -15,7 +15,7 @@ import transformers
 
 import qgen
 from tests.plugins.engine import SETTINGS
-from tests.processes import output
+from tests.processes import output, python
 from tests.support import HAS_GPU
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
@@ -152,6 +152,15 @@ def test_a_cache(tmp_path):
     assert error(small["scores"][0], model, cache) < 0.7 * error(small["scores"][0], model)
     assert static["scores"][0] == static["scores"][1]
     assert error(static["scores"][0], reference(source, stored)) < 0.05
+
+
+def test_a_spawned_engine_knows_the_backend():
+    first = """
+        import pickle, qgen_vllm
+        print(pickle.dumps(qgen_vllm.registered_backend()).hex())
+    """
+    pickled = bytes.fromhex(output(python(first)).split()[-1])
+    assert output(python(f"import pickle; print(pickle.loads({pickled}).name)")).split()[-1] == "QGEN"
 
 
 def test_each_rank_holds_its_slice(tmp_path):

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.models.utils import WeightsMapper
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from qgen import checkpoints
 from qgen.checkpoints.checkpoint import non_finite_field
@@ -28,6 +29,13 @@ from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
 
 Weights = Iterable[tuple[str, Tensor]]
+
+
+class CacheScales(BaseKVCacheMethod):  # type: ignore[misc]
+    def create_weights(self, layer: nn.Module) -> None:
+        """vLLM would round them to the model's dtype as it starts, but not as it reloads."""
+        with set_default_torch_dtype(torch.float32):
+            super().create_weights(layer)
 
 
 class Loading:
@@ -66,7 +74,7 @@ class Loading:
             return UnquantizedLinearMethod() if is_plain else LinearMethod(prefix, recipe, self.is_dummy)
         if isinstance(layer, RoutedExperts) and not skipped:
             return ExpertsMethod(layer.moe_config, prefix, recipe, self.is_dummy)
-        return BaseKVCacheMethod(config) if isinstance(layer, Attention) else None
+        return CacheScales(config) if isinstance(layer, Attention) else None
 
     def mapper(self) -> Any:
         if self.config.parallel_config.pipeline_parallel_size == 1:  # or the layer may be another rank's

@@ -10,7 +10,6 @@ from qgen import sharding, slabs
 from qgen.nn.holder import Activations
 from qgen.nn.module import QuantizedModule
 from qgen.plugins.vllm.carrier import Carrier, Piece, cut
-from qgen.runtime.core import casts, packing
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.scheme import Scheme
 
@@ -26,7 +25,7 @@ class Recipe(NamedTuple):
 
 
 class Held(QuantizedModule):
-    """Buffers, which vLLM keeps through its deepest sleep."""
+    """A layer's weights, which its method fills."""
 
     _skip_layerwise_reload = True
 
@@ -65,7 +64,7 @@ class Method:
         self.prefix, self.recipe, self.is_dummy = prefix, recipe, is_dummy
         self.pieces: dict[Any, Piece] = {}
         self.recipes: dict[Hashable, Recipe | None] = {}
-        self.is_loaded = self.has_finished = False
+        self.is_loaded = False
 
     def attach(self, layer: Any, dtype: torch.dtype, loaders: dict[str, Callable[..., Any]]) -> None:
         """The parameters only give vLLM somewhere to bring the weights."""
@@ -108,10 +107,6 @@ class Method:
         if self.pieces or not self.is_loaded:
             missing, self.pieces = self.missing(), {}
             raise ValueError(f"{self.prefix}: the weights that were loaded lack {missing}")
-        if not self.has_finished:  # tables made while loading lie in memory that vLLM's sleep discards
-            casts.forget_tables()
-            packing.forget_tables()
-        self.has_finished = True
 
     process_weights_after_loading = finish
 
