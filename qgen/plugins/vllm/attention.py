@@ -114,8 +114,9 @@ class Attention(base.AttentionImpl):  # type: ignore[misc]
         self.scheme = _scheme(config) if kv_cache_dtype == NAME else None
         if settings_of(config).kv and config.cache_config.cache_dtype != NAME:
             raise ValueError("--additional-config.qgen_kv needs --kv-cache-dtype qgen")
-        if alibi_slopes is not None:
-            raise ValueError("qgen's attention does not support ALiBi")
+        if alibi_slopes is not None or config.speculative_config is not None:
+            feature = "speculative decoding" if alibi_slopes is None else "ALiBi"
+            raise ValueError(f"qgen's attention does not support {feature} in vLLM")
         if kv_sharing_target_layer_name is not None and self.scheme:
             raise ValueError("qgen's caches do not support layers that share one")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
