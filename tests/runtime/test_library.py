@@ -178,6 +178,6 @@ def test_a_device_without_float64_multiplies_in_fp32(monkeypatch):
     exact, gated = qgen.matmul(x, q, backend="torch"), qgen.gated_quantize(x, "int8_token", backend="torch")
     for module in (reference, arithmetic):
         monkeypatch.setattr(module, "has_float64", lambda device: False)
-    assert reference._values(q).dtype == torch.float32
+    assert reference.values_of(q).dtype == torch.float32
     assert (qgen.matmul(x, q, backend="torch") - exact).norm() < 1e-6 * exact.norm()
     assert_same_parts(qgen.gated_quantize(x, "int8_token", backend="torch"), gated)
