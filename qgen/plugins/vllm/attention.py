@@ -112,7 +112,7 @@ class Attention(base.AttentionImpl):  # type: ignore[misc]
     ) -> None:
         Backend.last_config = config = get_current_vllm_config()
         self.scheme = _scheme(config) if kv_cache_dtype == NAME else None
-        if settings_of(config).kv and config.cache_config.cache_dtype != NAME:
+        if config.cache_config.cache_dtype != NAME and settings_of(config).kv:
             raise ValueError("--additional-config.qgen_kv needs --kv-cache-dtype qgen")
         if alibi_slopes is not None or config.speculative_config is not None:
             feature = "speculative decoding" if alibi_slopes is None else "ALiBi"

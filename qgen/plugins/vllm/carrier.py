@@ -28,8 +28,9 @@ class Carrier(Tensor):
     """The same view of a meta tensor."""
 
     def __new__(cls, whole: Piece, place: Tensor) -> "Carrier":
-        form = place.shape, place.stride(), place.storage_offset()
-        self = Tensor._make_wrapper_subclass(cls, *form, dtype=place.dtype, device=whole.weight.device)
+        self = Tensor._make_wrapper_subclass(
+            cls, *_form(place), dtype=place.dtype, device=whole.weight.device
+        )
         self.whole, self.place = whole, place
         return self
 

@@ -54,19 +54,20 @@ class ExpertsMethod(Method, FusedMoEMethodBase):  # type: ignore[misc]
         """vLLM's own loader goes by the words in a tensor's name, so this one finds the rank's share."""
         if (expert := self.local(expert_id)) < 0:
             return False
-        order, parallel = -1 if shard_id == "w2" else 1, self.moe.moe_parallel_config
-        if loaded_weight.shape != (wanted := (self.inner * parallel.tp_size, self.hidden)[::order]):
+        parallel, is_down = self.moe.moe_parallel_config, shard_id == "w2"
+        wanted, start = self._shape(shard_id, parallel.tp_size), self.inner * parallel.tp_rank
+        if loaded_weight.shape != wanted:
             found = list(loaded_weight.shape)
             raise ValueError(f"{self.prefix}: an expert's {SHARDS[shard_id]} is {found}, not {list(wanted)}")
-        row, column = (self.inner * parallel.tp_rank, 0)[::order]
-        self.take(
-            (expert, shard_id), loaded_weight, row, column, torch.Size((self.inner, self.hidden)[::order])
-        )
+        row, column = (0, start) if is_down else (start, 0)
+        self.take((expert, shard_id), loaded_weight, row, column, torch.Size(self._shape(shard_id)))
         return True
 
+    def _shape(self, shard: str, ranks: int = 1) -> tuple[int, int]:
+        return (self.hidden, self.inner * ranks) if shard == "w2" else (self.inner * ranks, self.hidden)
+
     def shapes(self) -> list[tuple[Hashable, tuple[int, int]]]:
-        up, down = (self.inner, self.hidden), (self.hidden, self.inner)
-        return [((i, shard), down if shard == "w2" else up) for i in range(self.count) for shard in SHARDS]
+        return [((i, shard), self._shape(shard)) for i in range(self.count) for shard in SHARDS]
 
     def missing(self) -> str | None:
         for expert, shard in itertools.product(reversed(range(self.count)), SHARDS):
@@ -83,8 +84,9 @@ class ExpertsMethod(Method, FusedMoEMethodBase):  # type: ignore[misc]
             each = [[pieces.pop((expert, shard)) for shard in shards] for expert in range(self.count)]
             if len({form_of(piece) for own in each for piece in own}) > 1:
                 raise ValueError(f"its {' and '.join(map(SHARDS.__getitem__, shards))} must have one scheme")
-            each = [[_as_stack(joined(own, 0))] for own in each]
-            self.held.put(name, joined([piece for [piece] in each], 0))
+            stacks = [_as_stack(joined(own, 0)) for own in each]
+            del each  # or the experts would be held three times
+            self.held.put(name, joined(stacks, 0))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None

@@ -57,9 +57,10 @@ class LinearMethod(Method, LinearMethodBase):  # type: ignore[misc]
         """vLLM's own loader shards two meta tensors, which shows what is this rank's."""
         target = nn.Parameter(torch.empty(self.shape, device="meta"), False)
         vars(target).update(output_dim=0, input_dim=1)
-        source, shard = torch.empty(loaded_weight.shape, device="meta"), [loaded_shard_id]
+        source = torch.empty(loaded_weight.shape, device="meta")
+        shard = [] if loaded_shard_id is None else [loaded_shard_id]
         with _Copies() as copies:
-            self.vllms_loader(target, source, *shard * (loaded_shard_id is not None))
+            self.vllms_loader(target, source, *shard)
         for to, own in copies.found:
             row, column = divmod(int(own.storage_offset()), source.shape[-1])
             self.take(int(to.storage_offset()) // self.shape[1], loaded_weight, row, column, own.shape)
@@ -75,9 +76,9 @@ class LinearMethod(Method, LinearMethodBase):  # type: ignore[misc]
         """Neighbours share a matmul if they have one form, and meet between blocks."""
         runs: list[list[int]] = []
         for row in sorted(pieces):
-            weight, last = pieces[row].weight, runs and runs[-1][0]
+            weight, first = pieces[row].weight, runs[-1][0] if runs else row
             unit = 1 if isinstance(weight, Tensor) else slicing.boundary(weight.variant, -2)
-            if runs and form_of(pieces[last]) == form_of(pieces[row]) and (row - last) % unit == 0:  # type: ignore[index,operator]
+            if runs and form_of(pieces[first]) == form_of(pieces[row]) and (row - first) % unit == 0:
                 runs[-1].append(row)
             else:
                 runs.append([row])
