@@ -26,12 +26,16 @@ SIZES = {
     "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256,
     "initializer_range": 0.05,
 }  # fmt: skip
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16, "shared_intermediate_size": 512}
 CONFIGS = {
     "qwen3": transformers.Qwen3Config(**SIZES),
     "llama": transformers.LlamaConfig(**SIZES, attention_bias=True),
     # Every expert is chosen, since rounding may swap near ties, and that would hide any other error.
     "moe": transformers.Qwen3MoeConfig(
         **SIZES, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=256
+    ),
+    "mamba": transformers.GraniteMoeHybridConfig(
+        **SIZES, **MAMBA, layer_types=["mamba", "attention"], num_local_experts=0, num_experts_per_tok=0
     ),
 }
 COMPILED = {"enforce_eager": not HAS_GPU}
@@ -152,6 +156,34 @@ def test_a_cache(tmp_path):
     assert error(small["scores"][0], model, cache) < 0.7 * error(small["scores"][0], model)
     assert static["scores"][0] == static["scores"][1]
     assert error(static["scores"][0], reference(source, stored)) < 0.05
+
+
+@pytest.mark.gpu
+def test_a_3_bit_cache_beside_mamba_layers(tmp_path):
+    (spec := tmp_path / "kv.qg").write_text("scheme three extends int4_row { dtype = int3 }")
+    source = plain(tmp_path, "mamba")
+    job = {"model": source, "enable_prefix_caching": False}
+    own, small = engines(job, job | {"kv_cache_dtype": "qgen", "additional_config": {"qgen_kv": str(spec)}})
+    model, other = reference(source), reference(plain(tmp_path, "mamba", 1))
+    errors = [error(each["scores"][0], model) for each in (own, small)]
+    print(f"mamba: {errors}")
+    # Three bits cost some accuracy. Pages that overlapped a state would be as wrong as another model.
+    assert errors[0] < errors[1] < error(small["scores"][0], other) / 4
+
+
+@pytest.mark.gpu
+def test_an_edited_spec_meets_no_stale_graph(tmp_path, monkeypatch):
+    """Both engines have the same flags, so vLLM finds the first one's graphs for the second."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    source, spec = plain(tmp_path, "qwen3"), tmp_path / "mine.qg"
+    job = {"model": source, "quantization": "qgen", "additional_config": {"qgen_weights": str(spec)}}
+    spec.write_text("scheme mine extends int4_group128 {}")
+    [first] = engines(job | COMPILED)
+    spec.write_text("scheme mine extends nvfp4 {}")
+    warm = start("engine", **job | COMPILED)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cold"))
+    [cold] = engines(job | COMPILED)
+    assert json.loads(output(warm).splitlines()[-1])["scores"] == cold["scores"] != first["scores"]
 
 
 def test_a_spawned_engine_knows_the_backend():
