@@ -5,12 +5,12 @@ import functools
 import torch
 
 from qgen.dsl.ir.formats import Cast, FloatFormat
-from qgen.runtime.core import casts, packing, shapes, storage
+from qgen.runtime.core import casts, packing, shapes
 from qgen.runtime.core.dtypes import codes_dtype
 from qgen.runtime.core.layouts import field_layouts
 from qgen.runtime.core.prepared.tensor import unprepared
 from qgen.runtime.core.scheme import Variant
-from qgen.runtime.core.tensor import QuantizedTensor, assemble
+from qgen.runtime.core.tensor import QuantizedTensor, empty
 from qgen.runtime.ops.convert import dequantize, requantize
 
 _HALVES = "fp8_tensor(format=e4m3fnuz)"  # up to 240, unlike the gfx942 branches
@@ -28,7 +28,7 @@ def to_fnuz(q: QuantizedTensor) -> QuantizedTensor:
         return q
     if obstacle := _obstacle(q.variant):
         raise ValueError(f"q cannot be converted to e4m3fnuz: scheme {q.scheme} {obstacle}")
-    return _convert(q, q.scheme.on("gfx942"))
+    return _convert(q)
 
 
 def halve_codes(codes: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -43,17 +43,19 @@ def halve_codes(codes: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _convert(q: QuantizedTensor, branch: Variant) -> QuantizedTensor:
-    parts = storage.allocate(storage.buffers(branch, tuple(q.shape), q.scale_layout), q.device)
-    halve_codes(q.codes, parts[0])
-    size, layouts = shapes.matrices_of(q.shape), field_layouts(branch, q.scale_layout)
-    for field, layout, old, new in zip(branch.fields, layouts, q._parts[1:], parts[1:], strict=True):
+def _convert(q: QuantizedTensor) -> QuantizedTensor:
+    out = empty(q.scheme, q.shape, scale_layout=q.scale_layout, device=q.device, arch="gfx942")
+    halve_codes(q.codes, out.codes)
+    size, layouts = shapes.matrices_of(q.shape), field_layouts(out.variant, q.scale_layout)
+    for field, layout, old, new in zip(
+        out.variant.fields, layouts, q._parts[1:], out._parts[1:], strict=True
+    ):
         bits = packing.read_field(old, field, layout, size)
         if field.name == "scale":
             doubled = casts.decode(bits, field.format) * 2
             bits = casts.encode(doubled.where(doubled.isfinite(), torch.nan), Cast.to(field.format))
         packing.write_field(new, field, layout, bits)
-    return assemble(branch.key, branch.names, parts, q.shape, q.scale_layout)
+    return out
 
 
 @functools.cache
@@ -68,17 +70,15 @@ def _obstacle(variant: Variant) -> str | None:
     scale = next((field.format for field in variant.fields if field.name == "scale"), None)
     if not isinstance(scale, FloatFormat) or scale.exponent < 8:
         return "has no scale with fp32's range, which could be doubled exactly"
-    if not _doubling_undoes_halving(variant, branch):
+    if not _doubling_undoes_halving(variant):
         return "does not decode by the product of code and scale"
     return None
 
 
-def _doubling_undoes_halving(variant: Variant, branch: Variant) -> bool:
+def _doubling_undoes_halving(variant: Variant) -> bool:
     """`decode` is any expression, so this tries it on every finite code."""
-    shape = torch.Size((1, 254))
-    parts = storage.allocate(storage.buffers(variant, tuple(shape), "row_major"), torch.device("cpu"))
-    parts[0].view(torch.uint8).copy_(torch.tensor([byte for byte in range(256) if byte & 0x7F != 0x7F]))
-    for part in parts[1:]:
+    probe = empty(variant.scheme, (1, 254), device="cpu", arch=variant.arch)
+    probe.codes.view(torch.uint8).copy_(torch.tensor([byte for byte in range(256) if byte & 0x7F != 0x7F]))
+    for part in probe._parts[1:]:
         part.copy_(torch.tensor(2.0, device="cpu"))
-    probe = assemble(variant.key, variant.names, parts, shape, "row_major")
-    return torch.equal(dequantize(probe), dequantize(_convert(probe, branch)))
+    return torch.equal(dequantize(probe), dequantize(_convert(probe)))
