@@ -15,6 +15,8 @@ from qgen.models.calibration import Calibration
 from qgen.models.swap import Model, load_layers, quantize_layers
 from qgen.runtime.core.scheme import Scheme, resolve
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+
 
 def quantize_model(
     model: Model,
@@ -104,12 +106,7 @@ def read_text(file: str | os.PathLike[str]) -> str:
 def windows(checkpoint: Checkpoint, text: str, length: int) -> list[Tensor]:
     """The text's tokens, as batches of one sequence of at most `length`, or what the model takes."""
     source = checkpoint.source
-    if not any(
-        map(
-            source.find,
-            ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json"),
-        )
-    ):
+    if not any(map(source.find, TOKENIZER_FILES)):
         raise ValueError(f"{source.name} has no tokenizer, which a text needs")
     tokenizer = extra("transformers", "models").AutoTokenizer.from_pretrained(
         source.folder or source.name, trust_remote_code=False

@@ -85,16 +85,16 @@ def _cuts(variant: Variant, sizes: Sequence[int], dim: int) -> list[int]:
     return cuts
 
 
-def _bits(part: Tensor) -> Tensor:
+def bits_of(part: Tensor) -> Tensor:
     return part.view(SIGNED[part.element_size()])
 
 
 def _concatenated(parts: list[Tensor], dim: int) -> Tensor:
-    return torch.cat(list(map(_bits, parts)), dim).view(parts[0].dtype)
+    return torch.cat(list(map(bits_of, parts)), dim).view(parts[0].dtype)
 
 
 def _agree(parts: list[Tensor]) -> bool:
-    return all(torch.equal(_bits(part), _bits(parts[0])) for part in parts)
+    return all(torch.equal(bits_of(part), bits_of(parts[0])) for part in parts)
 
 
 def _keeping_every_field(parts: list[QuantizedTensor], dim: int, always: bool) -> Variant:

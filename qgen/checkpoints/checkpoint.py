@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from qgen.checkpoints.codes import STATIC_SCALE as STATIC_SCALE
-from qgen.checkpoints.codes import check_plain
+from qgen.checkpoints.codes import STATIC_SCALE, check_plain
 from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.files import Source
 from qgen.checkpoints.stored import DTYPES, Weight
@@ -17,7 +16,10 @@ from qgen.dsl.ir.formats import FloatFormat
 from qgen.kv.scales import Scales, checked_scales, resolve_scales
 from qgen.nn.holder import Activations
 from qgen.runtime.core.operand import Matrix
+from qgen.runtime.core.shapes import squeezed
 from qgen.runtime.core.tensor import QuantizedTensor
+
+Result = TypeVar("Result")
 
 
 class Parts:
@@ -40,7 +42,7 @@ class Parts:
         if found is None or found not in dtypes:
             wanted = " or ".join(map(str, dtypes)) if dtype else "one that torch has"
             raise ValueError(f"{name} has dtype {found or weight.dtype}, not {wanted}")
-        if shape is not None and [n for n in weight.shape if n != 1] != [n for n in shape if n != 1]:
+        if shape is not None and squeezed(weight.shape) != squeezed(shape):
             raise ValueError(f"{name} has shape {list(weight.shape)}, where the config implies {list(shape)}")
         self.used.add(name)
         tensor = (
@@ -59,7 +61,7 @@ class Parts:
 class Entry:
     build: Callable[[Parts], Matrix]
     activations: Callable[[Parts], Activations | None] = lambda parts: None
-    to_run: Callable[[Any], Matrix] = field(default=lambda weight: weight)
+    to_run: Callable[[Any], Matrix] = lambda weight: weight
     """The same weight in the form that multiplies fastest."""
     transposed: bool = False
 
@@ -108,7 +110,7 @@ class Checkpoint(Mapping[str, Matrix]):
             checked_scales("sm90", **{name: each})
 
     def __getitem__(self, name: str) -> Matrix:
-        found: Matrix = _naming(name, self._entries[name].build, Parts(self._stored, dry=False))
+        found = _naming(name, self._entries[name].build, Parts(self._stored, dry=False))
         if isinstance(found, QuantizedTensor) and (bad := non_finite_field(found)):
             raise CheckpointError(f"{name}: its {bad} is not finite: it holds NaN or Inf")
         return found
@@ -127,23 +129,24 @@ class Checkpoint(Mapping[str, Matrix]):
 
     def meta(self, name: str) -> Matrix:
         """A parameter's shape, dtype or scheme, on the meta device and without reading it."""
-        found: Matrix = self._layouts[name]
-        return found
+        return self._layouts[name]
 
     def to_run(self, name: str) -> Matrix:
         """A weight in the form that multiplies fastest. Its values may lack a last rounding to 16 bits."""
         return self._entries[name].to_run(self[name])
 
-    def transposed(self, name: str) -> bool:
-        """Whether this weight is the transpose, in its last two dimensions, of the model's parameter."""
-        return self._entries[name].transposed
+    def transposed(self, name: str, conv1d: bool = False) -> bool:
+        """Whether this weight is the transpose, in its last two dimensions, of the model's parameter.
+
+        GPTQ and AWQ store a Conv1D as the Linear that does the same, and do not say so.
+        `conv1d` tells whether the model's layer is one.
+        """
+        packed = self.method in ("gptq", "awq") and isinstance(self.meta(name), QuantizedTensor)
+        return self._entries[name].transposed or (packed and conv1d)
 
     def activations(self, name: str) -> Activations | None:
         """How the input of this weight's layer is quantized, if it is."""
-        found: Activations | None = _naming(
-            name, self._entries[name].activations, Parts(self._stored, dry=False)
-        )
-        return found
+        return _naming(name, self._entries[name].activations, Parts(self._stored, dry=False))
 
     def kv_scales(self, arch: str | None = None) -> dict[str, Scales]:
         """By attention module, as `qgen.kv.resolve_scales` would give them.
@@ -164,12 +167,12 @@ class Checkpoint(Mapping[str, Matrix]):
         named = getattr(
             torch, str(source or self.config.get("dtype") or self.config.get("torch_dtype")), None
         )
+        if isinstance(named, torch.dtype) and named in sizes:
+            return named
         for each in self._layouts.values():
             if isinstance(each, Tensor) and each.dtype in sizes and each.ndim > 1:
                 sizes[each.dtype] += each.numel()
-        return (
-            named if isinstance(named, torch.dtype) and named in sizes else max(sizes, key=sizes.__getitem__)
-        )
+        return max(sizes, key=sizes.__getitem__)
 
 
 def _resolved(k: Tensor | None, v: Tensor | None, arch: str | None) -> Scales:
@@ -186,7 +189,7 @@ def non_finite_field(q: QuantizedTensor) -> str | None:
     return next((name for name in floats if not getattr(q, name).float().isfinite().all()), None)
 
 
-def _naming(name: str, call: Callable[[Any], Any], argument: Any) -> Any:
+def _naming(name: str, call: Callable[[Any], Result], argument: Any) -> Result:
     try:
         return call(argument)
     except CheckpointError:

@@ -67,11 +67,8 @@ def convert(
     """
     if format not in ("auto", "compressed-tensors", "qgen"):
         raise ValueError(f"format must be auto, compressed-tensors or qgen, not {format!r}")
-    dest, ranks, schemes = (
-        Path(dest).expanduser(),
-        Ranks(group),
-        (resolve(scheme), activations and resolve(activations)),
-    )
+    dest, ranks = Path(dest).expanduser(), Ranks(group)
+    weights, inputs = resolve(scheme), resolve(activations) if activations else None
     if (alone := dest.suffix == ".safetensors") and format == "compressed-tensors":
         raise ValueError("compressed-tensors needs a folder, for its config")
     place = dest.resolve()
@@ -89,7 +86,7 @@ def convert(
     ranks.first(check)
     skip = [skip] if isinstance(skip, str) else skip
     planned = plan.make(
-        checkpoint, schemes[0], schemes[1] or None, calibration is not None, skip, "qgen" if alone else format
+        checkpoint, weights, inputs, calibration is not None, skip, "qgen" if alone else format
     )
     planned.notes += [f"{name} is not copied, as it is too large for a companion file." for name in large]
     if calibration is not None:

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from qgen.checkpoints import hub
-from qgen.checkpoints.errors import CheckpointError as CheckpointError
-from qgen.checkpoints.stored import Weight as Weight
-from qgen.checkpoints.stored import metadata_of as metadata_of
-from qgen.checkpoints.stored import weights_in
+from qgen.checkpoints.errors import CheckpointError
+from qgen.checkpoints.stored import Weight, weights_in
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -42,7 +40,7 @@ class Source:
 
     def settings(self, name: str) -> dict[str, Any]:
         """One of its JSON files, or nothing."""
-        return _json(path) if (path := self.find(name)) else {}
+        return read_json(path) if (path := self.find(name)) else {}
 
     def listing(self) -> list[str]:
         """Its files, those in subfolders too, by their paths within it. Hidden subfolders are left out."""
@@ -89,7 +87,7 @@ def _file(path: Path) -> Path | None:
     return path if path.is_file() else None
 
 
-def _json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         found = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -135,7 +133,7 @@ def _downloaded(model: str, names: list[str], index: Path | None = None) -> Sour
 
 def _weight_map(index: Path) -> dict[str, str]:
     try:
-        found = _json(index).get("weight_map")
+        found = read_json(index).get("weight_map")
     except CheckpointError:
         found = None
     if not found or not isinstance(found, dict) or not all(isinstance(each, str) for each in found.values()):

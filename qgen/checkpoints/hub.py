@@ -4,23 +4,21 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from qgen.checkpoints.errors import CheckpointError
 
 
 def download(model: str, name: str) -> Path:
-    import huggingface_hub as hub
-
-    with _asking(model, name):
+    with _asking(model, name) as hub:
         return Path(hub.hf_hub_download(model, name))
 
 
 def find(model: str, name: str, snapshot: Path | None = None) -> Path | None:
     """`snapshot` is the folder in the hub's cache that has the model's weights."""
-    import huggingface_hub as hub
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-    with _asking(model, name, snapshot):
+    with _asking(model, name, snapshot) as hub:
         try:
             return Path(hub.hf_hub_download(model, name))
         except LocalEntryNotFoundError:  # the hub did not answer, and the cache lacks the file
@@ -34,17 +32,13 @@ def find(model: str, name: str, snapshot: Path | None = None) -> Path | None:
 
 
 def cached(model: str, name: str) -> Path | None:
-    import huggingface_hub as hub
-
-    with _asking(model, name):
+    with _asking(model, name) as hub:
         return Path(found) if isinstance(found := hub.try_to_load_from_cache(model, name), str) else None
 
 
 def listing(model: str, snapshot: Path | None = None) -> list[str]:
     """It is kept for later use offline, as the files in the cache do not show which others there are."""
-    import huggingface_hub as hub
-
-    with _asking(model, "the list of its files", snapshot):
+    with _asking(model, "the list of its files", snapshot) as hub:
         try:
             names = sorted(hub.list_repo_files(model))
         except Exception:
@@ -76,9 +70,11 @@ def _known_listing(model: str, snapshot: Path | None) -> list[str] | None:
 
 
 @contextmanager
-def _asking(model: str, what: str, snapshot: Path | None = None) -> Iterator[None]:
+def _asking(model: str, what: str, snapshot: Path | None = None) -> Iterator[Any]:
+    import huggingface_hub as hub
+
     try:
-        yield
+        yield hub
     except Exception as error:  # each version of the client has an HTTP library with errors of its own
         cause = error.__cause__ or error
         reason = " ".join([line for line in str(cause).splitlines() if line.strip()][:2])

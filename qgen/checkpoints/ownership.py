@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from qgen.checkpoints import files
+from qgen.checkpoints.errors import CheckpointError
 from qgen.checkpoints.formats import native
+from qgen.checkpoints.stored import metadata_of
 
 MANIFEST = ".qgen-files.json"
 HASHED_BYTES = 1 << 24
@@ -62,15 +64,14 @@ def _fingerprint(file: Path) -> str:
 
 
 def _json(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, RecursionError):
-        if isinstance(found := json.loads(file.read_bytes()), dict):
-            return found
+    with suppress(OSError, CheckpointError):
+        return files.read_json(file)
     return {}
 
 
 def _is_native(file: Path) -> bool:
-    with suppress(OSError, files.CheckpointError):
-        return file.is_file() and native.KEY in files.metadata_of(file)
+    with suppress(OSError, CheckpointError):
+        return file.is_file() and native.KEY in metadata_of(file)
     return False
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -113,25 +113,14 @@ class Plan:
             if isinstance(value := tensors.pop(name), Tensor):
                 flat[name] = value
             else:
-                flat |= write_compressed.flatten(
-                    name, value, self.form, self.levels[name], self._format, dtype
-                )
-            if name in inputs and self._input_form:
-                flat |= write_compressed.flatten_input(name, inputs[name], self._input_form, dtype)
+                flat |= write_compressed.flatten(name, value, self.form, self.levels[name], dtype)
+            if name in inputs and self.form.inputs:
+                flat |= write_compressed.flatten_input(name, inputs[name], self.form.inputs, dtype)
         return flat, {"format": "pt"}
 
     @property
     def _transposed(self) -> set[str]:
         return {name for name in self.quantized if self.weights.roles[name].transposed}
-
-    @property
-    def _input_form(self) -> Form | None:
-        return form_of(self.activations) if self.activations else None
-
-    @property
-    def _format(self) -> str:
-        assert self.form is not None
-        return write_compressed.format_of(self.form, self._input_form)
 
     def config(self) -> dict[str, Any]:
         if self.form is None:
@@ -150,9 +139,8 @@ class Plan:
         ignored = (ignored | {"lm_head"}).difference(*groups.values())
         if self.structure.whole:
             groups[self.levels[order[0]]] = ["Linear"]
-        inputs = write_compressed.input_arguments(self._input_form, self.static) if self._input_form else None
         has_kv = any(re.search(r"(?<!_proj)\.[kv]_scale$", name) for name in self.names)
-        return write_compressed.config(self.form, self._format, groups, inputs, sorted(ignored), has_kv)
+        return write_compressed.config(self.form, groups, self.static, sorted(ignored), has_kv)
 
     def _modules(self, name: str) -> list[str]:
         """A layer's name in the file, which vLLM goes by, and its names in transformers."""
@@ -181,11 +169,12 @@ def make(
             raise ValueError(f"cannot convert with {each}: {reason}")
     skip, notes, found = list(skip), list[str](), structure.of(source)
     check_patterns(skip, [*source, *(role.target for role in found.roles.values())])
-    wanted = {
-        name
+    roles = {
+        name: role
         for name, role in found.roles.items()
-        if role.kind != "other" and _has_floats(source, name) and not _is_skipped(name, role.target, skip)
+        if not (is_skipped(name, skip) or is_skipped(role.target, skip))
     }
+    wanted = {name for name, role in roles.items() if role.kind != "other" and _has_floats(source, name)}
     static = (
         calibrated
         and activations is not None
@@ -214,14 +203,13 @@ def make(
         )
         if not (wanted := set(levels)):
             raise ValueError(f"{source.source.name} has no weights to quantize. {' '.join(notes)}")
-        packing = write_compressed.format_of(form, form_of(activations) if activations else None)
         # Nor does "auto" turn to qgen's format: transformers alone would load that with random weights.
-        if obstacle := found.doubt or compressed_limits.obstacle(weights.roles, wanted, form, packing):
+        if obstacle := found.doubt or compressed_limits.obstacle(weights.roles, wanted, form):
             raise ValueError(
                 f"cannot write compressed-tensors: {obstacle}. "
                 "`--format qgen` writes any scheme, for `qgen.load_model`"
             )
-    if missed := [name for name, role in found.roles.items() if _is_missed(source, name, role, skip)]:
+    if missed := [name for name, role in roles.items() if _is_missed(source, name, role)]:
         notes.append(
             f"{len(missed)} tensors of experts stay plain, as their layout is not known: {missed[0]}, ..."
         )
@@ -236,18 +224,9 @@ def _has_floats(source: Checkpoint, name: str) -> bool:
     return 0 not in x.shape and (isinstance(x, QuantizedTensor) or x.dtype in FLOATS)
 
 
-def _is_skipped(name: str, target: str, skip: list[str]) -> bool:
-    return is_skipped(name, skip) or is_skipped(target, skip)
-
-
-def _is_missed(source: Checkpoint, name: str, role: structure.Role, skip: list[str]) -> bool:
-    return (
-        role.kind == "other"
-        and ".experts." in name
-        and not name.endswith("bias")
-        and len(source.meta(name).shape) > 1
-        and not _is_skipped(name, role.target, skip)
-    )
+def _is_missed(source: Checkpoint, name: str, role: structure.Role) -> bool:
+    of_experts = ".experts." in name and not name.endswith("bias")
+    return role.kind == "other" and of_experts and len(source.meta(name).shape) > 1
 
 
 def _levels(weights: Weights, wanted: list[str], form: Form, notes: list[str]) -> dict[str, Level]:
@@ -278,11 +257,10 @@ def _form(
     """Or why there is none."""
     if (form := form_of(scheme)) is None:
         return None, f"compressed-tensors has nothing like {scheme}"
-    if activations and not ((own := form_of(activations)) and write_compressed.input_arguments(own, static)):
-        return (
-            None,
-            f"compressed-tensors has no {'' if static else 'uncalibrated '}activations like {activations}",
-        )
+    inputs = form_of(activations) if activations else None
+    if activations and not (inputs and write_compressed.input_arguments(inputs, static)):
+        kind = "activations" if static else "uncalibrated activations"
+        return None, f"compressed-tensors has no {kind} like {activations}"
     linears = [
         (name, role) for name in wanted if (role := found.roles[name]).kind == "linear" and not role.reworked
     ]
@@ -290,7 +268,7 @@ def _form(
         role.transposed or not name.endswith(".weight") for name, role in linears
     ):
         return None, "the weights are not those of transformers' linear layers"
-    return form, ""
+    return replace(form, inputs=inputs), ""
 
 
 def shards(plan: Plan, most_bytes: float) -> list[list[str]]:

@@ -1,7 +1,6 @@
 """The tensors of a safetensors file, read singly."""
 
 import json
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,12 +55,8 @@ class Weight:
     key: str
     span: Span
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
     def read(self) -> torch.Tensor:
-        if self.size == 0:  # torch cannot view no bytes as a wider type
+        if 0 in self.shape:  # torch cannot view no bytes as a wider type
             return torch.empty(self.shape, dtype=DTYPES[self.dtype], device="cpu")
         return self.span.read().view(DTYPES[self.dtype]).view(self.shape)
 

@@ -12,6 +12,7 @@ from torch import nn
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.extras import MissingExtra, extra
 from qgen.nn import structure as modules
+from qgen.nn.holder import flipped
 from qgen.nn.selection import is_usually_skipped
 
 PIECES = {
@@ -27,6 +28,8 @@ LLAMA_LAYOUT = re.compile(
     r"\.weight"
 )
 """Matrices that every loader takes for what their names say."""
+Place = Callable[[str], tuple[str, Any, str | None]]
+"""From a stored name to the parameter that it is loaded into, the converter on the way, and its pattern."""
 
 
 @dataclass(frozen=True)
@@ -121,26 +124,32 @@ def _weights_to_quantize(model: Any) -> dict[str, bool]:
     return {name: turned for name, turned in found.items() if uses[id(model.get_parameter(name))] == 1}
 
 
+def placer(model: Any, conversions: list[Any], state: dict[str, Any]) -> Place:
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+
+    def place(name: str) -> tuple[str, Any, str | None]:
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if target not in state and name in state:
+            return name, None, None
+        return target, by_pattern.get(pattern), pattern
+
+    return place
+
+
 def _of_model(source: Checkpoint, model: Any) -> Structure:
-    from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import Transpose
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as REPLACED
 
-    state, transforms = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    wanted = _weights_to_quantize(model)
-
-    def place(name: str) -> tuple[str, Any]:
-        """The parameter that it is loaded into, and the converter on the way."""
-        target, pattern = loading.rename_source_key(
-            name, renamings, converters, model.base_model_prefix, state
-        )
-        return (name, None) if target not in state and name in state else (target, by_pattern.get(pattern))
+    state = model.state_dict()
+    place, wanted = placer(model, get_model_conversion_mapping(model), state), _weights_to_quantize(model)
 
     def role(name: str) -> Role:
-        (target, converter), shape = place(name), source.meta(name).shape
+        (target, converter, _), shape = place(name), source.meta(name).shape
         reworked = converter is not None and target in state and name.endswith(".weight")
         if target not in state and re.search(r"\.experts\.\d+\.\w+\.weight$", name) and len(shape) == 2:
             return Role("linear", target)
@@ -150,8 +159,8 @@ def _of_model(source: Checkpoint, model: Any) -> Structure:
             return Role("expert", target, reworked=reworked)
         transposed = wanted[target]
         for step in converter.operations if converter else ():
-            if isinstance(step, loading.Transpose):
-                stored = (*shape[:-2], shape[-1], shape[-2]) if source.transposed(name) else shape
+            if isinstance(step, Transpose):
+                stored = flipped(shape, source.transposed(name))
                 transposed ^= not (getattr(step, "check_dims", False) and stored == state[target].shape)
         if len(shape) == 2:
             return Role("linear", target, transposed, converter is not None)
@@ -166,11 +175,11 @@ def _of_model(source: Checkpoint, model: Any) -> Structure:
     return Structure(roles, linears, model.base_model_prefix, whole=model.base_model is not model)
 
 
-def _pieces(name: str, target: str, forced: bool, place: Callable[[str], tuple[str, Any]]) -> tuple[str, ...]:
+def _pieces(name: str, target: str, forced: bool, place: Place) -> tuple[str, ...]:
     parent, _, own = name.rpartition(".")
     for layers in PIECES.get(own, ()):
         places = [place(f"{parent}.0.{layer}.weight") for layer in layers]
-        if forced or all(found == target and _only_stacks(converter) for found, converter in places):
+        if forced or all(found == target and _only_stacks(converter) for found, converter, _ in places):
             return layers
     return ()
 

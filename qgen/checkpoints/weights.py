@@ -9,6 +9,7 @@ from torch import Tensor
 from qgen import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.checkpoints.structure import Role
+from qgen.nn.holder import flipped
 from qgen.runtime.core.operand import Matrix
 
 
@@ -49,8 +50,7 @@ class Weights:
         """That of `matrix`."""
         if piece := self._pieces.get(name):
             return torch.Size((piece.rows.stop - piece.rows.start, self.shape(piece.stack)[-1]))
-        shape = self.source.meta(name).shape
-        return torch.Size((*shape[:-2], shape[-1], shape[-2])) if self._needs_turning(name) else shape
+        return flipped(self.source.meta(name).shape, self._needs_turning(name))
 
     def matrix(self, name: str) -> Matrix:
         """With K last, ready to quantize."""
@@ -70,9 +70,7 @@ class Weights:
         return x.mT if self._is_turned(name) else x
 
     def _is_turned(self, name: str) -> bool:
-        """GPTQ and AWQ store a Conv1D as the Linear that does the same, and do not say so."""
-        packed = self.source.method in ("gptq", "awq") and not isinstance(self.source.meta(name), Tensor)
-        return self.source.transposed(name) or (packed and self._source_roles[name].transposed)
+        return self.source.transposed(name, self._source_roles[name].transposed)
 
     def _needs_turning(self, name: str) -> bool:
         return self._is_turned(name) != self._source_roles[name].transposed

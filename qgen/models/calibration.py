@@ -92,12 +92,12 @@ def calibrate(
         return tensor_scales(seen[name, kind].cpu(), scheme, arch=ARCH)
 
     inputs = {name: fields(name, kind, activations) for name, kind in seen if kind == "input" and activations}
-    attention = [name for name, kind in seen if kind == "key"]
-    scales = [
-        Scales(*(fields(name, kind, KV_SCHEME)["scale"].item() for kind in ("key", "value")))
-        for name in attention
-    ]
-    return Calibration(inputs, dict(zip(attention, scales, strict=True)))
+    scales = {
+        name: Scales(*(fields(name, each, KV_SCHEME)["scale"].item() for each in ("key", "value")))
+        for name, kind in seen
+        if kind == "key"
+    }
+    return Calibration(inputs, scales)
 
 
 def cache_argument(model: nn.Module) -> str:

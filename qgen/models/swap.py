@@ -1,7 +1,7 @@
 """Replacing a model's linear layers and experts with quantized ones."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qgen import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
 from qgen.models.attention import call_layers
+from qgen.models.calibration import Calibration
 from qgen.nn import offload
 from qgen.nn.experts import Inputs, QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
@@ -16,9 +17,6 @@ from qgen.nn.module import QuantizedModule
 from qgen.nn.structure import is_linear, is_transposed, layer_name, targets, weight_names, weight_of
 from qgen.runtime.core.scheme import Scheme, resolve
 from qgen.runtime.core.tensor import QuantizedTensor
-
-if TYPE_CHECKING:
-    from qgen.models.calibration import Calibration
 
 Model = TypeVar("Model", bound=nn.Module)
 CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
@@ -32,7 +30,7 @@ def quantize_layers(
     model: Model,
     weights: Scheme | str,
     inputs: Scheme | None,
-    calibration: "Calibration | None",
+    calibration: Calibration | None,
     skip: Iterable[str],
     include: Iterable[str],
 ) -> Model:
@@ -87,7 +85,7 @@ def swap(model: Model, layers: Mapping[str, QuantizedModule]) -> Model:
 
 
 def calibrated(
-    module: str, weights: Iterable[str], scheme: Scheme | None, calibration: "Calibration | None"
+    module: str, weights: Iterable[str], scheme: Scheme | None, calibration: Calibration | None
 ) -> Inputs:
     """The `inputs` of the replacement for the module of this name."""
     names = {weight: layer_name(module, weight) for weight in weights}
@@ -99,13 +97,17 @@ def calibrated(
     }
 
 
-def load_layers(
-    model: Model, checkpoint: Checkpoint, inputs: Scheme | None, calibration: "Calibration | None"
-) -> Model:
-    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+def check_plain(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if offload.is_offloaded(module) or isinstance(module, QuantizedModule):
             raise ValueError(f"{name or 'the model'} is offloaded or quantized: load into a plain model")
+
+
+def load_layers(
+    model: Model, checkpoint: Checkpoint, inputs: Scheme | None, calibration: Calibration | None
+) -> Model:
+    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    check_plain(model)
     sources = _sources(model, state, checkpoint)
     plain: dict[tuple[str, int], Tensor] = {}
     changes, weights = [], dict[str, dict[str, QuantizedTensor]]()
@@ -113,7 +115,7 @@ def load_layers(
         (parent, _, own), source = name.rpartition("."), sources[name]
         module, found = model.get_submodule(parent), checkpoint.meta(source)
         device = torch.device("cpu") if tensor.is_meta else tensor.device
-        flipped = isinstance(found, QuantizedTensor) and _is_flipped(checkpoint, source, module)
+        flipped = isinstance(found, QuantizedTensor) and checkpoint.transposed(source, is_transposed(module))
         if found.shape != (tensor.mT if flipped else tensor).shape:
             raise ValueError(
                 f"{source} has shape {list(found.shape)}, but the model's {name} has {list(tensor.shape)}"
@@ -145,12 +147,6 @@ def load_layers(
     for module, own, value in changes:
         setattr(made.get(module, module), own, value)
     return swap(model, layers)
-
-
-def _is_flipped(checkpoint: Checkpoint, source: str, module: nn.Module) -> bool:
-    """Whether a quantized tensor is the transpose of its parameter."""
-    as_linear = checkpoint.method in ("gptq", "awq")  # they store a Conv1D as the Linear that does the same
-    return checkpoint.transposed(source) or (as_linear and is_transposed(module))
 
 
 def _sources(model: nn.Module, state: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, str]:

@@ -134,7 +134,8 @@ def run_experts(
 ) -> Tensor:
     """What experts of the class `kind` compute, with the module's own gate, biases and norm."""
     x, routing = hidden_states.reshape(-1, hidden_states.shape[-1]), _routing(arguments, named)
-    (first, second), experts = expert_weights(module), _count(module)
+    first, second = expert_weights(module)
+    experts = (getattr(module, "_slots", {}).get(second) or module.down_proj).shape[0]
     if not routing:  # each expert has an equal run of the rows
         counts = torch.full((experts,), x.shape[0] // experts, device=x.device)
         gate, up = multiply(first, x, counts).chunk(2, -1)
@@ -156,8 +157,3 @@ def run_experts(
     y = torch.empty_like(y).index_copy(0, order, y.masked_fill(elsewhere, 0))
     y = (y.view(-1, choices, y.shape[-1]) * weights.reshape(-1, choices, 1)).sum(1)
     return y.to(x.dtype).view(hidden_states.shape)
-
-
-def _count(module: Any) -> int:
-    slot = getattr(module, "_slots", {}).get("down_proj")
-    return int((slot or module.down_proj).shape[0])

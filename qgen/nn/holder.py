@@ -61,9 +61,7 @@ class WeightHolder(nn.Module):
         nn.Module.__init__(self)  # a Linear's would allocate a plain weight
         self._slots: dict[str, Slot] = {}
         self._prepared: dict[str, tuple[str, ...]] = {}  # the buffers of each prepared weight
-        self._prepared_parts: dict[
-            str, tuple[str, str]
-        ] = {}  # the weight and the part that each absent buffer is
+        self._prepared_parts: dict[str, tuple[str, str]] = {}  # each absent buffer's weight and part
         self._writes, self.dtype, self._is_settled = 0, dtype, False
 
     def _hold(
@@ -150,10 +148,9 @@ class WeightHolder(nn.Module):
                 self._settle()
 
     def _unpack_where_slower(self) -> None:
-        for name in [
-            name for name in self._prepared if not gains(self._stored(name), self._slots[name].activations)
-        ]:
-            self._unpack(name)
+        for name in list(self._prepared):
+            if not gains(self._stored(name), self._slots[name].activations):
+                self._unpack(name)
 
     def _prepare(self, name: str) -> None:
         device = self._stored(name).device
@@ -209,16 +206,10 @@ class WeightHolder(nn.Module):
         }
         held = {buffer for own in self._prepared.values() for buffer in own}
         buffers = {name: x for name, x in self._buffers.items() if name not in held} | self._unpacked_parts()
-        floats = {
-            name: x.dtype
-            for name, x in buffers.items()
-            if x is not None and x.itemsize == 1 and x.is_floating_point()
-        }
-        buffers |= {
-            name: x.view(torch.uint8).clone()
-            for name, x in buffers.items()
-            if x is not None and name in floats
-        }
+        floats = {}
+        for name, x in buffers.items():
+            if x is not None and x.itemsize == 1 and x.is_floating_point():
+                floats[name], buffers[name] = x.dtype, x.view(torch.uint8).clone()
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state = {name: each for name, each in state.items() if name not in _unprepared()}
         return state | {
@@ -317,6 +308,10 @@ class WeightHolder(nn.Module):
     def _set_activations(self, name: str, scheme: Scheme | str | None) -> None:
         self._slots[name] = replace(self._slots[name], activations=scheme and resolve(scheme))  # type: ignore[arg-type]
         self._buffers[f"{name}_scheme"], self._is_settled = self._label(name), False
+
+
+def flipped(shape: torch.Size, transposed: bool) -> torch.Size:
+    return torch.Size((*shape[:-2], shape[-1], shape[-2])) if transposed else shape
 
 
 def _unprepared() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qgen import slabs
 from qgen.dsl.ir.levels import ALL
-from qgen.nn.holder import WeightHolder
+from qgen.nn.holder import WeightHolder, flipped
 from qgen.nn.weight import Weight
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.dtypes import codes_dtype
@@ -71,8 +71,7 @@ class QuantizedModule(WeightHolder):
         slot, old, order = self._slots[name], self._stored(name), self._order(name)
         if not isinstance(values, Tensor):
             raise TypeError(f"a quantized layer's {name} takes a tensor, not {type(values).__name__}")
-        shape = (*slot.shape[:-2], slot.shape[-1], slot.shape[-2]) if slot.transposed else tuple(slot.shape)
-        if values.shape != shape:
+        if values.shape != (shape := flipped(slot.shape, slot.transposed)):
             raise ValueError(f"the quantized {name} has shape {list(shape)}, not {list(values.shape)}")
         if old.device.type == "meta":
             if values.is_meta:

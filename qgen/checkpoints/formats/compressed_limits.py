@@ -11,12 +11,12 @@ from qgen.checkpoints.structure import Role
 from qgen.dsl.ir.levels import ROW, TENSOR
 
 
-def obstacle(roles: Mapping[str, Role], quantized: Container[str], form: Form, format: str) -> str | None:
+def obstacle(roles: Mapping[str, Role], quantized: Container[str], form: Form) -> str | None:
     """Why transformers would not give the right values."""
     decodes_experts = (
         (form.kind == "fp8" and form.level in (TENSOR, ROW))
-        or (format == "pack-quantized" and form.symmetric)
-        or format == "mxfp4-pack-quantized"
+        or (form.format == "pack-quantized" and form.symmetric)
+        or form.format == "mxfp4-pack-quantized"
     )
     passes_plain = form.kind != "int" and form.bits == 8
     stacks: dict[str, bool] = {}

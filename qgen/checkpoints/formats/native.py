@@ -34,12 +34,7 @@ def flatten(
     tensors: Mapping[str, Matrix], inputs: Mapping[str, Activations], transposed: Container[str] = ()
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors and its metadata. That has one key, as safetensors writes several in any order."""
-    flat, described, specs = [], {}, list[Scheme]()
-
-    def number(scheme: Scheme) -> int:
-        specs.extend([] if scheme in specs else [scheme])
-        return specs.index(scheme)
-
+    flat, described, specs = [], {}, dict[Scheme, int]()
     for name, value in tensors.items():
         if not isinstance(value, QuantizedTensor):
             storage.check_tensor(value, name)
@@ -47,7 +42,7 @@ def flatten(
             continue
         q = value.stored if isinstance(value, ReorderedTensor) else value
         described[name] = own = {
-            "scheme": number(q.scheme),
+            "scheme": specs.setdefault(q.scheme, len(specs)),
             "shape": list(q.shape),
             "scale_layout": q.scale_layout,
         }
@@ -58,8 +53,9 @@ def flatten(
         flat += [(f"{name}.{part}", each.view(_stored_dtype(each.dtype))) for part, each in parts.items()]
         flat += [(f"{name}.column-order", value.order)] if q is not value else []
         if name in inputs:
-            own["input"] = {"scheme": number(inputs[name].scheme), "given": list(inputs[name].given)}
-            flat += [(input_name(name, field), each) for field, each in inputs[name].given.items()]
+            scheme, given = inputs[name]
+            own["input"] = {"scheme": specs.setdefault(scheme, len(specs)), "given": list(given)}
+            flat += [(input_name(name, field), each) for field, each in given.items()]
     if len(found := dict(flat)) < len(flat):
         names = [name for name, _ in flat]
         raise ValueError(
@@ -108,18 +104,14 @@ def _scheme(own: Any, specs: list[Any]) -> Scheme:
 
 
 def _read(name: str, own: Any, specs: list[Any], parts: Parts) -> QuantizedTensor:
-    variant, shape = (
-        _scheme(own, specs).on(setting(own, "arch", str, None)),
-        checked_shape(setting(own, "shape", list)),
-    )
+    variant = _scheme(own, specs).on(setting(own, "arch", str, None))
+    shape = checked_shape(setting(own, "shape", list))
     buffers = zip(variant.names, storage.buffers(variant, tuple(shape), "row_major"), strict=True)
     found = [
         parts.get(f"{name}.{part}", b.shape, _stored_dtype(b.dtype)).view(b.dtype) for part, b in buffers
     ]
-    q, layout = (
-        assemble(variant.key, variant.names, found, shape, "row_major"),
-        setting(own, "scale_layout", str),
-    )
+    q = assemble(variant.key, variant.names, found, shape, "row_major")
+    layout = setting(own, "scale_layout", str)
     q = q if parts.dry else laid_out(q, layout)
     if not setting(own, "reordered", bool, False):
         return q

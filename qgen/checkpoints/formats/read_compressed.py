@@ -105,10 +105,7 @@ def _weight(groups: _Groups, module: str, parts: Parts) -> QuantizedTensor:
     format = setting(group, "format", str, groups.format)
     if format not in (*FORMATS, "mixed-precision"):
         raise ValueError(f"its format, {format}, is unknown; qgen reads {', '.join(FORMATS)}")
-    return read(setting(group, "weights", dict), f"{module}.weight", parts)
-
-
-def read(arguments: dict[str, Any], name: str, parts: Parts) -> QuantizedTensor:
+    arguments, name = setting(group, "weights", dict), f"{module}.weight"
     (kind, bits, symmetric), level = _kind(arguments), level_of(arguments)
     if kind == "float" and not symmetric:
         raise ValueError("its floats are not symmetric, which qgen does not read")
@@ -116,11 +113,10 @@ def read(arguments: dict[str, Any], name: str, parts: Parts) -> QuantizedTensor:
         zeros = parts.get(f"{name}_zero_point")
         if not parts.dry and zeros.dtype != torch.int32 and zeros.float().any():
             raise ValueError(f"{name}_zero_point is not zero, though the config says symmetric")
-    q = (
-        _four_bit_floats(name, level, parts)
-        if (kind, bits) == ("float", 4)
-        else _coded(arguments, name, parts)
-    )
+    if (kind, bits) == ("float", 4):
+        q = _four_bit_floats(name, level, parts)
+    else:
+        q = _coded(arguments, name, parts)
     if f"{name}_g_idx" in parts or arguments.get("actorder") in (True, "group", "dynamic"):
         return in_group_order(q, f"{name}_g_idx", parts)
     return q

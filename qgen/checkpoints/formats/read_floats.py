@@ -20,10 +20,8 @@ FP8 = torch.float8_e4m3fn
 
 
 def entries(config: dict[str, Any], stored: Mapping[str, Weight]) -> dict[str, Entry]:
-    sizes, inputs = (
-        config.get("weight_block_size"),
-        setting(config, "activation_scheme", str, "dynamic").lower(),
-    )
+    sizes = config.get("weight_block_size")
+    inputs = setting(config, "activation_scheme", str, "dynamic").lower()
     if inputs not in ("static", "dynamic", "none"):
         raise ValueError(f"its activation_scheme, {inputs}, is unknown")
     level = TENSOR if sizes is None else block_level(sizes, "weight_block_size")

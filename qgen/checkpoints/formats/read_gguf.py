@@ -9,14 +9,14 @@ import math
 import mmap
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import torch
 
 from qgen.checkpoints.checkpoint import Entry, Parts
 from qgen.checkpoints.errors import CheckpointError
-from qgen.checkpoints.stored import DTYPES, Span
+from qgen.checkpoints.stored import DTYPES, Span, Weight
 from qgen.compiler.catalog import schemes
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.core.tensor import QuantizedTensor
@@ -153,16 +153,15 @@ def _is_padding(data: mmap.mmap, start: int, end: int) -> bool:
 def _read(tensor: _Described, span: Span, parts: Parts) -> Matrix:
     """A type without a spec fails only when it is asked for, which leaves the others in reach."""
     kind, shape, name = tensor.kind, tensor.shape, f"gguf_{tensor.kind.lower()}"
-    if kind not in DTYPES and name not in schemes():
+    if kind in DTYPES:
+        plain = Weight(tensor.name, tuple(shape), kind, tensor.name, span)
+        return torch.empty(shape, dtype=DTYPES[kind], device="meta") if parts.dry else plain.read()
+    if name not in schemes():
         if parts.dry:
             return torch.empty(shape, device="meta")
         known = ", ".join(each[5:].upper() for each in schemes() if each.startswith("gguf_"))
         raise ValueError(f"its type, {kind}, has no spec; those that do are {known}")
-    if kind in DTYPES and (parts.dry or not span.size):
-        return torch.empty(shape, dtype=DTYPES[kind], device="meta" if parts.dry else "cpu")
-    raw: Any = torch.empty(span.size, dtype=torch.uint8, device="meta") if parts.dry else span.read()
-    if kind in DTYPES:
-        return raw.view(DTYPES[kind]).view(shape)  # type: ignore[no-any-return]
+    raw = torch.empty(span.size, dtype=torch.uint8, device="meta") if parts.dry else span.read()
     return QuantizedTensor(
         name, shape, codes=raw.view(*shape[:-1], span.size // max(math.prod(shape[:-1]), 1))
     )

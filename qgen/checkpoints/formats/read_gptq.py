@@ -61,11 +61,9 @@ def _gptq(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTensor:
     else:  # each is stored less 1, so that 0 wraps round
         zeros = words.unpack(stored, rows, bits) + 1 & (1 << bits) - 1
     q = _wrapped(words.as_bytes(stream.T, columns, bits), zeros, columns, bits, level, module, parts)
-    return (
-        in_group_order(q, f"{module}.g_idx", parts)
-        if f"{module}.g_idx" in parts or config.get("desc_act")
-        else q
-    )
+    if f"{module}.g_idx" in parts or config.get("desc_act"):
+        return in_group_order(q, f"{module}.g_idx", parts)
+    return q
 
 
 def _offsets_whole_words(config: dict[str, Any], bits: int) -> bool:
@@ -76,10 +74,8 @@ def _offsets_whole_words(config: dict[str, Any], bits: int) -> bool:
 
 
 def _awq(config: dict[str, Any], module: str, parts: Parts) -> QuantizedTensor:
-    bits, version = (
-        setting(config, "bits", int, config.get("w_bit", 4)),
-        setting(config, "version", str, setting(config, "format", str, "gemm")),
-    )
+    bits = setting(config, "bits", int, config.get("w_bit", 4))
+    version = setting(config, "version", str, setting(config, "format", str, "gemm"))
     if bits != 4 or version.lower() != "gemm" or not setting(config, "zero_point", bool, True):
         raise ValueError(
             f"its format, {bits}-bit {version}, is unknown; qgen reads 4-bit gemm with zero points"
@@ -119,18 +115,15 @@ def in_group_order(q: QuantizedTensor, name: str, parts: Parts) -> QuantizedTens
     groups = parts.get(name, (columns,), (torch.int32, torch.int64))
     if parts.dry:
         return q
-    usual = torch.arange(columns) // (q.variant.levels[0].columns or columns)
+    size = q.variant.levels[0].columns or columns
+    usual = torch.arange(columns) // size
     if (groups == usual).all() or (groups == -1).all():  # compressed-tensors leaves an unused one at -1
         return q
     order = groups.argsort(stable=True)
     if (groups[order] != usual).any():
-        raise ValueError(
-            f"{name} does not put {q.variant.levels[0].columns or columns} columns in each group"
-        )
-    codes = words.pack(
-        words.unpack(words.from_bytes(q.codes.view(torch.uint8)), columns, bits)[..., order], bits
-    )
-    fields: dict[str, Any] = q.parts | {"codes": words.as_bytes(codes, columns, bits)}
+        raise ValueError(f"{name} does not put {size} columns in each group")
+    codes = words.unpack(words.from_bytes(q.codes.view(torch.uint8)), columns, bits)[..., order]
+    fields: dict[str, Any] = q.parts | {"codes": words.as_bytes(words.pack(codes, bits), columns, bits)}
     return ReorderedTensor(QuantizedTensor(q.scheme, q.shape, **fields), order)
 
 

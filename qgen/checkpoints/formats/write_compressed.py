@@ -32,17 +32,24 @@ class Form:
     symmetric: bool = True
     divides: bool = False
     """The scheme's global scale does, as the file's always will."""
+    inputs: "Form | None" = None
+    """That of the layers' inputs, where this is their weights'."""
+
+    @property
+    def format(self) -> str:
+        if self.kind == "int":
+            return "int-quantized" if self.bits == 8 and self.inputs else "pack-quantized"
+        if self.kind == "mx":
+            return "mxfp4-pack-quantized" if self.bits == 4 else "mxfp8-quantized"
+        return "float-quantized" if self.kind == "fp8" else "nvfp4-pack-quantized"
 
     def level_for(self, columns: int) -> Level | None:
         """Its groups must be whole, so those of a ragged row are cut smaller, with their scales repeated."""
         size = self.level.columns
         if self.level.rows != 1 or size == ALL or columns % size == 0:
             return self.level
-        return (
-            Level(1, 1, smaller)
-            if self.kind in ("fp8", "int") and (smaller := math.gcd(size, columns)) >= 8
-            else None
-        )
+        smaller = math.gcd(size, columns)
+        return Level(1, 1, smaller) if self.kind in ("fp8", "int") and smaller >= 8 else None
 
     def arguments(self, level: Level) -> dict[str, Any]:
         found: dict[str, Any] = {
@@ -94,11 +101,8 @@ def form_of(scheme: Scheme) -> Form | None:
 
 def _decodes_alike(variant: Variant, form: Form) -> bool:
     """Whether the scheme decodes as compressed-tensors will, but for a rounding to 16 bits."""
-    x = (
-        torch.randn(1, 1, 2048, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
-        * 3
-        + 1
-    )
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(1, 1, 2048, generator=generator, device="cpu", dtype=torch.float32) * 3 + 1
     q = quantize(x, variant.scheme)
 
     def numbers(name: str) -> Tensor:
@@ -128,18 +132,7 @@ def in_dtype(scheme: Scheme, dtype: torch.dtype) -> Scheme:
     return with_scale_format(scheme, wanted)
 
 
-def format_of(form: Form, inputs: Form | None) -> str:
-    if form.kind == "int":
-        whole = form.bits == 8 and inputs is not None
-        return "int-quantized" if whole else "pack-quantized"
-    return {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}.get(form.kind) or (
-        "mxfp4-pack-quantized" if form.bits == 4 else "mxfp8-quantized"
-    )
-
-
-def flatten(
-    name: str, q: QuantizedTensor, form: Form, level: Level, format: str, dtype: torch.dtype
-) -> dict[str, Tensor]:
+def flatten(name: str, q: QuantizedTensor, form: Form, level: Level, dtype: torch.dtype) -> dict[str, Tensor]:
     if form.kind in ("nvfp4", "mx"):
         found = {f"{name}_packed" if form.bits == 4 else name: q.codes}
         if form.kind == "mx":
@@ -158,7 +151,7 @@ def flatten(
     if form.kind == "fp8":
         return found | {name: q.codes}
     [own] = q.variant.formats
-    packed, half = format == "pack-quantized", 1 << form.bits - 1
+    packed, half = form.format == "pack-quantized", 1 << form.bits - 1
     stream = words.from_bytes(q.codes.view(torch.uint8))
     if packed == is_signed_integer(own):  # its top bits flip between offset and two's complement
         tops = torch.full((q.shape[-1],), half, dtype=torch.uint8, device=q.device)
@@ -211,26 +204,21 @@ def flatten_input(name: str, inputs: Activations, form: Form, dtype: torch.dtype
 
 
 def config(
-    form: Form,
-    format: str,
-    targets: dict[Level, list[str]],
-    inputs: dict[str, Any] | None,
-    ignored: list[str],
-    has_kv: bool,
+    form: Form, targets: dict[Level, list[str]], static: bool, ignored: list[str], has_kv: bool
 ) -> dict[str, Any]:
     groups = {}
     for number, level in enumerate(targets):
         groups[f"group_{number}"] = {
             "targets": targets[level],
-            "format": format,
+            "format": form.format,
             "weights": form.arguments(level),
-            "input_activations": inputs,
+            "input_activations": form.inputs and input_arguments(form.inputs, static),
             "output_activations": None,
         }
     return {
         "quant_method": "compressed-tensors",
         "version": VERSION,
-        "format": format,
+        "format": form.format,
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": ignored,

@@ -90,10 +90,9 @@ class Range:
 
     def allocate(self, x: Tensor, block: int) -> QuantizedTensor:
         """A cache of no blocks, for the tokens that `covering` was given."""
-        fields: dict[str, Any] = self._fields(x)
-        return kv.allocate(self.scheme, (0, block, x.shape[1], x.shape[3]), device=x.device, **fields)
-
-    def _fields(self, x: Tensor) -> dict[str, Tensor]:
+        heads, fields = x.shape[1], dict[str, Any]()
         if self.limit is not None:
-            return ranges.reaching(self.scheme, self.limit.expand(x.shape[1]))
-        return ranges.from_scales(self.scheme, self.scales, x.shape[1], x.device) if self.scales else {}
+            fields = ranges.reaching(self.scheme, self.limit.expand(heads))
+        elif self.scales:
+            fields = ranges.from_scales(self.scheme, self.scales, heads, x.device)
+        return kv.allocate(self.scheme, (0, block, heads, x.shape[3]), device=x.device, **fields)

@@ -1,25 +1,21 @@
 """Models from checkpoints of any format that qgen reads."""
 
 import copy
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
 from qgen.checkpoints import Checkpoint, CheckpointError
-from qgen.models.swap import calibrated, swap
-from qgen.nn import offload
+from qgen.models.calibration import Calibration
+from qgen.models.swap import check_plain, swap
 from qgen.nn.module import QuantizedModule
 from qgen.plugins.transformers import cache_scales
 from qgen.plugins.transformers.config import Request
 from qgen.plugins.transformers.extras import ScaledActivation
 from qgen.plugins.transformers.quantizer import Order, attach, listed
 from qgen.runtime.core.scheme import Scheme, resolve
-
-if TYPE_CHECKING:
-    from qgen.models.calibration import Calibration
 
 HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM")
 
@@ -38,13 +34,11 @@ def load_into(
     model: Any,
     checkpoint: Checkpoint,
     activations: Scheme | str | None = None,
-    calibration: "Calibration | None" = None,
+    calibration: Calibration | None = None,
 ) -> Any:
     """Give a model the checkpoint's tensors and quantized layers. A failure changes nothing."""
-    for name, module in model.named_modules():
-        if offload.is_offloaded(module) or isinstance(module, QuantizedModule):
-            raise ValueError(f"{name or 'the model'} is offloaded or quantized: load into a plain model")
-    order = Order(checkpoint, None if activations is None else _inputs(resolve(activations), calibration))
+    check_plain(model)
+    order = Order(checkpoint, None if activations is None else resolve(activations), calibration)
     cache_scales.forget(config := copy.deepcopy(model.config))  # they were for other weights
     loaded = _loaded(type(model), config, order, model.dtype)
     ours, theirs = (dict(each.named_modules(remove_duplicate=False)) for each in (model, loaded))
@@ -81,14 +75,6 @@ def load_into(
 
 def _device(module: nn.Module) -> torch.device | None:
     return next((x.device for x in (*module.parameters(), *module.buffers()) if not x.is_meta), None)
-
-
-def _inputs(scheme: Scheme, calibration: "Calibration | None") -> Callable[[str], Any]:
-    def inputs(parameter: str) -> Any:
-        path, _, own = parameter.rpartition(".")
-        return calibrated(path, [own], scheme, calibration)[own]
-
-    return inputs
 
 
 def _config(checkpoint: Checkpoint) -> Any:

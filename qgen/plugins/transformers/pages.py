@@ -7,8 +7,9 @@ from torch import Tensor
 
 from qgen import kv
 from qgen.plugins.transformers.cache_scales import Range
-from qgen.runtime.core.dtypes import SIGNED
+from qgen.runtime.core.shapes import ceil_div
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
+from qgen.sharding import bits_of
 
 BLOCK = 16
 
@@ -44,7 +45,7 @@ class Pages:
         """The keys and values from position `first` on, shaped as for `append`."""
         skipped, held = max(first - self.start, 0), self.end - self.start
         # Whole blocks are gathered, so that most steps have the shape, and so the launcher, of the last.
-        table = self._table[:, skipped // BLOCK : _blocks(held)]
+        table = self._table[:, skipped // BLOCK : ceil_div(held, BLOCK)]
         keys, values = (
             torch.empty((len(table), table.shape[1] * BLOCK, *q.shape[2:]), dtype=dtype, device=q.device)
             for q, dtype in zip(self.caches, self.dtypes, strict=True)
@@ -64,7 +65,7 @@ class Pages:
 
     def _move(self, table: Tensor, tokens: int) -> None:
         """Copy the table's blocks to caches for this many tokens. Doubling would undo what 8 bits save."""
-        blocks = _blocks(tokens + tokens // 4)
+        blocks = ceil_div(tokens + tokens // 4, BLOCK)
         kept = table[:, :blocks].T.flatten()
         self.caches = [_copied(q, kept, blocks * len(table)) for q in self.caches]
         self._number(len(table), blocks)
@@ -75,16 +76,12 @@ class Pages:
         self._slots = (self._table[..., None] * BLOCK + torch.arange(BLOCK, device=device)).flatten(1)
 
 
-def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK)
-
-
 def _copied(cache: QuantizedTensor, kept: Tensor, blocks: int) -> QuantizedTensor:
     """A cache of `blocks` that begins with the bytes of those in `kept`."""
     parts = []
     for part in cache.parts.values():
         if part.ndim > 1:  # the others are static
-            old = part.view(SIGNED[part.itemsize])
+            old = bits_of(part)
             new = old.new_zeros((blocks, *part.shape[1:]))
             new[: len(kept)] = old[kept]
             part = new.view(part.dtype)

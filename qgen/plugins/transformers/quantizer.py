@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,15 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from qgen import slabs
 from qgen.checkpoints import Activations, Checkpoint, CheckpointError, load
 from qgen.checkpoints.formats import native
+from qgen.models.calibration import Calibration
+from qgen.models.swap import calibrated
 from qgen.nn import offload
+from qgen.nn.holder import flipped
 from qgen.nn.structure import is_transposed, targets
 from qgen.plugins.transformers import cache_scales, extras, reading, routing, saving
 from qgen.plugins.transformers.config import QgenConfig, Request, scheme_of
 from qgen.plugins.transformers.staging import Quantized, Stage
+from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.tensor import empty
 
 CODES = re.compile(r"(\.q?weight(_packed)?|\.codes|_proj(_blocks)?)$")
@@ -30,8 +35,9 @@ class Order:
     """A checkpoint of any format to load, all of whose tensors must find a place."""
 
     checkpoint: Checkpoint
-    inputs: Any = None
-    """From a weight's name to how its input is quantized, instead of what the checkpoint says."""
+    activations: Scheme | None = None
+    """How the layers' inputs are quantized, instead of what the checkpoint says."""
+    calibration: Calibration | None = None
     state: dict[str, Any] = field(default_factory=dict)
     """The `state_dict` that transformers reads. It gets the plain tensors."""
 
@@ -100,7 +106,11 @@ class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
         cache_scales.record(model, checkpoint, left)
         kept, decoded = reading.read(model, checkpoint, routes)
         for name, value in kept.items():
-            stage.keep(name, value._replace(inputs=order.inputs(name)) if order.inputs else value)
+            if order.activations:
+                path, _, own = name.rpartition(".")
+                inputs: Any = calibrated(path, [own], order.activations, order.calibration)
+                value = value._replace(inputs=inputs[own])
+            stage.keep(name, value)
         for name, tensor in decoded.items():
             stage.give(name, tensor)
         done = kept.keys() | decoded.keys()
@@ -122,7 +132,7 @@ class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if param_name not in self._chosen:
             return param.element_size()
-        shape = routing.flipped(param.shape, self._chosen[param_name])
+        shape = flipped(param.shape, self._chosen[param_name])
         return empty(self._schemes()[0], shape, device="meta").nbytes / max(1, param.numel())
 
     def get_quantize_ops(self) -> ConversionOps:
@@ -133,7 +143,7 @@ class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def quantize(self, model: Any, name: str, tensor: Tensor) -> None:
         assert self._stage is not None
-        if tensor.shape != (wanted := _weight(model, name).shape):
+        if tensor.shape != (wanted := attrgetter(name)(model).shape):
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but the model's has {list(wanted)}")
         (weights, activations), transposed = self._schemes(), self._chosen[name]
         q = slabs.quantized(tensor.detach().mT if transposed else tensor.detach(), weights, None)
@@ -145,7 +155,7 @@ class QgenQuantizer(HfQuantizer):  # type: ignore[misc]
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in self._chosen.keys() & parameters.keys():
             with offload.onloaded(model.get_submodule(name.rpartition(".")[0])):
-                tensor = _weight(model, name)
+                tensor = attrgetter(name)(model)
             self.quantize(model, name, tensor)
         self._stage.finish()
         self._stage, self._chosen = None, {}
@@ -188,11 +198,6 @@ def attach(model: Any) -> None:
     model.config._is_quantized = True  # Mamba's layers then call their projections, and do not read weights
     if not isinstance(getattr(model, "hf_quantizer", None), QgenQuantizer):
         model.hf_quantizer = QgenQuantizer(QgenConfig.from_dict({}))
-
-
-def _weight(model: Any, name: str) -> Any:
-    path, _, own = name.rpartition(".")
-    return getattr(model.get_submodule(path), own)
 
 
 def listed(names: list[str]) -> str:

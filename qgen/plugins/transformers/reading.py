@@ -2,29 +2,29 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qgen import slabs
 from qgen.checkpoints import Activations, Checkpoint, CheckpointError
+from qgen.nn.holder import flipped
 from qgen.nn.structure import is_linear, is_transposed, weight_names
-from qgen.plugins.transformers.routing import Route, flipped
+from qgen.plugins.transformers.routing import Route
 from qgen.plugins.transformers.rows import gather
 from qgen.plugins.transformers.staging import Quantized
 from qgen.runtime.core.tensor import QuantizedTensor
 
 
-class Read(NamedTuple):
-    kept: dict[str, Quantized]
-    decoded: dict[str, Tensor]
-    """Those that no quantized layer can hold, such as an embedding."""
+def read(
+    model: Any, checkpoint: Checkpoint, routes: list[Route]
+) -> tuple[dict[str, Quantized], dict[str, Tensor]]:
+    """Every route with a quantized source. The others are left to transformers.
 
-
-def read(model: Any, checkpoint: Checkpoint, routes: list[Route]) -> Read:
-    """Every route with a quantized source. The others are left to transformers."""
-    found = Read({}, {})
+    Gives the weights that stay quantized, and those that no quantized layer can hold, such as an embedding.
+    """
+    kept, decoded = dict[str, Quantized](), dict[str, Tensor]()
     for route in routes:
         if missing := route.missing(model):
             raise CheckpointError(f"{checkpoint.source.name} lacks {missing[0]}")
@@ -42,11 +42,11 @@ def read(model: Any, checkpoint: Checkpoint, routes: list[Route]) -> Read:
                     f"{told} shape {list(shape)}, but the model's {target} has {list(wanted)}"
                 )
             if isinstance(value, Tensor):
-                found.decoded[target] = value.to(model.get_parameter_or_buffer(target).dtype)
+                decoded[target] = value.to(model.get_parameter_or_buffer(target).dtype)
             else:
-                found.kept[target] = value
-    _untie(model, found, {route.target for route in routes})
-    for target, value in list(found.kept.items()):
+                kept[target] = value
+    _untie(model, kept, {route.target for route in routes})
+    for target, value in list(kept.items()):
         path, _, own = target.rpartition(".")
         module = model.get_submodule(path)
         if own not in weight_names(module) or is_transposed(module) != value.transposed:
@@ -54,10 +54,10 @@ def read(model: Any, checkpoint: Checkpoint, routes: list[Route]) -> Read:
                 _warn(target, "it was quantized along its outputs: convert the model again")
             elif not isinstance(module, nn.Embedding):
                 _warn(target, f"qgen has no layer to replace a {type(module).__name__}")
-            values = slabs.values(found.kept.pop(target).weight, torch.float32)
+            values = slabs.values(kept.pop(target).weight, torch.float32)
             values = values.mT.contiguous() if value.transposed else values
-            found.decoded[target] = values.to(model.get_parameter_or_buffer(target).dtype)
-    return found
+            decoded[target] = values.to(model.get_parameter_or_buffer(target).dtype)
+    return kept, decoded
 
 
 def _check_plain(model: Any, checkpoint: Checkpoint, route: Route) -> None:
@@ -71,16 +71,12 @@ def _check_plain(model: Any, checkpoint: Checkpoint, route: Route) -> None:
             raise CheckpointError(f"{name} holds codes of {x.dtype}, but no scale for them was found")
 
 
-def _is_transposed(model: Any, checkpoint: Checkpoint, name: str, target: str) -> bool:
-    if checkpoint.method in ("gptq", "awq") and isinstance(checkpoint.meta(name), QuantizedTensor):
-        module = model.get_submodule(target.rpartition(".")[0])
-        return is_linear(module) and is_transposed(module)  # these store a Conv1D as the equal Linear
-    return checkpoint.transposed(name)
-
-
 def _parameters(model: Any, checkpoint: Checkpoint, route: Route) -> Iterator[tuple[str, Quantized | Tensor]]:
     names = list(route.sources)
-    transposed = [_is_transposed(model, checkpoint, name, route.target) for name in names]
+    path, _, own = route.target.rpartition(".")
+    module = model.get_submodule(path)
+    conv1d = is_transposed(module) and is_linear(module)
+    transposed = [checkpoint.transposed(name, conv1d) for name in names]
     inputs = [checkpoint.activations(name) for name in names]
     metas = [checkpoint.meta(name) for name in names]
     try:
@@ -88,8 +84,7 @@ def _parameters(model: Any, checkpoint: Checkpoint, route: Route) -> Iterator[tu
             raise ValueError("only some of its parts are quantized")
         if (traced := route.trace(model, [each.shape for each in metas], transposed)) is None:
             raise ValueError("transformers changes more than the order of its rows")
-        path, _, own = route.target.rpartition(".")
-        runs = own in weight_names(model.get_submodule(path))
+        runs = own in weight_names(module)
         sources: list[Any] = [checkpoint.to_run(name) if runs else checkpoint[name] for name in names]
         joined = _joined(inputs)
         found = {
@@ -132,11 +127,11 @@ def _joined(inputs: list[Activations | None]) -> Activations | None:
     return Activations(first.scheme, given)
 
 
-def _untie(model: Any, found: Read, stored: set[str]) -> None:
+def _untie(model: Any, kept: dict[str, Quantized], stored: set[str]) -> None:
     """A quantized weight is no parameter to tie, so each of its users gets it."""
     for pair in list(model.all_tied_weights_keys.items()):
-        if value := next((found.kept[each] for each in pair if each in found.kept), None):
-            found.kept.update({each: value for each in pair if each not in stored})
+        if value := next((kept[each] for each in pair if each in kept), None):
+            kept.update({each: value for each in pair if each not in stored})
             del model.all_tied_weights_keys[pair[0]]
 
 

@@ -14,10 +14,11 @@ from transformers.core_model_loading import (
     MergeModulelist,
     Transpose,
     WeightConverter,
-    WeightRenaming,
     dot_natural_key,
-    rename_source_key,
 )
+
+from qgen.checkpoints.structure import placer
+from qgen.nn.holder import flipped
 
 TRACER = 12
 """The columns of a stand-in for a weight: enough to show a conversion that splits or interleaves them."""
@@ -79,10 +80,6 @@ class Route:
         return found if len(found) == len(converted) else None
 
 
-def flipped(shape: torch.Size, transposed: bool) -> torch.Size:
-    return torch.Size((*shape[:-2], shape[-1], shape[-2])) if transposed else shape
-
-
 def _rows(tracer: Tensor) -> Rows | None:
     for transposed in (False, True) if tracer.ndim > 1 else ():
         x = tracer.mT if transposed else tracer
@@ -93,17 +90,12 @@ def _rows(tracer: Tensor) -> Rows | None:
 
 def routes(model: Any, conversions: list[Any], names: Iterable[str]) -> tuple[list[Route], dict[str, str]]:
     """Also the names that have no place, with what transformers renames them to."""
-    state, prefix = model.state_dict(), model.base_model_prefix
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    place = placer(model, conversions, state := model.state_dict())
     found, left = dict[str, Route](), {}
     for name in sorted(names, key=dot_natural_key):
-        target, pattern = rename_source_key(name, renamings, converters, prefix, state)
-        if target not in state and name in state:
-            target, pattern = name, None
+        target, converter, pattern = place(name)
         if target in state:
-            found.setdefault(target, Route(target, by_pattern.get(pattern))).sources[name] = pattern
+            found.setdefault(target, Route(target, converter)).sources[name] = pattern
         else:
             left[name] = target
     return list(found.values()), left

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from qgen.dsl.ir.levels import ALL, MATRIX, ROW, Level
-from qgen.runtime.core.dtypes import SIGNED
 from qgen.runtime.core.reordered import ReorderedTensor
 from qgen.runtime.core.tensor import QuantizedTensor, assemble, laid_out
+from qgen.sharding import bits_of
 
 
 def gather(sources: Sequence[QuantizedTensor], rows: Tensor) -> QuantizedTensor:
@@ -20,7 +20,8 @@ def gather(sources: Sequence[QuantizedTensor], rows: Tensor) -> QuantizedTensor:
         ValueError: no scheme holds the result.
     """
     first = sources[0]
-    if len(sources) == 1 and rows.shape == first.shape[:-1] and _ascending(rows):
+    is_whole = len(sources) == 1 and rows.shape == first.shape[:-1]
+    if is_whole and torch.equal(rows.flatten(), torch.arange(rows.numel())):
         return first
     if any((q.variant.key, q.shape[-1]) != (first.variant.key, first.shape[-1]) for q in sources):
         raise ValueError("its parts differ in scheme or width")
@@ -38,7 +39,7 @@ def gather(sources: Sequence[QuantizedTensor], rows: Tensor) -> QuantizedTensor:
         level: _coarsest(level, [fields[f.name] for f in variant.separate_fields if f.level == level])
         for level in dict.fromkeys(field.level for field in variant.separate_fields)
     }
-    codes = torch.cat([_bits(q.codes).flatten(0, -2) for q in sources])[rows].view(first.codes.dtype)
+    codes = torch.cat([bits_of(q.codes).flatten(0, -2) for q in sources])[rows].view(first.codes.dtype)
     parts = [
         _cells(fields[f.name], levels[f.level]).view(first.parts[f.name].dtype)
         for f in variant.separate_fields
@@ -51,14 +52,6 @@ def gather(sources: Sequence[QuantizedTensor], rows: Tensor) -> QuantizedTensor:
     return assemble(variant.key, variant.names, [codes, *parts], shape, "row_major")
 
 
-def _ascending(rows: Tensor) -> bool:
-    return torch.equal(rows.flatten(), torch.arange(rows.numel()))
-
-
-def _bits(part: Tensor) -> Tensor:
-    return part.view(SIGNED[part.element_size()])
-
-
 def _spread(cells: Tensor, level: Level, shape: Sequence[int]) -> Tensor:
     """A field's cells, repeated for each row of a tensor whose rows have this shape."""
     cells = cells[:, None] if level.matrices == ALL else cells
@@ -67,7 +60,7 @@ def _spread(cells: Tensor, level: Level, shape: Sequence[int]) -> Tensor:
 
 
 def _by_row(q: QuantizedTensor, name: str, level: Level) -> Tensor:
-    return _spread(_bits(q.parts[name]), level, q.shape[:-1]).flatten(0, -2)
+    return _spread(bits_of(q.parts[name]), level, q.shape[:-1]).flatten(0, -2)
 
 
 def _cells(by_row: Tensor, level: Level) -> Tensor:
