@@ -47,12 +47,8 @@ class Function:
                 _call("cuFuncSetAttribute", self._handle, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
     def launcher(self, cluster: int = 0) -> Launch:
-        threads, shared_bytes, index, handle = (
-            self.threads,
-            self.shared_bytes,
-            self.device.index,
-            self._handle,
-        )
+        threads, shared_bytes = self.threads, self.shared_bytes
+        index, handle = self.device.index, self._handle
         attributes, count = _attributes(cluster, dependent_launch(arch_of(self.device)))
         pack, start = _CONFIG.pack, _library().cuLaunchKernelEx
         current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice

@@ -67,6 +67,10 @@ class AttentionProblem(Problem):
         """The most that a short sequence has in the query."""
         return max(1, min(SHORT_TOKENS, SHORT_ROWS // self.group)) if self.index_sizes[2] else 1
 
+    def row_blocks(self, rows: int) -> int:
+        """Of so many rows, that a short sequence has for a KV head."""
+        return -(-self.short_tokens * self.group // rows)
+
     def __str__(self) -> str:
         caches = " and ".join(dict.fromkeys(str(each.cache) for each in (self.key, self.value or self.key)))
         return f"attention over {caches}, {self.heads} heads on {self.kv_heads} of {self.query_width}"

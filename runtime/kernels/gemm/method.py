@@ -7,6 +7,7 @@ from typing import Literal
 
 from qgen.dsl.ir.formats import BF16, F16, F32, FloatFormat, Format, IntFormat, TableFormat
 from qgen.dsl.ir.levels import ALL, Level
+from qgen.dsl.ir.program import Field
 from qgen.dsl.passes import fold
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.dtypes import VALUE_FORMATS
@@ -105,7 +106,7 @@ def _as_codes(variant: Variant, formats: tuple[Format, ...]) -> Side | None:
         return None
     group = math.gcd(*(field.level.columns for field in variant.fields))
     offsets: list[float] = [linear.offset] if isinstance(linear.offset, float) else []
-    stored = next((field.format for field in variant.fields if field.name == linear.offset), None)
+    stored = found.format if (found := offset_field(variant)) else None
     if stored is not None and not isinstance(stored, IntFormat):
         return None
     for format in formats:
@@ -149,13 +150,19 @@ def _values(format: Format) -> list[float]:
     return [format.value(code) for code in range(1 << format.bits)]
 
 
+def offset_field(variant: Variant) -> Field | None:
+    return next((f for f in variant.fields if variant.linear and f.name == variant.linear.offset), None)
+
+
+def constant_offset(variant: Variant) -> float:
+    """Zero where the offset is stored."""
+    assert variant.linear is not None
+    return variant.linear.offset if isinstance(variant.linear.offset, float) else 0
+
+
 def unit_code(variant: Variant) -> int | None:
     """The bits of the code that decodes to the scale itself, where a stored offset is zero."""
-    assert variant.linear is not None
-    wanted, values = (
-        1 + (variant.linear.offset if isinstance(variant.linear.offset, float) else 0),
-        _values(variant.formats[0]),
-    )
+    wanted, values = 1 + constant_offset(variant), _values(variant.formats[0])
     return values.index(wanted) if wanted in values else None
 
 
@@ -172,6 +179,5 @@ def _has_block_scale(variant: Variant, format: Format, group: int) -> bool:
     fine = [field for field in variant.fields if field.level.columns != ALL]
     if variant.linear is None or variant.linear.offset != 0 or variant.record or len(fine) != 1:
         return False
-    return (fine[0].format, fine[0].level) == (format, Level(1, 1, group)) and fine[
-        0
-    ].name in variant.linear.factors
+    [own] = fine
+    return (own.format, own.level) == (format, Level(1, 1, group)) and own.name in variant.linear.factors

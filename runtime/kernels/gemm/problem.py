@@ -66,6 +66,10 @@ class GemmProblem(Problem):
         assert not isinstance(self.b, Prepared)
         return self.b
 
+    @property
+    def gathers(self) -> bool:
+        return self.grouping is not None and self.grouping.gathers
+
     def rows_at(self, size: Triple) -> int:
         """Those of the result, or of each masked group, if a had this size."""
         return size[1] * self.grouping.repeats if self.grouping else size[0] * size[1]

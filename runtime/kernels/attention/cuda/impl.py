@@ -9,7 +9,6 @@ from qgen.dsl.ir.formats import FloatFormat
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.dtypes import VALUE_FORMATS
 from qgen.runtime.core.operand import Plain, Quantized, parts_of
-from qgen.runtime.core.shapes import ceil_div
 from qgen.runtime.jit import backends, cuda_program, headers
 from qgen.runtime.jit.cuda_program import CudaProgram
 from qgen.runtime.jit.dispatch import Launcher, Program
@@ -60,14 +59,8 @@ def _tiles(problem: AttentionProblem) -> tuple[CacheTile, CacheTile, CacheTile]:
         raise Unsupported(f"it takes heads of at most {WIDEST}, and latents that {WARPS} warps can share")
     first, arrays = len(key.cache.arrays), len(problem.rotary.cache.arrays) if problem.rotary else 0
     rotary = problem.rotary and tile("Rotary", problem.rotary, widths[1] // ways, first, format, False)
-    value = tile(
-        "Value",
-        problem.value or key,
-        problem.value_width // ways,
-        first + arrays if problem.value else 0,
-        format,
-        True,
-    )
+    first_value = first + arrays if problem.value else 0
+    value = tile("Value", problem.value or key, problem.value_width // ways, first_value, format, True)
     return (
         tile("Key", key, key.width // ways, 0, format, False),
         rotary or CacheTile("using Rotary = NoRotary;\n", 0),
@@ -110,7 +103,7 @@ def _program(problem: AttentionProblem) -> CudaProgram:
     members |= {
         name: getattr(problem, name) for name in ("heads", "group", "block_size", "short_tokens", "caps")
     }
-    members |= {"row_blocks": _row_blocks(problem), "has_starts": problem.index_sizes[2] > 0}
+    members |= {"row_blocks": problem.row_blocks(rows), "has_starts": problem.index_sizes[2] > 0}
     members |= {"shares_keys": ways > 1, "shares_table": shares_table}
     indices = zip(("Table", "Lengths", "Starts"), problem.index_sizes, strict=True)
     usings = " ".join(f"using {name} = {INTEGERS[size or 4]};" for name, size in indices)
@@ -133,10 +126,6 @@ using Kernel = {instance("Decoding", "Shape", FORMATS[problem.dtype], "Key, Rota
     )
 
 
-def _row_blocks(problem: AttentionProblem) -> int:
-    return ceil_div(problem.short_tokens * problem.group, _rows(problem))
-
-
 def programs(problem: AttentionProblem) -> list[Program]:
     from qgen.runtime.kernels.attention.triton import impl
 
@@ -148,14 +137,13 @@ def bind(problem: AttentionProblem) -> Launcher:
 
     function = cuda_program.load(program := _program(problem), problem.device)
     launch, resident, described = function.launcher(), function.resident_clusters(0), program.arguments()
-    if (
-        _ways(problem) == 1
-    ):  # so many warps keep the memory busy, and further splits only add their fixed work
+    # So many warps keep the memory busy, and further splits only add their fixed work.
+    if _ways(problem) == 1:
         resident = max(1, 3 * resident // 4)
     listed = [array for each in problem.columns if each for array in each.arrays]
     for own, array in zip(described.arrays, listed, strict=True):
         own.block, own.slot, own.head = (step * array.itemsize for step in (array.outer, *array.strides[:2]))
-    described.blocks, each_sequence = problem.blocks, problem.kv_heads * _row_blocks(problem)
+    described.blocks, each_sequence = problem.blocks, problem.kv_heads * problem.row_blocks(_rows(problem))
 
     def attend_short(call: Call) -> Parts:
         parts = splitting.split(problem, call, blocks := len(call.lengths) * each_sequence, resident)
@@ -165,15 +153,9 @@ def bind(problem: AttentionProblem) -> Launcher:
             own.start = part.data_ptr()
         for name in ("query", "table", "lengths", "starts", "sinks", "out", "log_sums"):
             setattr(arguments, name, _address(getattr(call, name)))
-        arguments.parts, arguments.part_sums, arguments.splits = (
-            _address(parts.results),
-            _address(parts.log_sums),
-            parts.splits,
-        )
-        (arguments.token_stride, arguments.head_stride, _), arguments.table_stride = (
-            call.query.stride(),
-            call.table.stride(0),
-        )
+        arguments.parts, arguments.part_sums = _address(parts.results), _address(parts.log_sums)
+        arguments.token_stride, arguments.head_stride, _ = call.query.stride()
+        arguments.splits, arguments.table_stride = parts.splits, call.table.stride(0)
         arguments.tokens, arguments.capacity = len(call.query), call.table.shape[1] * problem.block_size
         arguments.window, arguments.scale, arguments.cap = call.window, call.scale, call.cap
         launch(blocks * parts.splits, arguments)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from qgen.dsl.ir.formats import BF16, F16, FloatFormat, TableFormat
+from qgen.dsl.ir.formats import BF16, F16, FloatFormat
 from qgen.dsl.ir.levels import ALL
 from qgen.dsl.ir.program import Field
 from qgen.dsl.ir.records import CODES
@@ -11,7 +11,7 @@ from qgen.runtime.core.operand import Array, Plain, Quantized
 from qgen.runtime.core.prepared.codes import Codes, codes_of, values_of
 from qgen.runtime.kernels.attention.problem import Columns
 from qgen.runtime.kernels.common.cuda.traits import instance, scheme_type
-from qgen.runtime.kernels.gemm.method import E4M3, E5M2
+from qgen.runtime.kernels.gemm.method import E4M3, E5M2, has_table_field
 from qgen.runtime.kernels.gemm.prepared.decoders import Facts, facts_type, pairs
 
 TOKENS = 16
@@ -48,11 +48,7 @@ def tile(
         return CacheTile(_spelled(name, traits, {"Kind": "PlainPairs"}, query, transposed, []), code_bytes)
 
     variant, decoding = cache.variant, cache.variant.decoding
-    if (
-        decoding is None
-        or len(decoding.tables) > 1
-        or any(isinstance(f.format, TableFormat) for f in variant.fields)
-    ):
+    if decoding is None or len(decoding.tables) > 1 or has_table_field(variant):
         raise Unsupported("it needs one format that decodes as (code - offset) * scale + shift")
     group = math.gcd(width, *(field.level.columns for field in variant.fields))
     if group % (32 // bits) or (group % (128 // bits) and 128 // bits % group):
@@ -61,11 +57,7 @@ def tile(
     decoding = replace(decoding, scale_bits=0) if spans else decoding
     # Exact codes go as fp16, which also keeps more bits of the weights.
     format = F16 if spans and (decoding.offset is None or decoding.offset.bits <= 8) else query
-    codes, [values], types = (
-        codes_of(decoding, bits),
-        values_of(decoding, bits),
-        {"Scheme": scheme_type(variant)},
-    )
+    codes, [values] = codes_of(decoding, bits), values_of(decoding, bits)
     flipped, declared = codes.renumbered[0], ""
     if any(new != code ^ flipped for code, new in enumerate(codes.renumbered)):
         codes, flipped = Codes((tuple(codes.tables[0][new] for new in codes.renumbered),), codes.step, ()), 0
@@ -92,7 +84,7 @@ def tile(
         "lift": lift,
         "unit": codes.step * 2.0 ** (unit - int(lift)),
     }
-    types["Kind"] = instance(kind, format.name.upper(), f"{name}Facts")
+    types = {"Scheme": scheme_type(variant), "Kind": instance(kind, format.name.upper(), f"{name}Facts")}
     fields = [_field(cache, field, first_array, columns) for field in variant.fields]
     text = facts_type(f"{name}Facts", facts, codes if entries else None, declared) + _spelled(
         name, traits, types, format, transposed, fields

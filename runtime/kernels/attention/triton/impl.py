@@ -136,7 +136,7 @@ def attending(problem: AttentionProblem, takes_short: bool, target: str | None) 
         keys=own.keys,
         kv_heads=problem.kv_heads,
         group=problem.group,
-        row_blocks=ceil_div(problem.short_tokens * problem.group, own.rows),
+        row_blocks=problem.row_blocks(own.rows),
         takes_short=takes_short,
         caps=problem.caps,
     )
@@ -153,12 +153,8 @@ def attending(problem: AttentionProblem, takes_short: bool, target: str | None) 
     constants = {
         n.upper(): generated(readers[n].input, "dequantize") if n in readers else None for n in columns
     }
-    launch = (
-        target,
-        own.warps * features(target).warp_size,
-        dependent_launch(target),
-        (("num_stages", own.stages),),
-    )
+    threads = own.warps * features(target).warp_size
+    launch = target, threads, dependent_launch(target), (("num_stages", own.stages),)
     return TritonProgram("attend", kernel.attend, arguments, constants | {"CONFIG": config}, *launch)
 
 
@@ -184,9 +180,7 @@ def bind(problem: AttentionProblem, attend_short: Callable[[Call], Parts] | None
     target, address, device = triton_program.target_of(problem), triton_program.addresses(), problem.device
     launches = [program.load(device) for program in programs(problem, attend_short is None)]
     strides = [each and array_strides(each.arrays)(()) for each in problem.columns]
-    short_blocks = problem.kv_heads * ceil_div(
-        problem.short_tokens * problem.group, tiles(problem, True).rows
-    )
+    short_blocks = problem.kv_heads * problem.row_blocks(tiles(problem, True).rows)
     resident, long_rows = 4 * (driver.processors(device) if target else 2), tiles(problem, False).rows
 
     def shared(call: Call, parts: Parts) -> tuple[Batch, Result]:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from qgen.runtime.core.operand import Matrix, Operand, Sizes, parts_of
 from qgen.runtime.core.shapes import Triple, ceil_div, round_up
+from qgen.runtime.jit import cuda_program
+from qgen.runtime.jit.driver import Launch
 from qgen.runtime.kernels.common.cuda import traits
 from qgen.runtime.kernels.common.reader import column_major, read
 from qgen.runtime.kernels.common.tiling import ceil_log2, divisor
-from qgen.runtime.kernels.gemm.costs import Grid
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem, Routes
+from qgen.runtime.kernels.gemm.templated import Template
 
 TALLEST_BAND = 8
 
@@ -29,15 +31,14 @@ def pitch_of(operand: Operand, size: Triple) -> int | None:
 def pitch_of_a(problem: GemmProblem) -> int | None:
     """Rows that are gathered first are dense. For batch invariance, one row passes only as several would."""
     width, first = problem.a.row_bytes(problem.k), problem.a.arrays[0]
-    if problem.grouping and problem.grouping.gathers:
+    if problem.gathers:
         return None if width % 16 else width
     if problem.batch_invariant and (first.strides[1] * first.itemsize or width) % 16:
         return None
     return pitch_of(problem.a, problem.a_size)
 
 
-def describe(arguments: Any, problem: GemmProblem, config: GemmConfig) -> None:
-    """Sets what all calls share."""
+def _describe(arguments: Any, problem: GemmProblem, config: GemmConfig) -> None:
     arrays, sizes = read(problem.a, problem.a_size, problem.arch, True)[1], arguments.sizes
     traits.describe(arguments.a.sizes, arrays.all, arrays.size)
     sizes.out_stride = problem.out.dtype.itemsize * (problem.out_row_stride or 0)
@@ -45,14 +46,19 @@ def describe(arguments: Any, problem: GemmProblem, config: GemmConfig) -> None:
     arguments.result.pitch = pitch_of_a(problem)
 
 
-def resizer(
-    described: Any, problem: GemmProblem, config: GemmConfig, grid_at: Callable[[int], Grid], gathers: bool
-) -> Callable[[Sizes], tuple[Any, int, int]]:
-    """It gives the arguments with all that follows the number of rows, that number, and the clusters.
+def load(
+    template: Template, problem: GemmProblem, config: GemmConfig, gathers: bool
+) -> tuple[Launch, Any, Callable[[Sizes], tuple[Any, int, int]]]:
+    """The kernel's launch; the arguments that all calls share, which the template completes; and `resize`.
 
+    That gives a copy of them with all that follows the number of rows, that number, and the clusters.
     `gathers` says that the kernel fetches a's rows itself.
     """
-    pitched, copy = column_major(problem.a.arrays), type(described).from_buffer_copy
+    function = cuda_program.load(compiled := template.program(problem, config), problem.device)
+    cluster = template.cluster(config)
+    start, resident = function.launcher(cluster), function.resident_clusters(cluster)
+    _describe(described := compiled.arguments(), problem, template.spread(config))
+    pitched, copy = column_major(problem.a.arrays), compiled.arguments.from_buffer_copy
     rows_at, row_blocks, height = problem.rows_at, problem.row_blocks, config.block_m
 
     def order(m: int) -> tuple[int, bool]:
@@ -67,7 +73,8 @@ def resizer(
     by_blocks: dict[tuple[int, int], tuple[Any, int]] = {}
 
     def tiled(m: int) -> tuple[Any, int]:
-        (down, across, clusters, halved), (band, streams) = grid_at(m), order(m)
+        down, across, clusters, halved = template.grid(problem, m, config, resident)
+        band, streams = order(m)
         counts = (filled := copy(described)).sizes
         counts.tiles_down, counts.tiles_across, counts.halved = down, across, halved
         counts.band, counts.streams = band, streams
@@ -77,24 +84,20 @@ def resizer(
     def resize(sizes: Sizes) -> tuple[Any, int, int]:
         m = rows_at(size := sizes[0])
         key = row_blocks(m, height), -(-problem.group_rows(m) // height)
-        template, clusters = by_blocks.get(key) or by_blocks.setdefault(key, tiled(m))
-        of_a = (filled := copy(template)).a.sizes
+        tiling, clusters = by_blocks.get(key) or by_blocks.setdefault(key, tiled(m))
+        of_a = (filled := copy(tiling)).a.sizes
         filled.sizes.m, of_a.rows = m, size[0] * size[1]
         if sizes[1]:
             for (array, unit), pitch in zip(pitched, sizes[1], strict=False):
                 of_a.strides[array].column = pitch * unit
         return filled, m, clusters
 
-    return resize
+    return start, described, resize
 
 
 def addresser(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable[..., Tensor]:
     """It sets a call's addresses but b's, and gives a's rows, which must be kept until the launch."""
-    address, arrange, copies = (
-        Tensor.data_ptr,
-        None,
-        problem.grouping and problem.grouping.gathers and not gathers,
-    )
+    address, arrange, copies = Tensor.data_ptr, None, problem.gathers and not gathers
     if problem.grouping:
         from qgen.runtime.kernels.gemm.triton.groups import arranger
 
@@ -110,11 +113,8 @@ def addresser(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callab
             result.sources, result.targets, result.factors = [
                 0 if v is None else address(v) for v in routes[2:]
             ]
-        result.out, result.bias, result.rows = (
-            address(out),
-            0 if bias is None else address(bias),
-            address(rows),
-        )
+        result.out, result.rows = address(out), address(rows)
+        result.bias = 0 if bias is None else address(bias)
         arguments.a.arrays[:] = [*map(address, parts)]
         return rows
 

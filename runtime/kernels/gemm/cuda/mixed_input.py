@@ -6,7 +6,6 @@ import torch
 
 from qgen.dsl.ir.formats import IntFormat, f32_bits
 from qgen.dsl.ir.levels import ALL
-from qgen.dsl.ir.program import Field
 from qgen.runtime.core.operand import Plain, Quantized
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.kernels.common.cuda.traits import FORMATS, instance
@@ -20,7 +19,7 @@ from qgen.runtime.kernels.gemm.cuda.template import (
     swapped,
     swapped_config,
 )
-from qgen.runtime.kernels.gemm.method import has_table_field
+from qgen.runtime.kernels.gemm.method import constant_offset, has_table_field, offset_field
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
 
 LEAST_GROUP, LONGEST_GROUP, TABLE_BYTES = 16, 256, 32 << 10
@@ -33,7 +32,7 @@ def _unsupported(problem: GemmProblem) -> str | None:
     if not isinstance(stored, Quantized) or stored.variant.bits != 4:
         return "it needs 16-bit values by 4-bit codes"
     variant = stored.variant
-    offset = _offset(variant)
+    offset = offset_field(variant)
     whole = offset is None or all(
         isinstance(f, IntFormat) and f.bits <= 8 for f in (offset.format, *variant.formats)
     )
@@ -41,17 +40,9 @@ def _unsupported(problem: GemmProblem) -> str | None:
         return "it needs dense codes that decode as (code - offset) * scale, with a small integer offset"
     if not _values(variant, problem.a.dtype).isfinite().all():
         return f"it needs codes that are finite in {problem.a.dtype}"
-    return (
-        f"it needs scales shared by multiples of {LEAST_GROUP} along K"
-        if _group(variant) < LEAST_GROUP
-        else None
-    )
-
-
-def _offset(variant: Variant) -> Field | None:
-    return next(
-        (field for field in variant.fields if variant.linear and field.name == variant.linear.offset), None
-    )
+    if _group(variant) < LEAST_GROUP:
+        return f"it needs scales shared by multiples of {LEAST_GROUP} along K"
+    return None
 
 
 def _group(variant: Variant) -> int:
@@ -60,11 +51,8 @@ def _group(variant: Variant) -> int:
 
 def _values(variant: Variant, dtype: torch.dtype) -> torch.Tensor:
     """Of the 16 codes, less an offset that is a number."""
-    assert variant.linear is not None
-    offset = variant.linear.offset if isinstance(variant.linear.offset, float) else 0
-    return torch.tensor(
-        [variant.formats[0].value(code) - offset for code in range(16)], dtype=dtype, device="cpu"
-    )
+    values = [variant.formats[0].value(code) - constant_offset(variant) for code in range(16)]
+    return torch.tensor(values, dtype=dtype, device="cpu")
 
 
 def _variant(kernel: GemmKernel) -> Variant:
@@ -75,7 +63,7 @@ def _variant(kernel: GemmKernel) -> Variant:
 def _pipeline(kernel: GemmKernel) -> tuple[int, int]:
     """As many of the stages as fit, and the bytes of each with its scales and barriers."""
     config, variant = kernel.config, _variant(kernel)
-    scales = config.block_n * max(1, config.block_k // _group(variant)) * (4 if _offset(variant) else 2)
+    scales = config.block_n * max(1, config.block_k // _group(variant)) * (4 if offset_field(variant) else 2)
     size = config.block_k * (2 * config.block_m + config.block_n // 2) + scales + 16
     return min(config.stages, (SHARED_BYTES - TABLE_BYTES) // size), size
 
@@ -118,7 +106,7 @@ class MixedInput(HopperTemplate):
     def declarations(self, kernel: GemmKernel) -> str:
         config, variant, format = kernel.config, _variant(kernel), FORMATS[kernel.a.dtype]
         assert variant.linear is not None
-        fields, values, offset = variant.fields, _values(variant, kernel.a.dtype), _offset(variant)
+        fields, values, offset = variant.fields, _values(variant, kernel.a.dtype), offset_field(variant)
         spanning = [
             i for i, f in enumerate(fields) if f.name in variant.linear.factors and f.level.columns == ALL
         ]

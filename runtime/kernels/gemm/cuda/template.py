@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.operand import Matrix, Quantized, Sizes, parts_of
-from qgen.runtime.jit import cuda_program, driver, headers
+from qgen.runtime.jit import driver, headers
 from qgen.runtime.jit.cuda_program import CudaProgram
 from qgen.runtime.jit.dispatch import Avoidable, Launcher, Run
 from qgen.runtime.kernels.common.cuda.traits import FORMATS, generated_headers, input_type, instance, traits
@@ -62,28 +62,14 @@ class HopperTemplate(Template):
 
     def launcher(self, problem: GemmProblem, config: GemmConfig) -> Launcher:
         gathers, cluster, index = gathers_itself(problem, config), self.cluster(config), problem.device.index
-        function = cuda_program.load(compiled := self.program(problem, config), problem.device)
-        start, resident = function.launcher(cluster), function.resident_clusters(cluster)
-        launch.describe(described := compiled.arguments(), problem, config)
+        start, described, resize = launch.load(self, problem, config, gathers)
         arrays, (a_box, b_box) = readers(problem)[1][1], self.boxes(config)
         describe_arrays(described.b.sizes, arrays.all, arrays.size)
         described.sizes.a_pitch = pitch_of(problem.a, problem.a_size) if gathers else 0
-        b_maps = driver.TensorMaps(
-            problem.b_size[0] * problem.n,
-            problem.b.row_bytes(problem.k),
-            pitch_of(problem.stored_b, problem.b_size) or 0,
-            b_box,
-            index,
-        )
-        resize = launch.resizer(
-            described, problem, config, lambda m: self.grid(problem, m, config, resident), gathers
-        )
-        point = launch.addresser(problem, config, gathers)
-        copy, width, pitch = (
-            compiled.arguments.from_buffer_copy,
-            problem.a.row_bytes(problem.k),
-            described.result.pitch,
-        )
+        b_width, b_pitch = problem.b.row_bytes(problem.k), pitch_of(problem.stored_b, problem.b_size) or 0
+        b_maps = driver.TensorMaps(problem.b_size[0] * problem.n, b_width, b_pitch, b_box, index)
+        point, copy = launch.addresser(problem, config, gathers), type(described).from_buffer_copy
+        width, pitch = problem.a.row_bytes(problem.k), described.result.pitch
 
         def launcher(sizes: Sizes) -> Run:
             filled, m, clusters = resize(sizes)
@@ -171,10 +157,8 @@ def hopper(formats: Callable[[GemmProblem], str | None], *templates: HopperTempl
 
 
 def _unsupported_layout(problem: GemmProblem) -> str | None:
-    out, pitches = (
-        problem.out.values,
-        (launch.pitch_of_a(problem), pitch_of(problem.stored_b, problem.b_size)),
-    )
+    out = problem.out.values
+    pitches = launch.pitch_of_a(problem), pitch_of(problem.stored_b, problem.b_size)
     if (isinstance(problem.a, Quantized) and readers(problem)[0][1].size[0] > 1) or None in pitches:
         return "it needs each operand to be one matrix, whose rows are contiguous and aligned to 16 bytes"
     if (
@@ -190,11 +174,7 @@ def _unsupported_layout(problem: GemmProblem) -> str | None:
 
 def gathers_itself(problem: GemmProblem, config: GemmConfig) -> bool:
     """Whether the kernel fetches a's rows from where they lie. Otherwise it is given them in order."""
-    if (
-        config.swap_ab
-        or not (problem.grouping and problem.grouping.gathers)
-        or problem.n > MOST_GATHERING_COLUMNS
-    ):
+    if config.swap_ab or not problem.gathers or problem.n > MOST_GATHERING_COLUMNS:
         return False
     pitch = pitch_of(problem.a, problem.a_size)
     return bool(pitch and pitch * problem.a_size[1] < 1 << 32)

@@ -74,12 +74,8 @@ def pairs(
     codes: Codes, decoding: Decoding, bits: int, format: FloatFormat, most_pairs: int
 ) -> tuple[str, int, Facts]:
     """The kind, its table's entries and its facts. `words` has a bit for each of a group's that is read."""
-    is_bf16 = format == BF16
-    scaled, offsets, tiny = (
-        decoding.scale_bits > 0,
-        decoding.offset is not None,
-        format.bias - 1 + format.mantissa,
-    )
+    is_bf16, tiny = format == BF16, format.bias - 1 + format.mantissa
+    scaled, offsets = decoding.scale_bits > 0, decoding.offset is not None
     facts: Facts = {
         "bits": bits,
         "step": codes.step,
@@ -159,13 +155,9 @@ def _quads(layout: ChunkLayout, beside: Format) -> tuple[str, Format, Facts] | N
 
 
 def _constant(name: str, value: bool | int | float | str) -> str:
-    spelling = (
-        f"{value.hex()}f"
-        if isinstance(value, float)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else value
-    )
+    if isinstance(value, bool):
+        value = str(value).lower()
+    spelling = f"{value.hex()}f" if isinstance(value, float) else value
     return f"  static constexpr auto {name} = {spelling};\n"
 
 

@@ -12,7 +12,7 @@ from qgen.runtime.core.prepared.layout import DEPTH, ROWS, layout_of
 from qgen.runtime.core.prepared.tensor import PreparedTensor
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.core.shapes import ceil_div
-from qgen.runtime.jit import cuda_program, driver
+from qgen.runtime.jit import driver
 from qgen.runtime.jit.cuda_program import CudaProgram
 from qgen.runtime.jit.dispatch import Launcher, Run
 from qgen.runtime.kernels.common.reader import read
@@ -115,21 +115,12 @@ class PreparedTemplate(Template):
 
     def launcher(self, problem: GemmProblem, config: GemmConfig) -> Launcher:
         shape, cluster, index = self.shape_of(config), self.cluster(config), problem.device.index
-        function = cuda_program.load(compiled := self.program(problem, config), problem.device)
-        start, resident = function.launcher(cluster), function.resident_clusters(cluster)
-        launch.describe(described := compiled.arguments(), problem, self.spread(config))
+        start, described, resize = launch.load(self, problem, config, False)
         described.parts = divisor(config.split_k)
         described.tiles, described.depth = ceil_div(problem.n, ROWS), ceil_div(problem.k, DEPTH)
         described.out_column = problem.out.values.strides[2] * problem.out.dtype.itemsize
-        resize = launch.resizer(
-            described, problem, config, lambda m: self.grid(problem, m, config, resident), False
-        )
-        point = launch.addresser(problem, config, False)
-        copy, width, pitch = (
-            compiled.arguments.from_buffer_copy,
-            problem.a.row_bytes(problem.k),
-            described.result.pitch,
-        )
+        point, copy = launch.addresser(problem, config, False), type(described).from_buffer_copy
+        width, pitch = problem.a.row_bytes(problem.k), described.result.pitch
         matrices = problem.a_size[0] if problem.grouping else 1
 
         def launcher(sizes: Sizes) -> Run:

@@ -111,22 +111,13 @@ def kernel_of(problem: GemmProblem) -> Kernel:
         and not (out.address // out.itemsize | problem.n | (problem.out_row_stride or 0)) % 2
     )
     groups = "none" if not problem.grouping else "masked" if problem.grouping.masked else "runs"
-    reader = replace(reader, tiling=Tiling(Axis(0), Axis(0), 1), aligned=False)
     if isinstance(problem.a, Plain):  # nothing but its dtype matters
-        reader = read(
-            Plain(replace(problem.a.values, strides=(0, 0, 1)), problem.a.dtype), (1, 1, 16), None, True
-        )[0]
-    bias = problem.bias.dtype if problem.bias else None
-    return Kernel(
-        reader,
-        problem.b.variant,
-        problem.out.dtype,
-        paired,
-        bias,
-        groups,
-        problem.arch,
-        problem.target or problem.arch,
-    )
+        dense = Plain(replace(problem.a.values, strides=(0, 0, 1)), problem.a.dtype)
+        reader = read(dense, (1, 1, 16), None, True)[0]
+    else:
+        reader = replace(reader, tiling=Tiling(Axis(0), Axis(0), 1), aligned=False)
+    bias, target = problem.bias.dtype if problem.bias else None, problem.target or problem.arch
+    return Kernel(reader, problem.b.variant, problem.out.dtype, paired, bias, groups, problem.arch, target)
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class _Layout:
         merge = problem.b_size[0] == 1 and problem.out_row_stride is not None and not problem.grouping
         self.a, self.a_arrays = read(problem.a, problem.a_size, problem.arch, merge)
         self.b, self.b_arrays = read(problem.stored_b, problem.b_size, problem.arch, False)
-        if problem.grouping and problem.grouping.gathers:
+        if problem.gathers:
             self.a = replace(self.a, routing=Routing("gathered", ()))
         matrix, row, column = problem.out.values.strides
         self.out_strides = Strides(
@@ -159,10 +159,8 @@ def _launcher(layout: _Layout, config: GemmConfig) -> Callable[[int, int, Sizes]
 def _program(kernel: GemmKernel, target: str | None, overlaps: bool) -> TritonProgram:
     config, size, known = kernel.config, kernel.out_dtype.itemsize, 16 if kernel.out_aligned else 1
     a, b = (array_types(each, [each.input]) for each in (kernel.a, kernel.b))
-    operands, step = (
-        (Rows(a[0], a[1], I32), Rows(b[0], b[1], Scalar("i32", known))),
-        Scalar("i64", max(1, known // size)),
-    )
+    operands = Rows(a[0], a[1], I32), Rows(b[0], b[1], Scalar("i32", known))
+    step = Scalar("i64", max(1, known // size))
     bias = Vector(pointer(kernel.bias_dtype.itemsize if kernel.bias_dtype else 1), I64)
     sums = Vector(pointer(kernel.sums_size or 1), I64)
     shared = {

@@ -37,10 +37,8 @@ def _programs(problem: Permute | Combine, target: str | None, overlaps: bool) ->
     """To permute, there are two kernels for few assignments and two for more."""
 
     def program(kernel: Any, types: tuple[Any, ...], threads: int = 256, **constants: Any) -> TritonProgram:
-        arguments, constants = (
-            dict(zip(kernel.arg_names, types, strict=False)),
-            constants | {"OVERLAPS": overlaps},
-        )
+        arguments = dict(zip(kernel.arg_names, types, strict=False))
+        constants["OVERLAPS"] = overlaps
         return TritonProgram(kernel.__name__, kernel, arguments, constants, target, threads, overlaps)
 
     if isinstance(problem, Combine):
@@ -51,11 +49,8 @@ def _programs(problem: Permute | Combine, target: str | None, overlaps: bool) ->
                 kernels.combine, (values, values, I32, I32), 128, FORMAT=format, OUT=out, BLOCK=SUMMED_COLUMNS
             )
         ]
-    ids, mapping, weights = (
-        pointer(problem.id_size),
-        pointer(problem.map_size or problem.id_size),
-        Scalar("*fp32"),
-    )
+    ids, mapping = pointer(problem.id_size), pointer(problem.map_size or problem.id_size)
+    weights = Scalar("*fp32")
     results, sizes = Permuted._make([*[pointer(4)] * 3, weights]), kernels.Counts(I32, I32, I32, I32)
     few, mapped = (ids, weights, mapping, results, sizes), problem.map_size > 0
     shared: dict[str, Any] = {"MAPPED": mapped, "BLOCK": SORTED_AT_ONCE, "GROUPS": _groups(problem)}
