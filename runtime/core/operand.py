@@ -1,7 +1,7 @@
 """Operands: where the bytes of a plain or a quantized tensor lie, for every kernel family."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -31,9 +31,6 @@ class Array:
     """The stride of a paged cache's blocks, or of the parts of an output that a list of inputs fills."""
     pitch_items: int = 0
     """If it is column-major, the items in one element of its tensor. Its pitch may then follow the rows."""
-
-    def with_pitch(self, pitch: int) -> "Array":
-        return replace(self, strides=(*self.strides[:2], pitch * self.pitch_items))
 
 
 @dataclass(frozen=True)

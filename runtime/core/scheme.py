@@ -2,11 +2,9 @@
 
 import copy
 import importlib
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from qgen.dsl.ir.decoding import Decoding
@@ -14,6 +12,7 @@ from qgen.dsl.ir.formats import Format
 from qgen.dsl.ir.levels import Level
 from qgen.dsl.ir.program import Field, Input, Statistic
 from qgen.dsl.ir.records import Record
+from qgen.runtime.core.built import Built, Registry
 
 Needs = tuple[int | str, ...]
 """What a value is directly made from: statistics by number, and fields that can be given by name."""
@@ -153,20 +152,13 @@ class Variant:
 
 
 @dataclass(eq=False, repr=False)
-class Scheme:
+class Scheme(Built):
     """A scheme that is ready to run. `text` is a spec that stands alone and rebuilds it."""
 
-    name: str
-    description: str
-    text: str
-    digest: str
-    package: str
     variants: tuple[Variant, ...]
-    key: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.key = f"{self.name}@{self.digest}"
-        SCHEMES[self.key] = self
+        super().__post_init__()
         for variant in self.variants:
             variant.scheme, variant.key = self, self.key + variant.suffix
             VARIANTS[variant.key] = variant
@@ -174,49 +166,8 @@ class Scheme:
     def on(self, arch: str | None) -> Variant:
         return next((v for v in self.variants if arch in v.archs), self.variants[0])
 
-    @property
-    def folder(self) -> Path:
-        return Path(str(sys.modules[self.package].__file__)).parent
 
-    def __str__(self) -> str:
-        return self.name
-
-    def __repr__(self) -> str:
-        return f"<scheme {self.name}>"
-
-    def __eq__(self, other: object) -> bool:
-        return self.key == other.key if isinstance(other, Scheme) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __getstate__(self) -> tuple[str, str]:
-        return self.name, self.text
-
-    def __setstate__(self, state: tuple[str, str]) -> None:
-        vars(self).update(vars(restore(*state)))
-
-
-# Traced graphs can hold only strings, so schemes and variants can be found again by key.
-SCHEMES: dict[str, Scheme] = {}
+SCHEMES = Scheme._registry = Registry(Scheme, "scheme", "load_spec")
+find_schemes_with, resolve, restore = SCHEMES.find_with, SCHEMES.resolve, SCHEMES.restore
 VARIANTS: dict[str, Variant] = {}
-_finders: list[Callable[..., Scheme]] = []
-
-
-def find_schemes_with(by_name: Callable[[str], Scheme], by_text: Callable[[str, str], Scheme]) -> None:
-    """The runtime knows no scheme by name and compiles no spec; the front door tells it where to look."""
-    _finders[:] = [by_name, by_text]
-
-
-def restore(name: str, text: str) -> Scheme:
-    """The scheme that had this name and text, perhaps in another process."""
-    known = (each for each in list(SCHEMES.values()) if (each.name, each.text) == (name, text))
-    return next(known, None) or _finders[1](name, text)
-
-
-def resolve(scheme: Scheme | str) -> Scheme:
-    if isinstance(scheme, Scheme):
-        return scheme
-    if not isinstance(scheme, str):
-        raise TypeError(f"scheme must be a name or a scheme from load_spec, not {type(scheme).__name__}")
-    return SCHEMES.get(scheme) or _finders[0](scheme)
+"""By key, for traced graphs."""

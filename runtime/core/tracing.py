@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from qgen.runtime.core.built import Built
 from qgen.runtime.core.scheme import Scheme
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,9 +25,9 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
-def key_of(scheme: Scheme | str) -> str:
-    """A string that `resolve` turns back into the scheme."""
-    return scheme.key if isinstance(scheme, Scheme) else scheme
+def key_of(value: Built | str, kind: type[Built] = Scheme) -> str:
+    """A string that the kind's registry turns back into it."""
+    return value.key if isinstance(value, kind) else value  # type: ignore[return-value]
 
 
 def reinterpreted(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

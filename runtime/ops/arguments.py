@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from qgen.runtime.core import storage
+from qgen.runtime.core.built import Built
 from qgen.runtime.core.prepared.tensor import PreparedTensor, check_held, holding
-from qgen.runtime.core.producer import Producer, resolve_producer, restore_producer
-from qgen.runtime.core.scheme import VARIANTS, Scheme, Variant, resolve, restore
+from qgen.runtime.core.scheme import VARIANTS, Scheme, Variant
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
 from qgen.runtime.core.tracing import constant_when_traced
 
@@ -95,32 +95,21 @@ _loaded = functools.lru_cache(maxsize=4096)(json.loads)
 @constant_when_traced
 def branch_text(key: str) -> str:
     variant = VARIANTS[key]
-    return f"{variant.arch or ''}:{scheme_text(variant.scheme.key)}"
+    return f"{variant.arch or ''}:{text_of(variant.scheme.key, Scheme)}"
 
 
 @functools.cache
 def branch_from(text: str) -> Variant:
     arch, _, scheme = text.partition(":")
-    return scheme_from(scheme).on(arch)
+    return from_text(scheme, Scheme).on(arch)
 
 
 @constant_when_traced
-def scheme_text(key: str) -> str:
-    scheme = resolve(key)
-    return f"{scheme.name}:{scheme.text}"
+def text_of(key: str, kind: type[Built]) -> str:
+    built = kind._registry.resolve(key)
+    return f"{built.name}:{built.text}"
 
 
 @functools.cache
-def scheme_from(text: str) -> Scheme:
-    return restore(*text.split(":", 1))
-
-
-@constant_when_traced
-def producer_text(key: str) -> str:
-    producer = resolve_producer(key)
-    return f"{producer.name}:{producer.text}"
-
-
-@functools.cache
-def producer_from(text: str) -> Producer:
-    return restore_producer(*text.split(":", 1))
+def from_text(text: str, kind: type[Built]) -> Any:
+    return kind._registry.restore(*text.split(":", 1))

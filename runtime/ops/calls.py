@@ -33,9 +33,9 @@ from qgen.runtime.kernels import convert
 from qgen.runtime.kernels.convert.problem import ConvertProblem, ValidRows
 from qgen.runtime.kernels.convert.reference import impl as reference
 from qgen.runtime.ops import given as given_values
+from qgen.runtime.ops import launchers
 
-Sized = tuple[torch.Size, Callable[[], list[torch.Tensor]], Run]
-"""The output's shape, what allocates its parts, and the launch."""
+Allocate = Callable[[], list[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,10 @@ class Call:
     resizable: bool
     """Whether its kernels and converters suit any number of tokens."""
 
-    def bind(self, backend: str | None) -> Callable[[int | None, Sequence[int]], Sized]:
+    def bind(
+        self, backend: str | None, calling: Callable[[torch.Size, Allocate, Run], launchers.Call]
+    ) -> tuple[launchers.Resize, bool]:
+        """`calling` makes the op's call from the output's shape, what allocates its parts, and the launch."""
         problem, batch, output = self.problem, Batch(self.shape), self.problem.output
         launcher, allocate = bind(problem, backend), storage.allocator(problem.device)
         if isinstance(problem.routing, ValidRows):  # no kernel writes masked rows
@@ -58,20 +61,17 @@ class Call:
         growing = batch.buffers(own, levels) if self.resizable and self.allocates else []
         pitched = [i for i, array in enumerate(output.arrays) if array.pitch_items and growing]
 
-        def sized(tokens: int | None, pitches: Sequence[int]) -> Sized:
+        def resize(tokens: int | None, pitches: Sequence[int]) -> launchers.Call:
             if tokens is None:
-                return (
-                    self.shape,
-                    functools.partial(allocate, own(tuple(self.shape))),
-                    launcher(Sizes(batch.own)),
-                )
+                buffers = own(tuple(self.shape))
+                return calling(self.shape, functools.partial(allocate, buffers), launcher(Sizes(batch.own)))
             buffers = [each(tokens) for each in growing]
             if pitched:
                 pitches = [*pitches, *[buffers[i].strides[-1] for i in pitched]]
             run = launcher(tuple.__new__(Sizes, (batch.size(tokens), pitches)))
-            return torch.Size(batch.shape(tokens)), MethodType(allocate, buffers), run
+            return calling(torch.Size(batch.shape(tokens)), MethodType(allocate, buffers), run)
 
-        return sized
+        return resize, self.resizable
 
 
 def _buffers(output: Operand, shape: shapes.Shape, scale_layout: str) -> list[Buffer]:
@@ -150,16 +150,12 @@ def dequantizing(
 ) -> Call:
     check_value_dtype(dtype, "dtype" if out is None else "out")
     shape = tuple(q.shape)
-    buffer = Buffer(shape, shapes.contiguous_strides(shape), dtype)
     if out is not None:
-        if out.shape != q.shape or out.device != q.device:
-            raise ValueError(
-                f"out must have shape {list(shape)} on {q.device}, not {list(out.shape)} on {out.device}"
-            )
+        check_shape(out, "out", shape, q.device)
         if out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}")
         check_writable(out, "out")
-    output = plain(storage.allocate([buffer], torch.device("meta"))[0] if out is None else out)
+    output = plain(torch.empty(shape, dtype=dtype, device="meta") if out is None else out)
     size, arch = shapes.matrices_of(shape), check_arch(arch) or arch_of(q.device)
     problem = ConvertProblem(size, dtype, operand_of(q), output, {}, device=q.device, arch=arch)
     return Call(problem, q.shape, "row_major", [], out is None, is_resizable(Batch(shape), output))
@@ -202,6 +198,12 @@ def _check_out(
         raise ValueError(f"out must have shape {list(shape)}, or that with more rows; not {list(held)}")
     for name, part in out.parts.items():
         check_writable(part, f"out.{name}")
+
+
+def check_shape(tensor: torch.Tensor, argument: str, shape: shapes.Shape, device: torch.device) -> None:
+    if tensor.shape != shape or tensor.device != device:
+        found = f"{list(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"{argument} must have shape {list(shape)} on {device}, not {found}")
 
 
 def check_writable(tensor: torch.Tensor, argument: str) -> None:

@@ -1,7 +1,7 @@
 """Quantize, dequantize and requantize."""
 
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.storage import check_tensor
 from qgen.runtime.core.tensor import QuantizedTensor, assemble, branch_of
 from qgen.runtime.core.tracing import is_tracing, key_of
+from qgen.runtime.jit.dispatch import Run
 from qgen.runtime.kernels.convert.schedule import Unfusable
 from qgen.runtime.ops import calls, launchers
 from qgen.runtime.ops.given import VALID_ROWS, Given, present
@@ -63,15 +64,9 @@ def requantize(
 ) -> QuantizedTensor:
     """`quantize(dequantize(q, dtype), scheme, ...)`, without the tensor in between."""
     if isinstance(q, ReorderedTensor) or type(out) is PreparedTensor:
-        options: dict[str, Any] = {
-            "scale_layout": scale_layout,
-            "out": out,
-            "valid_rows": valid_rows,
-            **given,
-        }
-        return quantize(
-            dequantize(q, dtype, backend=backend, arch=arch), scheme, backend=backend, arch=arch, **options
-        )
+        x = dequantize(q, dtype, backend=backend, arch=arch)
+        options: dict[str, Any] = {"scale_layout": scale_layout, "backend": backend, "arch": arch, **given}
+        return quantize(x, scheme, out=out, valid_rows=valid_rows, **options)
     return _requantize(q, scheme, scale_layout, backend, arch, _passed(given, valid_rows, q), dtype, out)
 
 
@@ -196,31 +191,16 @@ def _encode(
         except Unfusable:
             assert isinstance(source, QuantizedTensor)
             x = dequantize(source, dtype, backend=backend, arch=arch)
-            return quantize(
-                x,
-                scheme,
-                scale_layout=scale_layout,
-                backend=backend,
-                arch=arch,
-                out=out,
-                **given,  # type: ignore[arg-type]
-            )
+            return _quantize(x, scheme, scale_layout, backend, arch, given, out)
     return call(arrays, out, given)  # type: ignore[no-any-return]
 
 
 def _bind_quantize(backend: str | None, *arguments: Any) -> tuple[launchers.Resize, bool]:
     checked = calls.quantizing(*arguments)
-    variant, sized = checked.problem.variants[-1], checked.bind(backend)
-    key, names, scale_layout, converters = (
-        variant.key,
-        variant.names,
-        checked.scale_layout,
-        checked.converters,
-    )
+    variant, scale_layout, converters = checked.problem.variants[-1], checked.scale_layout, checked.converters
+    key, names = variant.key, variant.names
 
-    def resize(tokens: int | None, pitches: Sequence[int]) -> launchers.Call:
-        shape, allocate, run = sized(tokens, pitches)
-
+    def calling(shape: torch.Size, allocate: calls.Allocate, run: Run) -> launchers.Call:
         def call(
             arrays: list[Any], out: QuantizedTensor | None, given: Mapping[str, Given]
         ) -> QuantizedTensor:
@@ -234,16 +214,11 @@ def _bind_quantize(backend: str | None, *arguments: Any) -> tuple[launchers.Resi
 
         return call
 
-    return resize, checked.resizable
+    return checked.bind(backend, calling)
 
 
 def _bind_dequantize(backend: str | None, *arguments: Any) -> tuple[launchers.Resize, bool]:
-    checked = calls.dequantizing(*arguments)
-    sized = checked.bind(backend)
-
-    def resize(tokens: int | None, pitches: Sequence[int]) -> launchers.Call:
-        _, allocate, run = sized(tokens, pitches)
-
+    def calling(shape: torch.Size, allocate: calls.Allocate, run: Run) -> launchers.Call:
         def call(q: QuantizedTensor, out: torch.Tensor | None) -> torch.Tensor:
             if out is None:
                 [out] = allocate()
@@ -252,4 +227,4 @@ def _bind_dequantize(backend: str | None, *arguments: Any) -> tuple[launchers.Re
 
         return call
 
-    return resize, checked.resizable
+    return calls.dequantizing(*arguments).bind(backend, calling)

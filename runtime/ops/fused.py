@@ -1,6 +1,6 @@
 """Quantizing what a producer computes, without the tensor in between."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from qgen.runtime.core.producer import Producer, resolve_producer
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.storage import check_tensor
 from qgen.runtime.core.tensor import QuantizedTensor, assemble
-from qgen.runtime.core.tracing import constant_when_traced
+from qgen.runtime.core.tracing import constant_when_traced, key_of
+from qgen.runtime.jit.dispatch import Run
 from qgen.runtime.kernels.convert.problem import ConvertProblem, Produced
 from qgen.runtime.ops import calls, launchers
 from qgen.runtime.ops import given as given_values
@@ -45,12 +46,9 @@ def fused_quantize(
         given: the producer's `residual` and inputs, and then the scheme's.
     """
     given = present(given, valid_rows)
-    written: Any = given.pop("residual") if "residual" in given and _form(_key(producer))[1] else None
+    writes_back = "residual" in given and _form(key_of(producer, Producer))[1]
+    written: Any = given.pop("residual") if writes_back else None
     return _fused_quantize(x, producer, scheme, scale_layout, backend, arch, given, written, out)
-
-
-def _key(producer: Producer | str) -> str:
-    return producer.key if isinstance(producer, Producer) else producer
 
 
 @constant_when_traced
@@ -60,7 +58,7 @@ def _form(producer: str) -> tuple[bool, bool]:
 
 
 def _new_result(x: torch.Tensor, producer: Producer | str, *rest: Any) -> QuantizedTensor:
-    return new_result(_split(x, _form(_key(producer))[0])[0], *rest)
+    return new_result(_split(x, _form(key_of(producer, Producer))[0])[0], *rest)
 
 
 @op("residual", "out", new=_new_result)
@@ -96,16 +94,11 @@ def produce(x: torch.Tensor, producer: Producer | str, backend: str | None, arch
         gate, batch = resolve_producer(producer), Batch(out.shape)
         if gate.statistics or any(declared.default is None for declared in gate.inputs[2:]):
             raise ValueError(f"without a scheme, {gate} must need no statistic and no input but gate and up")
-        input, own = (
-            Produced(gate, dict(zip(gate.names, map(plain, parts), strict=False)), {}),
-            arch or arch_of(x.device),
-        )
-        launcher = calls.bind(
-            ConvertProblem(batch.own, x.dtype, input, plain(out), {}, device=x.device, arch=own), backend
-        )
-        return lambda tokens, _: launcher(Sizes(batch.size(tokens))), calls.is_resizable(
-            batch, *input.tensors.values()
-        )
+        input = Produced(gate, dict(zip(gate.names, map(plain, parts), strict=False)), {})
+        chosen = arch or arch_of(x.device)
+        problem = ConvertProblem(batch.own, x.dtype, input, plain(out), {}, device=x.device, arch=chosen)
+        launcher, resizable = calls.bind(problem, backend), calls.is_resizable(batch, *input.tensors.values())
+        return lambda tokens, _: launcher(Sizes(batch.size(tokens))), resizable
 
     (launchers.find(key) or launchers.make(key, bind))([*parts, out])
     return out
@@ -150,19 +143,10 @@ def producing(
             numbers[name] = given_values.passing(declared, given[name], tuple(first.shape), x.device)
     if "residual" in tensors:
         _check_residual(given["residual"], x, producer)
-    input, batch = (
-        Produced(producer, tensors, {name: array for name, (array, _) in numbers.items()}),
-        Batch(first.shape),
-    )
-    resizable = (
-        call.resizable
-        and calls.is_resizable(batch, *tensors.values())
-        and all(
-            given_values.suits_any_batch(own[n], given[n], batch)
-            for n in own
-            if n in given and n != "residual"
-        )
-    )
+    input = Produced(producer, tensors, {name: array for name, (array, _) in numbers.items()})
+    batch, passed = Batch(first.shape), [name for name in own if name in given and name != "residual"]
+    suited = (given_values.suits_any_batch(own[name], given[name], batch) for name in passed)
+    resizable = call.resizable and calls.is_resizable(batch, *tensors.values()) and all(suited)
     converters = [*(convert for _, convert in numbers.values()), *call.converters]
     return replace(
         call, problem=replace(call.problem, input=input), converters=converters, resizable=resizable
@@ -177,9 +161,7 @@ def _tensor(declared: Input, value: Any, like: torch.Tensor) -> Plain:
     name, shape = declared.name, like.shape[-1:] if declared.level == COLUMN else like.shape
     check_tensor(value, name)
     check_value_dtype(value.dtype, name)
-    if value.shape != shape or value.device != like.device:
-        found = f"{list(value.shape)} on {value.device}"
-        raise ValueError(f"{name} must have shape {list(shape)} on {like.device}, not {found}")
+    calls.check_shape(value, name, shape, like.device)
     return plain(value)  # one of a single dimension has no stride from row to row
 
 
@@ -192,16 +174,14 @@ def _check_residual(residual: torch.Tensor, x: torch.Tensor, producer: Producer)
 
 def _bind(backend: str | None, given: Mapping[str, Any], *arguments: Any) -> tuple[launchers.Resize, bool]:
     checked = producing(*arguments, given)  # type: ignore[arg-type, call-arg, misc]
-    input, variant, sized = checked.problem.input, checked.problem.variants[-1], checked.bind(backend)
+    input, variant = checked.problem.input, checked.problem.variants[-1]
     assert isinstance(input, Produced)
     gated, tensors = input.producer.gated, [name for name in input.tensors if name in given]
     passed = [*input.given, *(name for name in given if name not in input.producer.names)]
     converters = list(zip(passed, checked.converters, strict=True))
     before, after = converters[: len(input.given)], converters[len(input.given) :]
 
-    def resize(tokens: int | None, pitches: Sequence[int]) -> launchers.Call:
-        shape, allocate, run = sized(tokens, pitches)
-
+    def calling(shape: torch.Size, allocate: calls.Allocate, run: Run) -> launchers.Call:
         def call(x: torch.Tensor, out: QuantizedTensor | None, given: Mapping[str, Given]) -> QuantizedTensor:
             if out is None:
                 out = assemble(variant.key, variant.names, allocate(), shape, checked.scale_layout)
@@ -218,4 +198,4 @@ def _bind(backend: str | None, given: Mapping[str, Any], *arguments: Any) -> tup
 
         return call
 
-    return resize, checked.resizable
+    return checked.bind(backend, calling)

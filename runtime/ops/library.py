@@ -32,14 +32,14 @@ class _Kind(NamedTuple):
 
 
 def _flat_scheme(scheme: Scheme | str | None) -> tuple[str | None]:
-    return (None if scheme is None else arguments.scheme_text(key_of(scheme)),)
+    return (None if scheme is None else arguments.text_of(key_of(scheme), Scheme),)
 
 
 def _flat_producer(producer: Producer | str) -> tuple[str]:
-    return (arguments.producer_text(producer.key if isinstance(producer, Producer) else producer),)
+    return (arguments.text_of(key_of(producer, Producer), Producer),)
 
 
-_SCHEME = _Kind(("str? {name}",), _flat_scheme, lambda text: text and arguments.scheme_from(text))
+_SCHEME = _Kind(("str? {name}",), _flat_scheme, lambda text: text and arguments.from_text(text, Scheme))
 _KINDS: dict[object, _Kind] = {
     Tensor: _Kind(("Tensor{alias} {name}",)),
     Tensor | None: _Kind(("Tensor{alias}? {name}",)),
@@ -50,7 +50,7 @@ _KINDS: dict[object, _Kind] = {
     torch.dtype | None: _Kind(("ScalarType? {name}",)),
     Scheme | str: _SCHEME,
     Scheme | str | None: _SCHEME,
-    Producer | str: _Kind(("str {name}",), _flat_producer, arguments.producer_from),
+    Producer | str: _Kind(("str {name}",), _flat_producer, lambda text: arguments.from_text(text, Producer)),
 }
 _NESTED = _Kind(
     ("Tensor{alias}[] {name}", "SymInt[] {name}_sizes", "float[] {name}_numbers", "str {name}_form"),
@@ -69,10 +69,8 @@ def op(*writes: str, new: Callable[..., Any] | None = None) -> Callable[[Functio
 
     def declare(body: Any) -> Any:
         name, parameters = body.__name__.lstrip("_"), inspect.signature(body).parameters
-        names, kinds = (
-            list(parameters),
-            [_KINDS.get(each.annotation, _NESTED) for each in parameters.values()],
-        )
+        names = list(parameters)
+        kinds = [_KINDS.get(each.annotation, _NESTED) for each in parameters.values()]
         written, result = tuple(map(names.index, writes)), names.index("out") if new else -1
         aliases = {own: f"({letter}!)" for own, letter in zip(writes, "abcdefgh", strict=False)}
         schema = (

@@ -52,13 +52,8 @@ def store(
     moves: Sequence[Move], slots: Tensor, backend: str | None, arch: str | None, given: Mapping[str, Any]
 ) -> None:
     """Each move's values are [tokens, heads, head size]. Tokens beyond the slots are left out."""
-    settings = (
-        "store",
-        backend,
-        arch,
-        *given,
-        *map(describe, (*given.values(), *[move.cache for move in moves])),
-    )
+    caches = [describe(move.cache) for move in moves]
+    settings = "store", backend, arch, *given, *map(describe, given.values()), *caches
     key = settings, describe(slots), *[describe(move.values) for move in moves]
     call = launchers.find(key) or launchers.make(key, _bind_store, moves, slots, backend, arch, given)
     call(moves, slots, given)
@@ -129,8 +124,7 @@ def _bind(problems: list[ConvertProblem], backend: str | None, device: torch.dev
     backends.check(backend, device)
     if not problems:
         return lambda matrices: dispatch.nothing(Sizes((0, 0, 0)))
-    first, second = [*problems, None][:2]
-    assert first is not None
+    first, second = problems[0], problems[1] if len(problems) > 1 else None
     launcher, rest = calls.bind(replace(first, paired=second), backend), first.size[1:]
     return lambda matrices: launcher(Sizes((matrices, *rest)))
 
@@ -235,13 +229,10 @@ def _bind_gather(
     sized = _bind(problems, backend, device)
 
     def call(run: Run, moves: Sequence[Move], routes: list[Tensor]) -> None:
-        run(
-            [
-                each
-                for place in moved
-                for each in (*parts_of(moves[place].cache), moves[place].values, *routes)
-            ]
-        )
+        arrays: list[Tensor] = []
+        for place in moved:
+            arrays += *parts_of(moves[place].cache), moves[place].values, *routes
+        run(arrays)
         for place in blank:
             moves[place].values.zero_()
 

@@ -54,24 +54,24 @@ def gains(
     arch, inputs = check_arch(arch) or arch_of(q.device), activations and resolve(activations)
     if len(q.shape) not in (2, 3) or 0 in q.shape or layout.unsupported(q.variant):
         return False
-    chosen = backend or (backends.preference(arch)[0] if dispatch.is_dry() else backends.default(q.device))
-    if chosen != "cuda" or not features(arch).ptx:
+    if _backend(backend, q.device, arch) != "cuda" or not features(arch).ptx:
         return False
     return not (isinstance(inputs, Scheme) and method.multiplies_as_stored(inputs.on(arch), q.variant, arch))
+
+
+def _backend(named: str | None, device: torch.device, target: str | None) -> str:
+    return named or (backends.preference(target)[0] if dispatch.is_dry() else backends.default(device))
 
 
 def adapter(problem: GemmProblem, backend: str | None) -> Adapter | None:
     """For a prepared b: what turns the operands into some that a kernel takes, unless they are so already."""
     from qgen.runtime.kernels.gemm.prepared import impl
 
-    chosen = backend or (
-        backends.preference(problem.target)[0] if dispatch.is_dry() else backends.default(problem.device)
-    )
-    if chosen != "cuda" or impl.unsupported_rest(problem):
+    if _backend(backend, problem.device, problem.target) != "cuda" or impl.unsupported_rest(problem):
         return lambda a, b: (a, b.unpacked())
     if impl.takes_as_it_is(problem):
         return None
-    if problem.grouping and problem.grouping.gathers and problem.k % 8:
+    if problem.gathers and problem.k % 8:
         return lambda a, b: (a, b.unpacked())
     width = round_up(problem.k, 8)
 

@@ -85,9 +85,7 @@ def describe(
     for vector, argument in ((bias, "bias"), (sums, "code_sums")):
         if vector is not None:
             check_tensor(vector, argument)
-            if vector.shape != (width,) or vector.device != a.device:
-                found = f"{list(vector.shape)} on {vector.device}"
-                raise ValueError(f"{argument} must have shape [{width}] on {a.device}, not {found}")
+            calls.check_shape(vector, argument, (width,), a.device)
     if bias is not None:
         check_value_dtype(bias.dtype, "bias")
     if sums is not None:

@@ -1,6 +1,6 @@
 """Quantized tensors as pytrees, whose leaves are their parts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -33,11 +33,6 @@ def _unflatten(leaves: Iterable[Any], context: Context) -> QuantizedTensor:
     return assemble(key, names, parts, shape, scale_layout)
 
 
-def _with_keys(q: QuantizedTensor) -> tuple[list[Any], Context]:
-    parts, context = _flatten(q)
-    return [(pytree.GetAttrKey(name), part) for name, part in zip(q._names, parts, strict=True)], context
-
-
 def _dumpable(context: Context) -> list[Any]:
     return [arguments.branch_text(context[0]), *context[2:]]
 
@@ -65,35 +60,26 @@ def _prepared(leaves: Iterable[Any], context: Context) -> PreparedTensor:
     return holding(held, key, names, torch.Size(shape), scale_layout)
 
 
+def _register(
+    kind: type, flatten: Any, unflatten: Any, key_at: Callable[[Any, int], Any], **dumping: Any
+) -> None:
+    def with_keys(q: QuantizedTensor) -> tuple[list[Any], Any]:
+        leaves, context = flatten(q)
+        return [(key_at(q, place), leaf) for place, leaf in enumerate(leaves)], context
+
+    name = f"qgen.{kind.__name__}"
+    pytree.register_pytree_node(
+        kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys, **dumping
+    )
+
+
 def register() -> None:
-    pytree.register_pytree_node(
-        QuantizedTensor,
-        _flatten,
-        _unflatten,
-        serialized_type_name="qgen.QuantizedTensor",
-        to_dumpable_context=_dumpable,
-        from_dumpable_context=_loaded,
-        flatten_with_keys_fn=_with_keys,
-    )
-    pytree.register_pytree_node(
-        PreparedTensor,
-        _flatten_prepared,
-        _prepared,
-        serialized_type_name="qgen.PreparedTensor",
-        to_dumpable_context=_dumpable,
-        from_dumpable_context=_loaded,
-        flatten_with_keys_fn=lambda w: (
-            [(pytree.SequenceKey(i), x) for i, x in enumerate(w._held)],
-            _flatten_prepared(w)[1],
-        ),
-    )
-    pytree.register_pytree_node(
+    dumping = {"to_dumpable_context": _dumpable, "from_dumpable_context": _loaded}
+    _register(QuantizedTensor, _flatten, _unflatten, lambda q, i: pytree.GetAttrKey(q._names[i]), **dumping)
+    _register(PreparedTensor, _flatten_prepared, _prepared, lambda _, i: pytree.SequenceKey(i), **dumping)
+    _register(
         ReorderedTensor,
         lambda q: ([q.stored, q.order], None),
         _reordered,
-        serialized_type_name="qgen.ReorderedTensor",
-        flatten_with_keys_fn=lambda q: (
-            [(pytree.GetAttrKey(n), getattr(q, n)) for n in ("stored", "order")],
-            None,
-        ),
+        lambda _, i: pytree.GetAttrKey(("stored", "order")[i]),
     )
