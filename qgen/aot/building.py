@@ -7,9 +7,9 @@ from typing import NamedTuple
 from qgen.aot import kernels, toolchain
 from qgen.aot.calls import Use
 from qgen.compiler.build import BuildError
+from qgen.compiler.named import Named
 from qgen.runtime.jit import cache, nvrtc
 from qgen.verify import workers
-from qgen.verify.named import Named
 
 
 class Built(NamedTuple):
@@ -35,13 +35,11 @@ def build(
     failures = []
     for task, found in zip(tasks, workers.each(kernels.find, tasks, jobs), strict=True):
         label = f"{task.scheme.reference} for {task.arch}"
-        if isinstance(found, workers.Crash) or found.failure:
-            failures.append(
-                f"{label}: {found.last_words if isinstance(found, workers.Crash) else found.failure}"
-            )
-        else:
+        if isinstance(found, kernels.Found):
             sources |= {nvrtc.built_key(*source): source for source in found.sources}
             entries |= found.entries
+        else:
+            failures.append(f"{label}: {found.last_words if isinstance(found, workers.Crash) else found}")
         advance(label, 0.5 / len(tasks))
     if failures:
         raise BuildError(

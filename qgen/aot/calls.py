@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 import qgen
-from qgen.dsl.ir.levels import COLUMN, ELEMENT
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.shapes import cells_shape
 from qgen.runtime.jit.dispatch import Noted
 from qgen.runtime.ops import launchers
+from qgen.verify.compiling import required_inputs, stand_ins
 
 OPS = ("quantize", "dequantize", "kv", "matmul", "moe")
 TOKENS, HEADS = 256, 8
@@ -54,9 +54,7 @@ class _Calls:
 
     def _given(self, scheme: Scheme, shape: torch.Size) -> dict[str, Any]:
         variant = scheme.on(self.arch)
-        names = dict.fromkeys(
-            (*self.use.given, *(each.name for each in variant.inputs if each.default is None))
-        )
+        names = dict.fromkeys((*self.use.given, *required_inputs(variant)))
         levels = {name: each.level for name, each in variant.arguments.items()}
         return {
             name: torch.empty(cells_shape(shape, levels[name]) if name in levels else 1) for name in names
@@ -72,13 +70,8 @@ class _Calls:
         qgen.dequantize(self._empty(*self.x.shape, layout=self.use.layout), self.use.dtype, arch=self.arch)
 
     def fused(self, producer: Producer) -> None:
-        """With all of its inputs: tensors in the dtype of x, and numbers."""
-        stand_ins = {ELEMENT: torch.empty_like(self.x), COLUMN: self.x.new_empty(self.use.width)}
-        inputs: dict[str, Any] = {
-            each.name: stand_ins.get(each.level, 1.0) for each in producer.inputs[1 + producer.gated :]
-        }
-        x = self.x.new_empty(TOKENS, self.use.width * (1 + producer.gated))
-        qgen.fused_quantize(x, producer, self.scheme, **self._options(self.scheme) | inputs)
+        arguments = self._options(self.scheme) | stand_ins(producer, self.x)
+        qgen.fused_quantize(producer=producer, scheme=self.scheme, **arguments)
 
     def kv(self) -> None:
         cache, x = self._empty(4, 16, HEADS, self.use.width), self.x.new_empty(TOKENS, HEADS, self.use.width)

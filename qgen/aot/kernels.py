@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qgen.aot.calls import OPS, Use, dry_run
+from qgen.compiler.named import Named, producer_from
 from qgen.runtime.jit import cache
 from qgen.runtime.jit.cuda_program import CudaProgram
 from qgen.verify.compiling import summary
-from qgen.verify.named import Named, producer_from
 
 
 class Source(NamedTuple):
@@ -32,11 +32,10 @@ class Found(NamedTuple):
     sources: list[Source]
     entries: dict[str, bytes]
     """The other backends' kernels, which are compiled already."""
-    failure: str | None = None
 
 
-def find(task: Task) -> Found:
-    """In a worker, whose Triton compiles rather than interprets."""
+def find(task: Task) -> Found | str:
+    """Or what went wrong. It runs in a worker, whose Triton compiles rather than interprets."""
     os.environ["QGEN_KERNELS"], os.environ["QGEN_NO_COMPILE"] = str(task.folder), "0"
     sources: list[Source] = []
     scheme = task.scheme.scheme()
@@ -54,5 +53,5 @@ def find(task: Task) -> Found:
                     else:
                         program.compile()
             except Exception as error:
-                return Found([], {}, f"{use.op}: {summary(error)}")
+                return f"{use.op}: {summary(error)}"
     return Found(sources, entries)

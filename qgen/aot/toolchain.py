@@ -58,10 +58,8 @@ def _with_ninja(
     advance: Callable[[], None],
 ) -> int:
     """Files are named by their digests, so nothing from a spec reaches ninja's text."""
-    work, version = (
-        folder / "nvcc",
-        subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout,
-    )
+    work = folder / "nvcc"
+    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
     command = f"{shlex.quote(nvcc).replace('$', '$$')} --cubin -w -DQG_TOOLKIT=0x{cache.digest(version)[:8]}"
     lines = ["rule nvcc", f"  command = {command} $options -o $out $in"]
     for key, (text, options) in sorted(sources.items()):
@@ -72,10 +70,8 @@ def _with_ninja(
         (work / f"{key}.cubin").unlink(missing_ok=True)
     cache.write_atomically(work / "build.ninja", "\n".join([*lines, ""]).encode())
     made, said = [], []
-    words, environment = (
-        [ninja, *(["-j", str(jobs)] if jobs else [])],
-        os.environ | {"NINJA_STATUS": "[made] "},
-    )
+    words = [ninja, *(["-j", str(jobs)] if jobs else [])]
+    environment = os.environ | {"NINJA_STATUS": "[made] "}
     with subprocess.Popen(
         words, cwd=work, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as run:

@@ -1,53 +1,14 @@
 """Arguments that several commands take."""
 
 import argparse
-import os
-from collections.abc import Iterable
 
 import torch
 
-import qgen
 from qgen.runtime.core.archs import TARGETS, capability, check_arch
-from qgen.runtime.core.scheme import Scheme
-from qgen.verify.named import IN_FILE, Named
 
 SCHEME_HELP = 'a built-in name, "name(size=64)", a spec file for all its schemes, or FILE:NAME for one'
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-def schemes_from(words: Iterable[str]) -> list[Scheme]:
-    """The schemes that the words name, built, in order and without repeats."""
-    return list(dict.fromkeys(named.scheme() for named in named_by(words)))
-
-
-def one_scheme(word: str) -> Scheme:
-    [named, *others] = named_by([word])
-    if others:
-        raise ValueError(f"{word} has several schemes: name one, as in {word}:{named.scheme()}")
-    return named.scheme()
-
-
-def named_by(words: Iterable[str]) -> list[Named]:
-    return list(dict.fromkeys(named for word in words for named in _named_by(word)))
-
-
-def _named_by(word: str) -> list[Named]:
-    if word in qgen.schemes():
-        return [Named(word)]
-    if match := IN_FILE.fullmatch(word):
-        return [Named(match["name"], match["file"])] if match["name"] else named_in(match["file"])
-    # The loader says what is wrong with a path that is not a spec's.
-    return named_in(word) if os.path.isfile(word) or "/" in word.partition("(")[0] else [Named(word)]
-
-
-def named_in(file: str) -> list[Named]:
-    names = list(qgen.load_spec(file))
-    if not names:
-        raise ValueError(
-            f"{file} has no scheme that runs without arguments; name one as FILE:NAME(ARGUMENTS)"
-        )
-    return [Named(name, file) for name in names]
 
 
 def arch(word: str) -> str:

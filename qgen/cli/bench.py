@@ -13,8 +13,9 @@ import torch
 from qgen.bench import attention, cases, decoding, experts, llama, matmuls, prepared
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, new_row_counts, overheads
-from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive, schemes_from
+from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive
 from qgen.cli.output import progress, say, table
+from qgen.compiler.named import schemes_from
 from qgen.runtime.core.layouts import LAYOUTS
 
 OURS = ("cuda", "triton", "qgen")

@@ -16,11 +16,11 @@ from qgen.aot.calls import OPS, Use
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say, warn
 from qgen.compiler import build
+from qgen.compiler.named import Named, named_in, one_scheme
 from qgen.dsl import library
 from qgen.runtime.core.layouts import LAYOUTS
 from qgen.runtime.jit import cache
 from qgen.verify import compiling
-from qgen.verify.named import Named
 
 DEFAULT_OUT = Path("qgen_schemes")
 
@@ -80,7 +80,7 @@ def _uses(args: argparse.Namespace) -> list[Use]:
             )
     if len(args.experts) != 2:
         raise ValueError("--experts takes their count and their inner size, as in 64,1024")
-    activations = arguments.one_scheme(args.activations) if args.activations else None
+    activations = one_scheme(args.activations) if args.activations else None
     return [
         Use(op, width, arguments.DTYPES[dtype], layout, tuple(args.given), activations, tuple(args.experts))
         for op, width, dtype, layout in itertools.product(args.ops, args.width, args.dtype, args.layout)
@@ -128,7 +128,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _schemes_in(spec: str) -> list[Named]:
     found = library.load(spec)
-    return [] if found.producer_names and not found.names else arguments.named_in(spec)
+    return [] if found.producer_names and not found.names else named_in(spec)
 
 
 def _build_kernels(schemes: list[Named], uses: list[Use], args: argparse.Namespace) -> None:

@@ -17,6 +17,7 @@ from qgen import checkpoints, pretrained
 from qgen.checkpoints.conversion import SHARD_BYTES
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say
+from qgen.compiler.named import one_scheme
 from qgen.models import calibration
 from qgen.runtime.core.scheme import Scheme
 from qgen.sharding import shared_fields
@@ -57,8 +58,8 @@ def _size(word: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     scheme, activations = (
-        arguments.one_scheme(args.scheme),
-        args.activations and arguments.one_scheme(args.activations),
+        one_scheme(args.scheme),
+        args.activations and one_scheme(args.activations),
     )
     static = (
         activations if args.calibrate and activations and shared_fields(activations.variants[0]) else None

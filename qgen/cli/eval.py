@@ -15,6 +15,7 @@ from qgen import checkpoints, pretrained
 from qgen.checkpoints import files, read
 from qgen.cli import arguments, eval_kv, plot
 from qgen.cli.output import counted, progress, say, table, warn
+from qgen.compiler.named import one_scheme, schemes_from
 from qgen.eval.quality import Judge, Quality
 from qgen.eval.weights import Evaluation, Measurement, Score, evaluate
 from qgen.runtime.core.archs import arch_of
@@ -61,10 +62,10 @@ def run(args: argparse.Namespace) -> int:
     device = arguments.device_from(args.device)
     backend = args.backend or backends.default(device)
     backends.check(backend, device)  # every refusal comes before the download
-    caches = eval_kv.schemes_from(args)
+    caches = eval_kv.caches_from(args)
     if not args.schemes:
         return _caches_alone(args, caches, device)
-    reasons = {s: s.on(arch_of(device)).cannot_quantize for s in arguments.schemes_from(args.schemes)}
+    reasons = {s: s.on(arch_of(device)).cannot_quantize for s in schemes_from(args.schemes)}
     left_out = {scheme.name: reason for scheme, reason in reasons.items() if reason}
     for name, reason in left_out.items():
         warn(f"qgen: cannot evaluate {name}: {reason}")
@@ -72,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     if not schemes:
         return 1
 
-    activations = args.activations and arguments.one_scheme(args.activations)
+    activations = args.activations and one_scheme(args.activations)
     if activations and (
         why := activations.on(arch_of(device)).cannot_quantize if args.text else "it needs --text"
     ):

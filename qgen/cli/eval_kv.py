@@ -5,8 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qgen.cli import arguments
 from qgen.cli.output import progress, say, table
+from qgen.compiler.named import schemes_from
 from qgen.eval.quality import Judge, Quality
 from qgen.runtime.core.scheme import Scheme
 
@@ -18,14 +18,14 @@ class Row(NamedTuple):
     quality: Quality
 
 
-def schemes_from(args: argparse.Namespace) -> list[Scheme]:
+def caches_from(args: argparse.Namespace) -> list[Scheme]:
     if not args.kv:
         return []
     if not args.text:
         raise ValueError("--kv needs --text")
     from qgen.plugins.transformers.cache import checked
 
-    return [checked(scheme) for scheme in arguments.schemes_from(args.kv)]
+    return [checked(scheme) for scheme in schemes_from(args.kv)]
 
 
 def judged(

@@ -7,8 +7,8 @@ import os
 import shlex
 import sys
 
-from qgen.cli.arguments import one_scheme
 from qgen.cli.output import say
+from qgen.compiler.named import one_scheme
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from qgen.cli import arguments, facts, saving, standalone
 from qgen.cli.output import say, warn
+from qgen.compiler.named import producer_from, schemes_from
 from qgen.dsl.ir.program import Field
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.layouts import LAYOUTS
 from qgen.runtime.core.scheme import Scheme, Variant
 from qgen.runtime.jit import backends
 from qgen.verify import compiling
-from qgen.verify.named import producer_from
 
 SUFFIXES = {"cuda": ".cu", "triton": ".py", "torch": ".py"}
 DEFAULT_ARCH = "sm90"
@@ -42,7 +42,7 @@ def _shape(word: str) -> tuple[int, ...]:
 
 
 def run(args: argparse.Namespace) -> int:
-    schemes = arguments.schemes_from([args.scheme])
+    schemes = schemes_from([args.scheme])
     if args.target is None:
         for option in ("op", "producer", "dtype", "shape", "layout", "arch", "out"):
             if getattr(args, option) is not None:

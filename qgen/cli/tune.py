@@ -7,8 +7,9 @@ import torch
 
 import qgen
 from qgen.bench import matmuls
-from qgen.cli.arguments import DTYPES, device_from, device_name, one_scheme, positive
+from qgen.cli.arguments import DTYPES, device_from, device_name, positive
 from qgen.cli.output import progress, say, table
+from qgen.compiler.named import one_scheme
 from qgen.runtime.kernels.gemm import tuning
 from qgen.runtime.ops import launchers
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from qgen.cli import arguments
 from qgen.cli.output import counted, progress, say
+from qgen.compiler.named import named_by
 from qgen.runtime.core.archs import TARGETS
 from qgen.runtime.jit import backends
 from qgen.verify import Report, compiling, verify
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     device = arguments.device_from(args.device)
     if device.type == "cpu" and "triton" not in sys.modules:  # Triton reads this as it is imported
         os.environ["TRITON_INTERPRET"] = "1"
-    schemes = arguments.named_by(args.schemes)
+    schemes = named_by(args.schemes)
     for named in schemes:  # a mistake in the last name should not wait for the first scheme's compiles
         named.scheme()
     faults = 0

@@ -15,6 +15,7 @@ from types import ModuleType
 from qgen.dsl import library
 from qgen.dsl.ir.program import Lowered
 from qgen.dsl.lower.scheme import lower
+from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.jit import cache, eviction
 from qgen.templates.render import STAMP, Unit, render, render_index
 
@@ -106,6 +107,10 @@ def _read(path: Path) -> bytes | None:
 def _is_generated(path: Path) -> bool:
     stamps = tuple(f"{comment} {STAMP}".encode() for comment in ("#", "//"))
     return not path.is_symlink() and (_read(path) or b"").startswith(stamps)
+
+
+def build_scheme(lowered: Lowered) -> Scheme:
+    return build_and_import(lowered).SCHEME
 
 
 def build_and_import(lowered: Unit) -> ModuleType:

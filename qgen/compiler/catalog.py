@@ -94,11 +94,10 @@ def parse_spec(text: str, *, yaml: bool = False) -> Spec:
 
 
 def _build(library: "Library", reference: str) -> Scheme:
-    from qgen.compiler.build import build_and_import
+    from qgen.compiler.build import build_scheme
     from qgen.dsl.lower.scheme import lower
 
-    built: Scheme = build_and_import(lower(library.scheme(reference))).SCHEME
-    return built
+    return build_scheme(lower(library.scheme(reference)))
 
 
 def _from_text(name: str, text: str) -> Scheme:

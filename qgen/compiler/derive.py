@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from qgen.compiler.build import build_and_import
+from qgen.compiler.build import build_scheme
 from qgen.dsl import library
 from qgen.dsl.errors import SpecError
 from qgen.dsl.ir import model
@@ -22,20 +22,15 @@ def _model(text: str) -> model.Scheme:
     return found.scheme(found.names[0])
 
 
-def _built(scheme: model.Scheme) -> Scheme:
-    built: Scheme = build_and_import(lower(scheme)).SCHEME
-    return built
-
-
 @functools.cache
 def from_text(text: str) -> Scheme:
-    return _built(_model(text))
+    return build_scheme(lower(_model(text)))
 
 
 def _changed(scheme: Scheme, suffix: str, change: Callable[[model.Variant], model.Variant]) -> Scheme:
     old = _model(scheme.text)
     name = old.name.removesuffix(suffix)[:48] + suffix
-    return _built(replace(old, name=name, variants=tuple(map(change, old.variants))))
+    return build_scheme(lower(replace(old, name=name, variants=tuple(map(change, old.variants)))))
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from qgen.compiler.named import Named
 from qgen.runtime.core.archs import TARGETS, arch_of, features
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.jit import backends as known_backends
@@ -13,7 +14,6 @@ from qgen.runtime.jit.backends import BACKENDS
 from qgen.verify import compiling
 from qgen.verify.agreement import Agreement
 from qgen.verify.findings import Finding, Report
-from qgen.verify.named import Named
 from qgen.verify.soundness import Soundness
 
 Status = Callable[[str], None]

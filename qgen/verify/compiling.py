@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from qgen.compiler.named import Named
 from qgen.dsl.ir.levels import COLUMN, ELEMENT
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Scheme, Variant
@@ -18,7 +19,6 @@ from qgen.runtime.ops import launchers
 from qgen.runtime.ops.convert import dequantize, quantize
 from qgen.runtime.ops.fused import fused_quantize
 from qgen.verify import workers
-from qgen.verify.named import Named
 
 SHAPE = (4096, 4096)
 
@@ -61,6 +61,13 @@ def required_inputs(variant: Variant) -> dict[str, Any]:
     return {declared.name: 1.0 for declared in variant.inputs if declared.default is None}
 
 
+def stand_ins(producer: Producer, like: torch.Tensor) -> dict[str, Any]:
+    """All the inputs from which it makes values like these: tensors in their dtype, and numbers."""
+    by_level = {ELEMENT: torch.empty_like(like), COLUMN: like.new_empty(like.shape[-1])}
+    others = {each.name: by_level.get(each.level, 1.0) for each in producer.inputs[1 + producer.gated :]}
+    return {"x": torch.cat([like] * (1 + producer.gated), -1), **others}
+
+
 def dry_run(
     scheme: Scheme,
     op: str | Producer,
@@ -74,11 +81,8 @@ def dry_run(
     with launchers.dry_run() as noted:
         x, given = torch.empty(shape, dtype=dtype), required_inputs(scheme.on(target.arch))
         if isinstance(op, Producer):
-            stand_ins = {ELEMENT: x, COLUMN: x.new_empty(shape[-1])}
-            given |= {each.name: stand_ins.get(each.level, 1.0) for each in op.inputs[1 + op.gated :]}
-            fused_quantize(
-                torch.cat([x] * (1 + op.gated), -1), op, scheme, scale_layout=layout, **options, **given
-            )
+            given |= stand_ins(op, x)
+            fused_quantize(producer=op, scheme=scheme, scale_layout=layout, **options, **given)
         elif op == "quantize":
             quantize(x, scheme, scale_layout=layout, **options, **given)
         else:
@@ -107,10 +111,9 @@ def _compile(task: tuple[Named, Target]) -> str | None:
 @functools.cache
 def _built(named: Named) -> Scheme:
     """From the spec, since a built-in's generated package may be the stale one that a build replaces."""
-    from qgen.compiler.build import build_and_import
+    from qgen.compiler.build import build_scheme
 
-    built: Scheme = build_and_import(named.lowered()).SCHEME
-    return built
+    return build_scheme(named.lowered())
 
 
 def summary(error: BaseException) -> str:

@@ -1,10 +1,9 @@
 """qgen's keys of vLLM's `--additional-config`, and the engine's features that qgen refuses."""
 
-import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from qgen.compiler import catalog
+from qgen.compiler.named import one_scheme
 from qgen.runtime.core.scheme import Scheme
 
 PREFIX = "qgen_"
@@ -26,19 +25,8 @@ def settings_of(config: Any) -> Settings:
         keys = ", ".join(PREFIX + name for name in known)
         raise ValueError(f"--additional-config has {PREFIX}{unknown[0]}, but qgen's keys are {keys}")
     skip = own.pop("skip", ())
-    schemes = {name: _scheme(str(word)) for name, word in own.items()}
+    schemes = {name: one_scheme(str(word)) for name, word in own.items()}
     return Settings(**schemes, skip=(skip,) if isinstance(skip, str) else tuple(skip))
-
-
-def _scheme(word: str) -> Scheme:
-    """A built-in, a spec's file, or FILE:NAME."""
-    file, _, name = word.rpartition(":") if ":" in word and not os.path.isfile(word) else (word, "", "")
-    if not os.path.isfile(file) and "/" not in file.partition("(")[0]:
-        return catalog.scheme(word)
-    spec = catalog.load_spec(file)
-    if not name and len(spec) != 1:
-        raise ValueError(f"{file} has {len(spec)} schemes: name one, as in {file}:NAME")
-    return spec[name or next(iter(spec))]
 
 
 def check_features(config: Any) -> None:
