@@ -9,9 +9,9 @@ from torch import Tensor
 
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.dtypes import VALUE_FORMATS, check_value_dtype
-from qgen.runtime.core.scheme import resolve
+from qgen.runtime.core.shapes import Shape
 from qgen.runtime.core.storage import check_tensor
-from qgen.runtime.core.tensor import QuantizedTensor, assemble
+from qgen.runtime.core.tensor import QuantizedTensor, assemble, branch_of
 from qgen.runtime.core.tracing import constant_when_traced
 from qgen.runtime.ops.convert import quantize
 from qgen.runtime.ops.given import Given
@@ -54,17 +54,22 @@ def check_single(value: Tensor, argument: str) -> None:
         raise ValueError(f"{argument} must have one element, not shape {list(value.shape)}")
 
 
+def check_one_scale(scale: Tensor, argument: str, x: Tensor) -> None:
+    check_scale(scale, argument, x)
+    check_single(scale, argument)
+
+
 def check_dtype(dtype: object, expected: torch.dtype, argument: str = "dtype") -> None:
     if dtype is not expected:
         raise TypeError(f"{argument} must be {expected}, not {dtype}")
 
 
-def check_output(output: Tensor, argument: str, x: Tensor) -> None:
-    """A caller's buffer for the FP8 codes of `x`."""
-    check_beside(output, argument, x)
-    check_dtype(output.dtype, fp8_of(x.device), argument)
-    if output.shape != x.shape:
-        raise ValueError(f"{argument} must have shape {list(x.shape)}, not {list(output.shape)}")
+def check_buffer(buffer: Tensor, argument: str, x: Tensor, dtype: torch.dtype, shape: Shape) -> None:
+    """A caller's tensor for a result."""
+    check_beside(buffer, argument, x)
+    check_dtype(buffer.dtype, dtype, argument)
+    if buffer.shape != shape:
+        raise ValueError(f"{argument} must have shape {list(shape)}, not {list(buffer.shape)}")
 
 
 def integer(value: Any, argument: str) -> int:
@@ -118,13 +123,10 @@ def destination(scheme: str, shape: torch.Size, layout: str, *parts: Tensor) -> 
 
 @constant_when_traced
 def _branch(scheme: str, device: torch.device) -> tuple[str, tuple[str, ...]]:
-    return _cached_branch(scheme, device)  # torch.compile would trace through a cache
+    return _cached_branch(scheme, device, None)  # torch.compile would trace through a cache
 
 
-@functools.cache
-def _cached_branch(scheme: str, device: torch.device) -> tuple[str, tuple[str, ...]]:
-    variant = resolve(scheme).on(arch_of(device))
-    return variant.key, variant.names
+_cached_branch = functools.cache(branch_of)
 
 
 def padded_codes(x: Tensor, num_token_padding: int | None) -> Tensor | None:
@@ -151,6 +153,12 @@ def quantize_matrix(
         out = destination(scheme, codes.shape, "row_major", codes, scale)
     made, scale = quantize(x, scheme, out=out, **given)._parts  # type: ignore[arg-type]
     return made, scale
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    if x.ndim == 2:
+        return x
+    return x.flatten(0, -2) if x.ndim > 2 else x.unsqueeze(0)
 
 
 def as_column(values: Tensor) -> Tensor:

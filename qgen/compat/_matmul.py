@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from qgen.compat._common import (
+    as_matrix,
     check_beside,
-    check_dtype,
+    check_buffer,
     check_rank,
     check_scale,
     check_values,
@@ -49,10 +50,7 @@ def w8a8_block_fp8_matmul_deepgemm(
     first = _maybe_packed(sized("fp8_group", columns), columns, A, As, "A", "As")
     second = _maybe_packed(blocks_of("fp8", rows, columns), columns, B, Bs, "B", "Bs")
     if output is not None:
-        check_beside(output, "output", A)
-        check_dtype(output.dtype, output_dtype, "output")
-        if output.shape != (shape := (*A.shape[:-1], len(B))):
-            raise ValueError(f"output must have shape {list(shape)}, not {list(output.shape)}")
+        check_buffer(output, "output", A, output_dtype, (*A.shape[:-1], len(B)))
     return matmul(first, second, None, output_dtype, out=output)
 
 
@@ -88,7 +86,7 @@ def triton_w8a8_block_fp8_linear(
     weights = wrap(blocks_of("fp8", rows, columns), weight, weight_scale, "weight", "weight_scale")
     check_tensor(input, "input")
     check_rank(input, "input")
-    codes, dtype = _as_rows(input), torch.bfloat16
+    codes, dtype = as_matrix(input), torch.bfloat16
     if input_scale is None:
         check_values(input, "input")
         dtype = input.dtype
@@ -128,16 +126,12 @@ def apply_fp8_linear(
             raise ValueError("input_scale is missing: FP8 input needs its scale")
         dtype = pre_quant_output_dtype or torch.bfloat16
         check_value_dtype(dtype, "pre_quant_output_dtype")
-        first = _by_rows("fp8", _as_rows(input), input_scale, "input", "input_scale")
+        first = _by_rows("fp8", as_matrix(input), input_scale, "input", "input_scale")
         return matmul(first, weights, bias, dtype).view(*input.shape[:-1], weight.shape[1])
     check_values(input, "input")
     whole = input_scale is not None or (compressed_tensor_quant and not use_per_token_if_dynamic)
-    return matmul(
-        quantize(input, "vllm_fp8" if whole else "sglang_fp8", scale=input_scale),
-        weights,
-        bias,
-        input.dtype,
-    )
+    first = quantize(input, "vllm_fp8" if whole else "sglang_fp8", scale=input_scale)
+    return matmul(first, weights, bias, input.dtype)
 
 
 def cutlass_scaled_mm(
@@ -147,7 +141,7 @@ def cutlass_scaled_mm(
     family, (depth, width) = _family(a, b), b.shape
     check_scale(scale_a, "scale_a", a)
     check_scale(scale_b, "scale_b", a)
-    rows, bias = _as_rows(a), bias if bias is None else bias.flatten()
+    rows, bias = as_matrix(a), bias if bias is None else bias.flatten()
     in_rows = scale_a.numel() in (1, len(rows)) and scale_b.numel() in (1, width)
     if (
         scale_b.shape == (-(-depth // 128), -(-width // 128))
@@ -157,10 +151,8 @@ def cutlass_scaled_mm(
         first = wrap(f"{family}_group128", rows, scale_a, "a", "scale_a")
         second = wrap(f"{family}_block128", b.T, scale_b.T, "b", "scale_b")
     else:
-        first, second = (
-            _by_rows(family, rows, scale_a, "a", "scale_a"),
-            _by_rows(family, b.T, scale_b, "b", "scale_b"),
-        )
+        first = _by_rows(family, rows, scale_a, "a", "scale_a")
+        second = _by_rows(family, b.T, scale_b, "b", "scale_b")
     return matmul(first, second, bias, out_dtype).view(*a.shape[:-1], width)
 
 
@@ -184,7 +176,7 @@ def cutlass_scaled_mm_azp(
         raise TypeError(f"a and b must be torch.int8, not {a.dtype}")
     check_scale(scale_a, "scale_a", a)
     check_beside(azp_adj, "azp_adj", a)
-    rows = _as_rows(a)
+    rows = as_matrix(a)
     if azp is None:
         azp = a.new_ones(1, dtype=torch.int32)
     check_beside(azp, "azp", a)
@@ -225,10 +217,6 @@ def _by_blocks(
     rows, columns = integer_pair(block_size, "block_size")
     first = wrap(sized(f"{family}_group", columns), a, a_scale, "A", "As")
     return matmul(first, wrap(blocks_of(family, rows, columns), b, b_scale, "B", "Bs"), None, dtype)
-
-
-def _as_rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def _maybe_packed(

@@ -6,8 +6,8 @@ from torch import Tensor
 from qgen.compat._common import (
     Pair,
     check_beside,
+    check_buffer,
     check_dtype,
-    check_output,
     check_values,
     destination,
     fp8_of,
@@ -136,7 +136,7 @@ def _layout(x: Tensor, column_major: bool, aligned: bool, ue8m0: bool, output_s:
 def _codes(output_q: Tensor | None, like: Tensor) -> Tensor:
     if output_q is None:
         return like.new_zeros(like.shape, dtype=fp8_of(like.device))
-    check_output(output_q, "output_q", like)
+    check_buffer(output_q, "output_q", like, fp8_of(like.device), like.shape)
     return output_q
 
 
@@ -144,10 +144,7 @@ def _scales(output_s: Tensor | None, like: Tensor, groups: int, layout: str) -> 
     dtype, columns = (torch.int32, -(-groups // 4)) if layout == "packed_ue8m0" else (torch.float32, groups)
     shape = (*like.shape[:-1], columns)
     if output_s is not None:
-        check_beside(output_s, "output_s", like)
-        check_dtype(output_s.dtype, dtype, "output_s")
-        if output_s.shape != shape:
-            raise ValueError(f"output_s must have shape {list(shape)}, not {list(output_s.shape)}")
+        check_buffer(output_s, "output_s", like, dtype, shape)
         return output_s
     if layout == "row_major":
         return like.new_zeros(shape, dtype=dtype)

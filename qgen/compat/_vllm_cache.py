@@ -93,10 +93,8 @@ def _fp8_cache(
     elif scale.numel() not in (1, cache.shape[2]):
         raise ValueError(f"{name} must have one value, or one for each of {cache.shape[2]} heads")
     if kind == "fp8_e5m2":
-        scheme, dtype = (
-            "fp8_e5m2_tensor" if scale.numel() == 1 else "fp8_head(format=e5m2)",
-            torch.float8_e5m2,
-        )
+        scheme = "fp8_e5m2_tensor" if scale.numel() == 1 else "fp8_head(format=e5m2)"
+        dtype = torch.float8_e5m2
     else:
         scheme, dtype = "fp8_tensor" if scale.numel() == 1 else "fp8_head", fp8_of(cache.device)
     if scale.ndim != 1 or scale.dtype is not torch.float32:

@@ -9,8 +9,8 @@ from qgen.compat._common import (
     Pair,
     as_column,
     check_beside,
-    check_scale,
-    check_single,
+    check_buffer,
+    check_one_scale,
     check_values,
     destination,
     fp8_of,
@@ -111,21 +111,18 @@ def silu_and_mul_nvfp4_quant(
 ) -> None:
     """Fill the results as `scaled_fp4_quant` would from the SiLU-mul, with scales in the 128x4 layout."""
     check_values(input, "input", 2)
-    check_scale(input_global_scale, "input_global_scale", input)
-    check_single(input_global_scale, "input_global_scale")
+    check_one_scale(input_global_scale, "input_global_scale", input)
     rows, width = input.shape[0], input.shape[1] // 2
     if input.shape[1] % 32:
         raise ValueError(f"input's width must be a multiple of 32, not {input.shape[1]}")
-    _check_result(result, (rows, width // 2), torch.uint8, input)
+    check_buffer(result, "result", input, torch.uint8, (rows, width // 2))
     check_beside(result_block_scale, "result_block_scale", input)
     cells = round_up(rows, 128), round_up(width // 16, 4)
     size = result_block_scale.numel() * result_block_scale.element_size()
     if size != cells[0] * cells[1] or not result_block_scale.is_contiguous():
         raise ValueError(f"result_block_scale must be contiguous, and hold {list(cells)} bytes")
-    scale, unused = (
-        reinterpreted(result_block_scale.view(cells[0], -1), torch.float8_e4m3fn),
-        input.new_empty(1, dtype=torch.float32),
-    )
+    scale = reinterpreted(result_block_scale.view(cells[0], -1), torch.float8_e4m3fn)
+    unused = input.new_empty(1, dtype=torch.float32)
     out = destination("vllm_nvfp4", torch.Size((rows, width)), "swizzled_128x4", result, unused, scale)
     fused_quantize(
         input, "vllm_silu_mul_rounded_once", "vllm_nvfp4", out=out, global_scale=input_global_scale
@@ -134,10 +131,9 @@ def silu_and_mul_nvfp4_quant(
 
 def _static(result: Tensor, x: Tensor, producer: str, scale: Tensor, **inputs: Given) -> None:
     check_values(x, "input")
-    check_scale(scale, "scale", x)
-    check_single(scale, "scale")
+    check_one_scale(scale, "scale", x)
     shape = (*x.shape[:-1], x.shape[-1] // 2) if producer == "silu_mul" else tuple(x.shape)
-    _check_result(result, shape, fp8_of(x.device), x)
+    check_buffer(result, "result", x, fp8_of(x.device), shape)
     out = destination("vllm_fp8", result.shape, "row_major", result, x.new_empty(1, dtype=torch.float32))
     fused_quantize(x, producer, "vllm_fp8", out=out, scale=scale, **inputs)  # type: ignore[arg-type]
 
@@ -170,11 +166,3 @@ def _group(size: int, width: int) -> int:
     if size < 1 or width % size:
         raise ValueError(f"group_size must be a positive divisor of the result's width, {width}; not {size}")
     return size
-
-
-def _check_result(result: Tensor, shape: tuple[int, ...], dtype: torch.dtype, x: Tensor) -> None:
-    check_beside(result, "result", x)
-    if result.dtype is not dtype:
-        raise TypeError(f"result must be {dtype}, not {result.dtype}")
-    if result.shape != shape:
-        raise ValueError(f"result must have shape {list(shape)}, not {list(result.shape)}")

@@ -14,11 +14,11 @@ from torch import Tensor
 from qgen.compat._common import (
     Pair,
     as_column,
-    check_beside,
+    check_buffer,
     check_dtype,
+    check_one_scale,
     check_rank,
     check_scale,
-    check_single,
     check_values,
     destination,
     fp8_of,
@@ -113,8 +113,7 @@ def __getattr__(name: str) -> Any:
 def static_quant_fp8(x: Tensor, x_s: Tensor, repeat_scale: bool = False) -> Pair:
     """FP8 codes under the one scale `x_s`, and that scale: itself, or repeated for each row."""
     check_values(x, "x")
-    check_scale(x_s, "x_s", x)
-    check_single(x_s, "x_s")
+    check_one_scale(x_s, "x_s", x)
     if not repeat_scale:
         return quantize(x, "vllm_fp8", scale=x_s).codes, x_s
     codes, scale = quantize(x, "sglang_fp8", scale=x_s)._parts
@@ -134,8 +133,7 @@ def scaled_fp8_quant(
     check_values(input, "input", 2)
     codes = padded_codes(input, num_token_padding)
     if scale is not None:
-        check_scale(scale, "scale", input)
-        check_single(scale, "scale")
+        check_one_scale(scale, "scale", input)
         return quantize_matrix(input, "vllm_fp8", codes, scale=scale)[0], scale
     if use_per_token_if_dynamic:
         return quantize_matrix(input, "sglang_fp8", codes, (1, 0))
@@ -148,10 +146,7 @@ def per_tensor_quant_mla_fp8(x: Tensor, x_s_out: Tensor, eps: float = 1e-12) -> 
     The scale is merged into `x_s_out` by maximum, so the caller normally zeroes that first.
     """
     check_values(x, "x", 3)
-    check_beside(x_s_out, "x_s_out", x)
-    check_dtype(x_s_out.dtype, torch.float32, "x_s_out")
-    if x_s_out.shape != (1,):
-        raise ValueError(f"x_s_out must have shape [1], not {list(x_s_out.shape)}")
+    check_buffer(x_s_out, "x_s_out", x, torch.float32, (1,))
     codes, scale = quantize(x, "sglang_fp8_mla", eps=eps, previous_scale=x_s_out)._parts
     return codes, x_s_out.copy_(scale)
 
@@ -209,10 +204,7 @@ def input_to_float8(
     scheme, target = _in_format("sglang_input_to_float8", dtype, x), None
     if out is not None:
         native = fp8_of(x.device)
-        check_beside(out, "out", x)
-        check_dtype(out.dtype, native if native is torch.float8_e4m3fnuz else dtype, "out")
-        if out.shape != x.shape:
-            raise ValueError(f"out must have shape {list(x.shape)}, not {list(out.shape)}")
+        check_buffer(out, "out", x, native if native is torch.float8_e4m3fnuz else dtype, x.shape)
         target = destination(scheme, x.shape, "row_major", out, x.new_empty(1, dtype=torch.float32))
     codes, scale = quantize(x, scheme, out=target)._parts
     return codes, scale.view(())

@@ -8,9 +8,11 @@ from torch import Tensor
 from qgen.compat._common import (
     Pair,
     as_column,
+    as_matrix,
     check_beside,
+    check_buffer,
     check_dtype,
-    check_output,
+    check_one_scale,
     check_scale,
     check_single,
     check_values,
@@ -85,7 +87,7 @@ def scaled_fp8_quant(
     if output is None:
         output = padded_codes(input, num_token_padding)
     elif num_token_padding is None:
-        check_output(output, "output", input)
+        check_buffer(output, "output", input, fp8_of(input.device), input.shape)
     else:
         raise ValueError("num_token_padding cannot be combined with output")
 
@@ -115,8 +117,7 @@ def scaled_int8_quant(
         codes, scale, azp = quantize(input, "vllm_int8_asym")._parts
         return codes, as_column(scale), as_column(azp)
 
-    check_scale(scale, "scale", input)
-    check_single(scale, "scale")
+    check_one_scale(scale, "scale", input)
     if bool(symmetric) != (azp is None):
         raise ValueError("with a static scale, azp must be given exactly when symmetric is False")
     if azp is None:
@@ -156,7 +157,7 @@ def per_token_group_quant_fp8(
     if out_q is None:
         return quantize_groups(x, scheme, eps, layout)
 
-    check_output(out_q, "out_q", x)
+    check_buffer(out_q, "out_q", x, fp8_of(x.device), x.shape)
     groups = x.shape[-1] // size
     if layout == "row_major" or x.ndim == 1:
         scale = x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
@@ -178,18 +179,18 @@ def per_token_group_quant_fp8_packed_for_deepgemm(
     size = group_size_of(x, group_size)
     if use_ue8m0 is not None and not use_ue8m0:
         raise ValueError("use_ue8m0 cannot be False: packed scales are powers of two")
-    scheme, rows = sized("vllm_fp8_group_packed", size), _as_matrix(x)
+    scheme, rows = sized("vllm_fp8_group_packed", size), as_matrix(x)
     if out_q is None and len(rows) % 4 == 0:
         codes, packed = quantize_groups(rows, scheme, eps, "packed_ue8m0")
         return codes if x.ndim == 2 else codes.view(x.shape), packed
 
     if out_q is None:
         out_q = x.new_empty(x.shape, dtype=fp8_of(x.device))
-    check_output(out_q, "out_q", x)
+    check_buffer(out_q, "out_q", x, fp8_of(x.device), x.shape)
     if x.ndim > 2 and not out_q.is_contiguous():
         raise ValueError("out_q must be contiguous when it has more than two dimensions")
     packed = _by_columns(rows, (x.shape[-1] // size + 3) // 4, torch.int32, 4)
-    out = destination(scheme, rows.shape, "packed_ue8m0", _as_matrix(out_q), packed)
+    out = destination(scheme, rows.shape, "packed_ue8m0", as_matrix(out_q), packed)
     quantize(rows, scheme, out=out, eps=eps)
     return out_q, packed
 
@@ -218,9 +219,8 @@ def scaled_fp4_quant(
         padded_n: the width of the result. The extra columns are zero.
     """
     check_values(input, "input")
-    check_scale(input_global_scale, "input_global_scale", input)
-    check_single(input_global_scale, "input_global_scale")
-    x = _as_matrix(input)
+    check_one_scale(input_global_scale, "input_global_scale", input)
+    x = as_matrix(input)
     rows, width = x.shape
     if width % 16:
         raise ValueError(f"input's width must be a multiple of 16, not {width}")
@@ -308,12 +308,6 @@ def _tile_counts(x: Tensor, scale: Tensor, group_shape: tuple[int, int] | None) 
             f"scale must have shape {counts} for group_shape {group_shape}, not {list(scale.shape)}"
         )
     return down, across
-
-
-def _as_matrix(x: Tensor) -> Tensor:
-    if x.ndim == 2:
-        return x
-    return x.flatten(0, -2) if x.ndim > 2 else x.unsqueeze(0)
 
 
 def _by_columns(x: Tensor, columns: int, dtype: torch.dtype, alignment: int) -> Tensor:
