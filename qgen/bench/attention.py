@@ -13,7 +13,7 @@ import qgen
 from qgen.bench import peers, timing
 from qgen.bench.limit import limit
 from qgen.bench.matmuls import OWN_TABLE
-from qgen.bench.measure import Result, WrongResult
+from qgen.bench.measure import Result, check_errors, relative_error
 from qgen.runtime.core.operand import Matrix
 
 HEADS, KV_HEADS, WIDTH, PAGE = 32, 8, 128, 16
@@ -84,7 +84,7 @@ def _error(found: Tensor, query: Tensor, caches: Caches, table: Tensor, scale: f
     own = query[token].double().unflatten(0, (keys.shape[2], -1))
     weights = (torch.einsum("hgd,khd->hgk", own, keys[0].double()) * scale).softmax(2)
     expected = torch.einsum("hgk,khd->hgd", weights, values[0].double()).flatten(0, 1)
-    return float((found[token] - expected).norm() / expected.norm())
+    return relative_error(found[token], expected)
 
 
 def _flashinfer(query: Tensor, table: Tensor, lengths: Tensor, name: str) -> dict[str, tuple[str, Run]]:
@@ -136,8 +136,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     moved, times, errors = _size(sets[case.label][0]), {}, {}
     for name, (scheme, run) in runs.items():
         errors[name] = _error(run(first := sets[scheme][0]), query, first, table, scale)
-        if not errors[name] <= (TOLERANCE if name == "qgen" else PEER_TOLERANCE):
-            raise WrongResult(f"{case.op}, {case.label}: {name}'s relative error is {errors[name]:.2g}")
+        check_errors(f"{case.op}, {case.label}", errors, PEER_TOLERANCE, qgen=TOLERANCE)
         times[name] = timing.rested_time(run, sets[scheme], moved * (100 if is_prefill else 1))
     least = None if is_prefill else limit(moved, device)
     return Result(case.label, case.op, case.shape, moved, least, times, errors, "qgen")

@@ -35,6 +35,10 @@ class Case:
         return ", ".join(filter(None, (self.scheme.name, self.remark, layout)))
 
 
+def normal(device: torch.device, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
 def both_ways(cases: Iterable[Case]) -> list[Case]:
     """Each case's quantizer, if its scheme has one, and its dequantizer."""
     found = []

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import qgen
 from qgen.bench import peers, timing
-from qgen.bench.measure import Result, WrongResult
+from qgen.bench.measure import Result, check_errors, relative_error
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,8 @@ class Layer(nn.Module):
         super().__init__()
         self.shape, size = shape, shape.hidden // shape.heads
         linear = functools.partial(nn.Linear, bias=False, dtype=torch.bfloat16)
-        self.qkv, self.out = (
-            linear(shape.hidden, shape.hidden + 2 * shape.kv_heads * size),
-            linear(shape.hidden, shape.hidden),
-        )
+        self.qkv = linear(shape.hidden, shape.hidden + 2 * shape.kv_heads * size)
+        self.out = linear(shape.hidden, shape.hidden)
         self.gate_up, self.down = linear(shape.hidden, 2 * shape.inner), linear(shape.inner, shape.hidden)
         self.cache = nn.Buffer(
             torch.randn(2, batch, shape.kv_heads, shape.context, size, dtype=torch.bfloat16)
@@ -101,9 +99,8 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     runs = models(case, device, with_peers)
     x = torch.randn(case.batch, case.shape.hidden, dtype=torch.bfloat16, device=device)
     expected = runs["bf16"](x).float()
-    errors = {name: float((model(x) - expected).norm() / expected.norm()) for name, model in runs.items()}
-    if wrong := [name for name, found in errors.items() if not found <= case.tolerance]:
-        raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
+    errors = {name: relative_error(model(x), expected) for name, model in runs.items()}
+    check_errors(case.label, errors, case.tolerance)
     moved = sum(tensor.nbytes for tensor in (*runs["qgen"].parameters(), *runs["qgen"].buffers()))
     times = {name: timing.device_time(model, [x], moved) for name, model in runs.items()}
     return Result(case.label, "decode", (case.batch, case.shape.hidden), moved, None, times, errors, "qgen")

@@ -11,8 +11,9 @@ from torch import Tensor
 
 import qgen
 from qgen.bench import peers, timing
+from qgen.bench.cases import normal
 from qgen.bench.limit import limit
-from qgen.bench.measure import Result, WrongResult
+from qgen.bench.measure import Result, check_errors, relative_error
 from qgen.runtime.core.slicing import matrix_of
 from qgen.runtime.core.tensor import QuantizedTensor
 
@@ -46,15 +47,11 @@ class Case:
 
     def weights(self, device: torch.device) -> list[QuantizedTensor]:
         shapes = (self.experts, 2 * self.inner, self.hidden), (self.experts, self.hidden, self.inner)
-        return [qgen.quantize(_normal(shape, device).mul_(shape[2] ** -0.5), self.scheme) for shape in shapes]
+        return [qgen.quantize(normal(device, *shape).mul_(shape[2] ** -0.5), self.scheme) for shape in shapes]
 
     def inputs(self, device: torch.device) -> Inputs:
         factors, ids = torch.rand(self.tokens, self.experts, device=device).topk(self.choices)
-        return _normal((self.tokens, self.hidden), device), factors, ids.int()
-
-
-def _normal(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+        return normal(device, self.tokens, self.hidden), factors, ids.int()
 
 
 def cases() -> list[Case]:
@@ -101,12 +98,8 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     moved = each_expert * sum(len(ids.unique()) for _, _, ids in sets) // len(sets)
     arithmetic = 6 * pairs * case.hidden * case.inner / OPERATIONS_A_MICROSECOND
     runs, expected = runners(case, w13, w2, with_peers), exact(sets[0], w13, w2)
-    errors = {
-        name: float((run(sets[0])[:CHECKED_TOKENS] - expected).norm() / expected.norm())
-        for name, run in runs.items()
-    }
-    if wrong := [name for name, found in errors.items() if not found <= TOLERANCE]:
-        raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
+    errors = {name: relative_error(run(sets[0])[:CHECKED_TOKENS], expected) for name, run in runs.items()}
+    check_errors(case.label, errors, TOLERANCE)
     memory = {name: timing.temporary_bytes(functools.partial(run, sets[0])) for name, run in runs.items()}
     times = {name: timing.rested_time(run, sets, moved) for name, run in runs.items()}
     least = max(limit(moved, device) or 0, arithmetic)

@@ -12,7 +12,7 @@ from torch import Tensor
 import qgen
 from qgen.bench import timing
 from qgen.bench.matmuls import TOLERANCE
-from qgen.bench.measure import Result, WrongResult
+from qgen.bench.measure import Result, check_errors, relative_error
 
 SHAPE = {
     "hidden_size": 4096,
@@ -63,20 +63,18 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         plain = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call, arg-type]
     quantized = qgen.quantize_model(copy.deepcopy(plain), case.weights, case.activations)
     steps, token = {"qgen": stepper(quantized), "bf16": stepper(plain)}, torch.tensor([[1]], device=device)
-    errors: list[float] = []
+    by_layer: list[float] = []
 
     def check(layer: Any, inputs: tuple[Tensor], found: Tensor) -> None:
         expected = inputs[0].float() @ qgen.dequantize(layer.quantized_weight).T
-        errors.append(float((found - expected).norm() / expected.norm()))
+        by_layer.append(relative_error(found, expected))
 
     with contextlib.ExitStack() as hooks:
         for layer in (each for each in quantized.modules() if isinstance(each, qgen.QuantizedLinear)):
             hooks.enter_context(layer.register_forward_hook(check))
         steps["qgen"](token)
-    if not (error := float(torch.tensor(errors).max())) <= case.tolerance:
-        raise WrongResult(f"{case.label}: qgen's relative error is {error:.2g}")
+    errors = {"qgen": float(torch.tensor(by_layer).max())}
+    check_errors(case.label, errors, case.tolerance)
     moved = sum(tensor.nbytes for tensor in (*quantized.parameters(), *quantized.buffers()))
     times = {name: timing.device_time(step, [token], moved) for name, step in steps.items()}
-    return Result(
-        case.label, "decode", (1, SHAPE["hidden_size"]), moved, None, times, {"qgen": error}, "qgen"
-    )
+    return Result(case.label, "decode", (1, SHAPE["hidden_size"]), moved, None, times, errors, "qgen")

@@ -11,11 +11,10 @@ from torch import Tensor
 
 import qgen
 from qgen.bench import matmul_peers, timing
-from qgen.bench.measure import Result, WrongResult
+from qgen.bench.measure import Result, check_errors, relative_error
 from qgen.dsl.ir.formats import Cast
 from qgen.dsl.ir.records import CODES
-from qgen.runtime.core import casts, packing
-from qgen.runtime.core.layouts import ROW_MAJOR
+from qgen.runtime.core import casts
 from qgen.runtime.core.operand import Matrix, Sizes
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.jit import dispatch
@@ -24,6 +23,7 @@ from qgen.runtime.kernels import gemm
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
 from qgen.runtime.ops.prepare import adapter
 from qgen.runtime.ops.products import describe
+from qgen.verify.samples import filled
 
 Runner = tuple[Callable[..., Tensor], list[Any]]
 """A product, and its inputs."""
@@ -105,10 +105,7 @@ def random_weights(scheme: qgen.Scheme, shape: tuple[int, int], device: torch.de
             uniform / 500 if format.bits > 8 else format.min + uniform * (min(format.max, 255) - format.min)
         )
         bits[field.name] = casts.encode(values, Cast.to(format))
-        if field in variant.separate_fields:
-            packing.write_field(q.parts[field.name], field, ROW_MAJOR, bits[field.name])
-    q.codes.view(torch.uint8).copy_(packing.pack(variant, bits, shape[1])[0])
-    return q
+    return filled(q, bits)
 
 
 def cases() -> list[Case]:
@@ -126,10 +123,9 @@ def problem_of(a: Matrix, b: QuantizedTensor) -> tuple[GemmProblem, Tensor]:
 
 def error_of(a: Matrix, b: QuantizedTensor) -> Callable[[Tensor], float]:
     """A result's relative error against float64, on the first rows."""
-    exact = (a if isinstance(a, Tensor) else qgen.dequantize(a))[:256].double() @ qgen.dequantize(
-        b
-    ).double().T
-    return lambda found: float((found[:256] - exact).norm() / exact.norm())
+    rows = (a if isinstance(a, Tensor) else qgen.dequantize(a))[:256]
+    exact = rows.double() @ qgen.dequantize(b).double().T
+    return lambda found: relative_error(found[:256], exact)
 
 
 def runners(case: Case, a: Matrix, weights: list[QuantizedTensor], with_peers: bool) -> dict[str, Runner]:
@@ -156,8 +152,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     error, effort = error_of(a, weights[0]), _effort(case, weights[0])
     runs, problem = runners(case, a, weights, with_peers), problem_of(a, weights[0])[0]
     errors = {name: error(run(inputs[0])) for name, (run, inputs) in runs.items()}
-    if wrong := [name for name, found in errors.items() if not found <= TOLERANCE]:
-        raise WrongResult(f"{case.label}: {wrong[0]}'s relative error is {errors[wrong[0]]:.2g}")
+    check_errors(case.label, errors, TOLERANCE)
     times = {name: timing.rested_time(run, inputs, effort) for name, (run, inputs) in runs.items()}
     moved = a.nbytes + weights[0].nbytes + 2 * case.m * case.n
     default = (

@@ -11,6 +11,7 @@ import qgen
 from qgen.bench import peers, serving, timing
 from qgen.bench.cases import Case
 from qgen.bench.limit import limit
+from qgen.bench.serving import Call
 from qgen.dsl.ir.levels import ALL
 from qgen.runtime.core.archs import arch_of, dependent_launch
 from qgen.runtime.jit import backends
@@ -42,13 +43,24 @@ class Result:
     temporary_bytes: dict[str, int] = field(default_factory=dict)
 
 
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found - expected).norm() / expected.norm())
+
+
+def check_errors(label: str, errors: dict[str, float], tolerance: float, **others: float) -> None:
+    """`others` has the tolerance of each contender that needs its own."""
+    for name, error in errors.items():
+        if not error <= others.get(name, tolerance):
+            raise WrongResult(f"{label}: {name}'s relative error is {error:.2g}")
+
+
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
     if case.op not in ("quantize", "dequantize"):
         return _measure_serving(case, device, with_peers)
     given = case.given_on(device)
     x = torch.randn(case.shape, dtype=torch.bfloat16, device=device)
     q = _quantized(case, x, given)
-    call: Callable[..., Any]
+    call: Call
     expected: torch.Tensor | qgen.QuantizedTensor
     if case.op == "quantize":
         inputs: list[Any] = [x, *(torch.randn_like(x) for _ in range(timing.set_count(x.nbytes) - 1))]
@@ -59,15 +71,11 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         call = functools.partial(qgen.dequantize, dtype=x.dtype)
         moved, expected = x.nbytes + q.nbytes, call(q, backend="torch")
 
-    times: dict[str, float] = {}
-    for backend in ("cuda", "triton"):
-        if backends.BACKENDS[backend].unavailable(device) is None:
-            run = functools.partial(call, backend=backend)
-            if not all(map(torch.equal, _bytes(run(inputs[0])), _bytes(expected))):
-                raise WrongResult(
-                    f"{case.label}: the {backend} backend does not {case.op} as the reference does"
-                )
-            times |= _times(backend, run, inputs, moved, device)
+    def check(backend: str, run: Call) -> None:
+        if not all(map(torch.equal, _bytes(run(inputs[0])), _bytes(expected))):
+            raise WrongResult(f"{case.label}: the {backend} backend does not {case.op} as the reference does")
+
+    times = _backend_times(call, check, inputs, moved, device)
     # The peers take only whole groups.
     ragged = any(field.level.columns and case.shape[1] % field.level.columns for field in q.variant.fields)
     compared = with_peers and case.op == "quantize" and not ragged
@@ -84,35 +92,35 @@ def _measure_serving(case: Case, device: torch.device, with_peers: bool) -> Resu
     setup = serving.setup(case, device)
     inputs, moved = [setup.make() for _ in range(timing.set_count(setup.read_bytes))], setup.moved_bytes
 
-    def values(run: Callable[..., Any]) -> list[torch.Tensor]:
+    def values(run: Call) -> list[torch.Tensor]:
         with torch.random.fork_rng([device]):  # every check has fresh buffers and the same numbers
             fresh = setup.make()
         return setup.values(fresh, run(fresh))
 
-    def check(name: str, run: Callable[..., Any], tolerance: float) -> None:
+    def check(name: str, run: Call, tolerance: float) -> None:
         for found, wanted in zip(values(run), expected, strict=True):
             if not (found - wanted).norm() <= tolerance * wanted.norm():
                 raise WrongResult(f"{case.op}, {case.label}: {name} does not agree with the reference")
 
     expected = values(functools.partial(setup.call, backend="torch"))
-    times: dict[str, float] = {}
-    for backend in ("cuda", "triton"):
-        if backends.BACKENDS[backend].unavailable(device) is None:
-            check(backend, run := functools.partial(setup.call, backend=backend), 0.002)
-            times |= _times(backend, run, inputs, moved, device)
+    times = _backend_times(setup.call, functools.partial(check, tolerance=0.002), inputs, moved, device)
     for name, peer in setup.peers.items() if with_peers else ():
         check(name, peer, 0.03)
         times[name] = timing.device_time(peer, inputs, moved)
     return Result(case.label, case.op, case.shape, moved, limit(moved, device), times)
 
 
-def _times(
-    backend: str, run: Callable[..., Any], inputs: list[Any], moved: int, device: torch.device
+def _backend_times(
+    call: Call, check: Callable[[str, Call], None], inputs: list[Any], moved: int, device: torch.device
 ) -> dict[str, float]:
-    times = {backend: timing.device_time(run, inputs, moved)}
-    if backend == "cuda" and dependent_launch(arch_of(device)):
-        with timing.environment(QGEN_DEPENDENT_LAUNCH="0"):
-            times[UNCHAINED] = timing.device_time(run, inputs, moved)
+    times = {}
+    for backend in ("cuda", "triton"):
+        if backends.BACKENDS[backend].unavailable(device) is None:
+            check(backend, run := functools.partial(call, backend=backend))
+            times[backend] = timing.device_time(run, inputs, moved)
+            if backend == "cuda" and dependent_launch(arch_of(device)):
+                with timing.environment(QGEN_DEPENDENT_LAUNCH="0"):
+                    times[UNCHAINED] = timing.device_time(run, inputs, moved)
     return times
 
 

@@ -13,7 +13,7 @@ import qgen
 from qgen.bench import matmul_peers, peers, timing
 from qgen.bench.limit import limit
 from qgen.bench.matmuls import TOLERANCE, error_of, random_weights
-from qgen.bench.measure import Result, WrongResult
+from qgen.bench.measure import Result, check_errors
 from qgen.runtime.core.operand import Matrix
 
 N, K = 24576, 7168
@@ -104,9 +104,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         runs["Machete"] = functools.partial(matmul_peers.machete, x)
     error = error_of(a, q)
     errors = {name: error(run(weights[name][0])) for name, run in runs.items()}
-    for name, found in errors.items():
-        if not found <= (PEER_TOLERANCE if name == "Humming" else TOLERANCE):
-            raise WrongResult(f"{case.label}: {name}'s relative error is {found:.2g}")
+    check_errors(case.label, errors, TOLERANCE, Humming=PEER_TOLERANCE)
     effort = max(2 * q.nbytes, case.m * N * K // 100)
     times = {name: timing.rested_time(run, weights[name], effort) for name, run in runs.items()}
     moved = a.nbytes + q.nbytes + 2 * case.m * N

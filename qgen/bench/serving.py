@@ -11,7 +11,7 @@ from torch import Tensor
 import qgen
 from qgen import kv
 from qgen.bench import serving_peers
-from qgen.bench.cases import BLOCK_SIZE, CHUNKS, HEADS, LATENT, ROTARY, Case
+from qgen.bench.cases import BLOCK_SIZE, CHUNKS, HEADS, LATENT, ROTARY, Case, normal
 from qgen.runtime.core.tensor import QuantizedTensor
 
 Call = Callable[..., Any]
@@ -31,21 +31,15 @@ class Setup:
     """Each takes a set of inputs, and leaves what `call` leaves."""
 
 
-def _random(device: torch.device, *shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device=device)
-
-
 def _fused(case: Case, device: torch.device) -> Setup:
     producer, (rows, width), given = qgen.producer(case.op), case.shape, case.given_on(device)
     wide, adds = width * (1 + producer.gated), "residual" in producer.names
     vectors: dict[str, Any] = {
-        name: _random(device, width) for name in ("weight", "bias") if name in producer.names
+        name: normal(device, width) for name in ("weight", "bias") if name in producer.names
     }
 
     def make() -> dict[str, Tensor]:
-        return {"x": _random(device, rows, wide)} | (
-            {"residual": _random(device, rows, width)} if adds else {}
-        )
+        return {"x": normal(device, rows, wide)} | ({"residual": normal(device, rows, width)} if adds else {})
 
     def call(inputs: dict[str, Any], backend: str) -> QuantizedTensor:
         return qgen.fused_quantize(
@@ -82,12 +76,8 @@ def _store(case: Case, device: torch.device) -> Setup:
     slots = torch.randperm(tokens, device=device)
 
     def make() -> tuple[Any, ...]:
-        return (
-            _random(device, tokens, *token),
-            _random(device, tokens, *token),
-            *_caches(case, device, token, 2),
-            slots,
-        )
+        key, value = (normal(device, tokens, *token) for _ in "kv")
+        return key, value, *_caches(case, device, token, 2), slots
 
     def values(inputs: tuple[Any, ...], _: None) -> list[Tensor]:
         return [qgen.dequantize(cache) for cache in inputs[2:4]]
@@ -103,7 +93,7 @@ def _store_mla(case: Case, device: torch.device) -> Setup:
 
     def make() -> tuple[Any, ...]:
         [cache] = _caches(case, device, (LATENT + ROTARY * (not raw),), 1)
-        return _random(device, tokens, LATENT), _random(device, tokens, ROTARY), cache, slots
+        return normal(device, tokens, LATENT), normal(device, tokens, ROTARY), cache, slots
 
     def values(inputs: tuple[Any, ...], _: None) -> list[Tensor]:
         return [
@@ -135,7 +125,7 @@ def _gather(case: Case, device: torch.device) -> Setup:
 
 def _chunks(case: Case, device: torch.device) -> Setup:
     def make() -> list[QuantizedTensor]:
-        values = _random(device, case.shape[0] // CHUNKS, case.shape[1])
+        values = normal(device, case.shape[0] // CHUNKS, case.shape[1])
         return [qgen.quantize(values, case.scheme, scale_layout=case.scale_layout) for _ in range(CHUNKS)]
 
     read = sum(chunk.nbytes for chunk in make())

@@ -117,8 +117,12 @@ def every_code(variant: Variant, arch: str | None, columns: int) -> QuantizedTen
             drawn = torch.randint(patterns, cells, generator=generator)
         bits[field.name] = drawn.int()
         bits[field.name][0] = ones(field.format).item()
-    q = empty(variant.scheme, size, device="cpu", arch=arch)
-    q.codes.view(torch.uint8).copy_(packing.pack(variant, bits, size[2]))
-    for field in variant.separate_fields:
+    return filled(empty(variant.scheme, size, device="cpu", arch=arch), bits)
+
+
+def filled(q: QuantizedTensor, bits: dict[str, Tensor]) -> QuantizedTensor:
+    """`q`, which is row-major, with these bits for its codes and its fields."""
+    q.codes.view(torch.uint8).copy_(packing.pack(q.variant, bits, q.shape[-1]).view_as(q.codes))
+    for field in q.variant.separate_fields:
         packing.write_field(q.parts[field.name], field, ROW_MAJOR, bits[field.name])
     return q
