@@ -59,13 +59,9 @@ def gated_quantize(
 
 
 def gate_of(activation: Producer | str) -> Producer | str:
-    if isinstance(activation, str) and activation in ACTIVATIONS:
-        return ACTIVATIONS[activation]
-    if (
-        activation.gated
-        if isinstance(activation, Producer)
-        else isinstance(activation, str) and _is_gate(activation)
-    ):
+    if isinstance(activation, str) and (activation in ACTIVATIONS or _is_gate(activation)):
+        return ACTIVATIONS.get(activation, activation)
+    if isinstance(activation, Producer) and activation.gated:
         return activation
     raise ValueError(f"activation must be {', '.join(ACTIVATIONS)} or a gated producer, not {activation!r}")
 

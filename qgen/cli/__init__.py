@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from qgen.cli.output import printable
+from qgen.cli.output import warn
 from qgen.extras import MissingExtra
 
 COMMANDS = {
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status, message = _explain(error)
         _drain()
         if status != PIPE_CLOSED:  # as under `head`, which is no mistake
-            print(f"qgen: {printable(message)}", file=sys.stderr)
+            warn(f"qgen: {message}")
         return status
 
 

@@ -94,11 +94,8 @@ def print_times(results: list[Result]) -> None:
     def cell(result: Result, name: str) -> str:
         if (time := result.microseconds.get(name)) is None:
             return ""
-        return (
-            "*" * (name == result.default != "qgen")
-            + f"{time:.2f}"
-            + (f" ({result.limit / time:.0%})" if result.limit and name in OURS else "")
-        )
+        share = f" ({result.limit / time:.0%})" if result.limit and name in OURS else ""
+        return "*" * (name == result.default != "qgen") + f"{time:.2f}{share}"
 
     rows = [
         [

@@ -57,10 +57,8 @@ def _size(word: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    scheme, activations = (
-        one_scheme(args.scheme),
-        args.activations and one_scheme(args.activations),
-    )
+    scheme = one_scheme(args.scheme)
+    activations = args.activations and one_scheme(args.activations)
     static = (
         activations if args.calibrate and activations and shared_fields(activations.variants[0]) else None
     )

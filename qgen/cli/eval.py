@@ -191,14 +191,8 @@ def _print(result: Evaluation, qualities: Qualities, setting: dict[str, Any]) ->
 def _row(score: Score, quality: Quality | None) -> list[str]:
     total, worst, speed = score.total, score.worst, score.total.gigabytes_per_second
     figures = f"{total.bits_per_value:.3f}", f"{total.sqnr_db:.2f}", f"{worst.sqnr_db:.2f}"
-    judged = [f"{quality.perplexity:.3f}", f"{quality.kl_divergence:.4f}"] if quality else []
-    return [
-        score.scheme.name,
-        *figures,
-        worst.name,
-        f"{speed:.0f}" if speed >= 100 else f"{speed:.3g}",
-        *judged,
-    ]
+    rate = f"{speed:.0f}" if speed >= 100 else f"{speed:.3g}"
+    return [score.scheme.name, *figures, worst.name, rate, *(eval_kv.cells(quality) if quality else ())]
 
 
 def _finite(number: float) -> float | None:
@@ -222,10 +216,7 @@ def _as_json(result: Evaluation, left_out: dict[str, str], qualities: Qualities)
             {
                 "name": score.scheme.name,
                 **_figures(score.total),
-                **{
-                    key: _finite(n)
-                    for key, n in (asdict(qualities[score.scheme]) if qualities else {}).items()
-                },
+                **(_quality(qualities[score.scheme]) if qualities else {}),
                 "worst_tensor": {"name": score.worst.name, **_figures(score.worst)},
                 "tensors": [{"name": each.name, **_figures(each)} for each in score.tensors],
             }
@@ -243,11 +234,15 @@ def _caches_as_json(rows: list[eval_kv.Row]) -> dict[str, Any]:
                 "name": row.cache.name,
                 "weights": row.weights.name if row.weights else None,
                 "bits_per_value": row.bits_per_value,
-                **{key: _finite(n) for key, n in asdict(row.quality).items()},
+                **_quality(row.quality),
             }
             for row in rows
         ]
     }
+
+
+def _quality(quality: Quality) -> dict[str, float | None]:
+    return {key: _finite(n) for key, n in asdict(quality).items()}
 
 
 def _figures(measured: Measurement) -> dict[str, Any]:

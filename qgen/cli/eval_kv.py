@@ -41,16 +41,14 @@ def judged(
     return rows
 
 
+def cells(quality: Quality) -> list[str]:
+    return [f"{quality.perplexity:.3f}", f"{quality.kl_divergence:.4f}"]
+
+
 def show(rows: Sequence[Row]) -> None:
     figures = ["cache bits/value", "perplexity", "KL"]
     lines = (
-        [
-            cache.name,
-            weights.name if weights else "as stored",
-            f"{bits:.3f}",
-            f"{quality.perplexity:.3f}",
-            f"{quality.kl_divergence:.4f}",
-        ]
+        [cache.name, weights.name if weights else "as stored", f"{bits:.3f}", *cells(quality)]
         for weights, cache, bits, quality in rows
     )
     say("")

@@ -2,7 +2,7 @@
 
 import ast
 import functools
-import importlib.util
+import importlib
 import inspect
 import re
 from collections import defaultdict
@@ -115,6 +115,4 @@ def _qgen_source(node: ast.stmt | None) -> str | None:
 
 @functools.cache
 def _load(name: str) -> _Module:
-    spec = importlib.util.find_spec(name)
-    assert spec is not None and spec.origin is not None
-    return _Module(Path(spec.origin))
+    return _Module(Path(inspect.getfile(importlib.import_module(name))))

@@ -37,12 +37,8 @@ def run(args: argparse.Namespace) -> int:
     path, rows = tuning.path_of(device), []
     tuning.read(path)  # one that cannot be added to fails now, not after the work
     cases = [matmuls.Case(a, b, m, n, k) for n, k in args.weights for m in args.rows]
-    if (
-        qgen.prepare(
-            sample := qgen.empty(b, (16, 128), device=device), None if isinstance(a, torch.dtype) else a
-        )
-        is not sample
-    ):
+    sample = qgen.empty(b, (16, 128), device=device)
+    if cases[0].prepared(sample) is not sample:
         cases = [replace(case, prepares=False) for case in cases] + cases
     with torch.cuda.device(device), progress(len(cases)) as advance:
         for case in cases:
@@ -52,15 +48,8 @@ def run(args: argparse.Namespace) -> int:
             best, (x, [weights, *_]) = min(times, key=times.__getitem__), case.as_multiplied(device)
             tuning.save(path, matmuls.problem_of(x, weights)[0].key, case.m, best)
             shape = f"{best.backend}, {best.block_m} x {best.block_n} x {best.block_k}"
-            rows.append(
-                [
-                    f"{case.m} x {case.n} x {case.k}"
-                    + ", prepared" * isinstance(weights, qgen.PreparedTensor),
-                    shape,
-                    f"{next(iter(times.values())):.1f}",
-                    f"{times[best]:.1f}",
-                ]
-            )
+            size = f"{case.m} x {case.n} x {case.k}" + ", prepared" * isinstance(weights, qgen.PreparedTensor)
+            rows.append([size, shape, f"{next(iter(times.values())):.1f}", f"{times[best]:.1f}"])
             advance(case.label, 1)
     launchers.forget()
     say(f"{cases[0].pair} on {device_name(device)}\n")

@@ -54,7 +54,7 @@ def _print(report: Report, device: str) -> None:
     say(f"{report.scheme}: {counted(len(report.faults), 'fault') if report.faults else 'no faults'}")
     for finding in sorted(report.findings, key=lambda finding: not finding.fault):
         say(f"  {finding}")
-    interpreted = {"triton": "triton's interpreter"} if os.environ.get("TRITON_INTERPRET") == "1" else {}
+    interpreted = {"triton": "triton's interpreter"} if backends.interpreting() else {}
     say(f"  ran on {device}: {', '.join(interpreted.get(name, name) for name in report.ran)}")
     if report.compiled:
         say(f"  compiled: {compiling.listed(report.compiled)}")

@@ -158,26 +158,16 @@ def _moe(
         counts, assignments, tokens, factors = permute(ids, weights, expert_map, experts, backend, arch)
         rows: Matrix = x if scheme is None else quantize(x, scheme, scale=first_scale, **options)
         both, tables = x.new_empty((len(assignments), 2 * inner)), dict[int, Tensor]()
-        multiply_groups(
-            rows,
-            w13,
-            Routes(counts, tables, tokens, None, factors if weight_on_input else None),
-            both,
-            **options,
-        )
+        gathering = Routes(counts, tables, tokens, None, factors if weight_on_input else None)
+        multiply_groups(rows, w13, gathering, both, **options)
         if scheme is None:
             rows = produce(both, gate, **options)
         else:
             rows = fused_quantize(both, gate, scheme, scale=second_scale, **options)
         del both
         each = out.view(-1, hidden) if out.shape[1] == choices else x.new_empty((len(assignments), hidden))
-        multiply_groups(
-            rows,
-            w2,
-            Routes(counts, tables, None, assignments, None if weight_on_input else factors),
-            each,
-            **options,
-        )
+        scattering = Routes(counts, tables, None, assignments, None if weight_on_input else factors)
+        multiply_groups(rows, w2, scattering, each, **options)
         if out.shape[1] != choices:
             combine(each.view(-1, choices, hidden), out, backend, arch)
 

@@ -60,19 +60,8 @@ def attend(
     attention.check_numbers(*numbers)
     out, log_sums = _results(query, value_cache.shape[3:], return_lse, out)
     indexing = block_table, seq_lens, query_starts
-    _kv_attend(
-        query,
-        key_cache,
-        value_cache,
-        indexing,
-        sinks,
-        numbers,
-        bool(batch_invariant),
-        backend,
-        arch,
-        out,
-        log_sums,
-    )
+    options = bool(batch_invariant), backend, arch
+    _kv_attend(query, key_cache, value_cache, indexing, sinks, numbers, *options, out, log_sums)
     return (out, log_sums) if return_lse else out
 
 
@@ -103,9 +92,8 @@ def _kv_attend(
     out: Tensor,
     log_sums: Tensor | None,
 ) -> None:
-    key, value = (
-        Source(c, name, 0, c.shape[3]) for c, name in ((key_cache, "key_cache"), (value_cache, "value_cache"))
-    )
+    key = Source(key_cache, "key_cache", 0, key_cache.shape[3])
+    value = Source(value_cache, "value_cache", 0, value_cache.shape[3])
     attention.attend(
         query, (key, None, value), indexing, sinks, numbers, (batch_invariant, backend, arch), out, log_sums
     )
@@ -149,9 +137,8 @@ def attend_mla(
     raw_dtype = raw_dtype or (query.dtype if query.itemsize == 2 else torch.bfloat16)
     out, log_sums = _results(query, (latent,), return_lse, out)
     indexing, numbers = (block_table, seq_lens, query_starts), (scale, window, softcap)
-    _kv_attend_mla(
-        query, cache, raw_dtype, indexing, sinks, numbers, bool(batch_invariant), backend, arch, out, log_sums
-    )
+    options = bool(batch_invariant), backend, arch
+    _kv_attend_mla(query, cache, raw_dtype, indexing, sinks, numbers, *options, out, log_sums)
     return (out, log_sums) if return_lse else out
 
 
