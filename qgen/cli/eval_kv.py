@@ -5,8 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qgen.cli import arguments
 from qgen.cli.output import progress, say, table
+from qgen.compiler.named import schemes_from
 from qgen.eval.quality import Judge, Quality
 from qgen.runtime.core.scheme import Scheme
 
@@ -18,14 +18,14 @@ class Row(NamedTuple):
     quality: Quality
 
 
-def schemes_from(args: argparse.Namespace) -> list[Scheme]:
+def caches_from(args: argparse.Namespace) -> list[Scheme]:
     if not args.kv:
         return []
     if not args.text:
         raise ValueError("--kv needs --text")
     from qgen.plugins.transformers.cache import checked
 
-    return [checked(scheme) for scheme in arguments.schemes_from(args.kv)]
+    return [checked(scheme) for scheme in schemes_from(args.kv)]
 
 
 def judged(
@@ -41,16 +41,14 @@ def judged(
     return rows
 
 
+def cells(quality: Quality) -> list[str]:
+    return [f"{quality.perplexity:.3f}", f"{quality.kl_divergence:.4f}"]
+
+
 def show(rows: Sequence[Row]) -> None:
     figures = ["cache bits/value", "perplexity", "KL"]
     lines = (
-        [
-            cache.name,
-            weights.name if weights else "as stored",
-            f"{bits:.3f}",
-            f"{quality.perplexity:.3f}",
-            f"{quality.kl_divergence:.4f}",
-        ]
+        [cache.name, weights.name if weights else "as stored", f"{bits:.3f}", *cells(quality)]
         for weights, cache, bits, quality in rows
     )
     say("")
