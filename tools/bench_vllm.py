@@ -1,6 +1,7 @@
 """Times vLLM on random weights of Llama 8B's sizes, in its own formats and in qgen's.
 
-The engines start side by side, in vLLM's default mode, and are then timed one at a time.
+The engines start side by side, in vLLM's default mode, and are then timed one at a time. They load one bf16
+checkpoint of 16 GB from the temporary folder, except for vLLM's own formats, whose weights are made up.
 """
 
 import json
@@ -13,6 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
 MODEL = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256,
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
@@ -24,8 +28,9 @@ MARK = "RESULT "
 
 def theirs(format: str, weights: dict[str, Any], inputs: dict[str, Any] | None = None) -> dict[str, Any]:
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    config = {"quant_method": "compressed-tensors", "format": format, "ignore": ["lm_head"]}
-    return {"hf_overrides": {"quantization_config": config | {"config_groups": {"all": group}}}}
+    config: dict[str, Any] = {"quant_method": "compressed-tensors", "format": format, "ignore": ["lm_head"]}
+    config |= {"config_groups": {"all": group}}
+    return {"load_format": "dummy", "hf_overrides": {"quantization_config": config}}
 
 
 def ours(**schemes: str) -> dict[str, Any]:
@@ -46,16 +51,24 @@ ENGINES = {
 }  # fmt: skip
 
 
+def write_checkpoint(folder: str) -> None:
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODEL))
+    model.save_pretrained(folder, max_shard_size="2GB")
+    del model
+    torch.cuda.empty_cache()
+
+
 def engine(name: str, folder: str) -> None:
-    import torch
     import vllm
 
     options = {
-        "load_format": "dummy", "skip_tokenizer_init": True, "attention_backend": "TRITON_ATTN",
+        "skip_tokenizer_init": True, "attention_backend": "TRITON_ATTN",
         "max_model_len": PREFILL + 16, "max_num_batched_tokens": PREFILL + 16, "max_num_seqs": max(BATCHES),
         "enable_prefix_caching": False, "gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 30,
         "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
     }  # fmt: skip
+    input()  # the checkpoint is written
     llm = vllm.LLM(folder, **options | ENGINES[name])
 
     def seconds(batch: int, tokens: int, steps: int) -> float:
@@ -84,31 +97,33 @@ def engine(name: str, folder: str) -> None:
     os._exit(0)  # an engine in this process can hang as it ends
 
 
-def _result(process: "subprocess.Popen[str]") -> str | None:
+def _result(name: str, process: "subprocess.Popen[str]") -> str | None:
     assert process.stdout is not None
     for line in process.stdout:
         if line.startswith(MARK):
             return line.removeprefix(MARK).strip()
+        if "Model loading took" in line:
+            print(f"{name}: {line[line.index('Model loading took') :]}", end="")
         print(line, end="", file=sys.stderr)
     return None
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODEL))
-        settings = os.environ | {
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-        }
+        settings = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         started = {
             n: subprocess.Popen([sys.executable, __file__, n, folder], env=settings, **pipes) for n in ENGINES
         }
-        ready = [name for name, process in started.items() if _result(process)]
+        write_checkpoint(folder)
+        for process in started.values():
+            print(file=process.stdin, flush=True)
+        ready = [name for name, process in started.items() if _result(name, process)]
         for name, process in started.items():
             if name in ready:
                 print(file=process.stdin, flush=True)
-            print(f"{name}: {_result(process) or 'failed'}", flush=True)
+            print(f"{name}: {_result(name, process) or 'failed'}", flush=True)
+            process.wait()  # its end would disturb the next one's times
 
 
 if __name__ == "__main__":

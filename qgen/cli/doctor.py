@@ -12,10 +12,10 @@ from qgen.cli import arguments
 from qgen.cli.output import say
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.jit import backends, cache, nvrtc
-from qgen.runtime.kernels import convert, gemm, moe
+from qgen.runtime.kernels import attention, convert, gemm, moe
 from qgen.verify import compiling
 
-IMPLS = (*convert.IMPLS, *gemm.IMPLS, *moe.IMPLS)
+IMPLS = (*convert.IMPLS, *gemm.IMPLS, *moe.IMPLS, *attention.IMPLS)
 SCHEME = "fp8_group128"
 SHAPE = (3, 300)
 
