@@ -131,7 +131,8 @@ def fitted(kernel: Kernel, shape: Shape) -> tuple[int, int, int] | None:
     limit = kernel.shared_bytes + RESERVED_BYTES
     for blocks in range(shape.blocks, 0, -1):
         room = limit // blocks - RESERVED_BYTES - fixed - -(-static // 1024) * 1024
-        if (stages := min(shape.stages, room // stage)) >= min(shape.stages, 2 if blocks == 1 else 4):
+        least = 2 if blocks == 1 else 3 if shape.ways >= 4 else 4  # with more ways, a stage is deeper
+        if (stages := min(shape.stages, room // stage)) >= min(shape.stages, least):
             holds_sums = not shape.splits or 4 * shape.rows * shape.columns <= stages * stage - 4096
             return (stages, blocks, stages * stage + fixed) if holds_sums else None
     return None
