@@ -11,6 +11,10 @@ TERMS = 20_000
 """Names, numbers and operations in one scheme, with rules and parameters written out."""
 TRIALS = 256
 """Combinations of the candidates of a scheme's choices."""
+TURNS = 1024
+"""Of one repeat or range."""
+ALL_TURNS = 1 << 16
+"""The product of those of a scheme, and of its combinations."""
 UNROLLED = 50_000
 """Operations in one scheme, with every candidate written out."""
 ARCHITECTURES = 16

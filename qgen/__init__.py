@@ -12,6 +12,7 @@ from qgen.fused import gated_quantize, layer_norm_quantize, rms_norm_quantize
 from qgen.models.calibration import Calibration, calibrate
 from qgen.nn.experts import QuantizedExperts
 from qgen.nn.linear import QuantizedLinear
+from qgen.nn.training import TrainingLinear
 from qgen.pretrained import load_model, quantize_model
 from qgen.runtime.core.prepared.tensor import PreparedTensor
 from qgen.runtime.core.producer import Producer
@@ -25,6 +26,7 @@ from qgen.runtime.ops.fused import fused_quantize
 from qgen.runtime.ops.grouped import grouped_matmul
 from qgen.runtime.ops.matmul import matmul
 from qgen.runtime.ops.prepare import prepare
+from qgen.runtime.ops.transposing import quantize_with_transpose
 from qgen.sharding import cat, split, tensor_scales
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ __all__ = [
     "Scheme",
     "Spec",
     "SpecError",
+    "TrainingLinear",
     "calibrate",
     "cat",
     "checkpoints",
@@ -69,6 +72,7 @@ __all__ = [
     "producers",
     "quantize",
     "quantize_model",
+    "quantize_with_transpose",
     "requantize",
     "rms_norm_quantize",
     "scheme",

@@ -55,12 +55,14 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0, *, keep_each: bool = F
         if (q._key, list(q.shape), q.device) != (first._key, shape, first.device):
             raise ValueError(f"cannot join {first} and {q} along dimension {dim}")
     shape[dim], parts = _cuts(first.variant, sizes, dim)[-1], [laid_out(q) for q in tensors]
+    slicing.check_runs(first.variant, shape[-1], *(q.shape[-1] for q in parts))
     variant = _keeping_every_field(parts, dim, keep_each and len(parts) > 1)
     joined = [_concatenated([q.codes for q in parts], dim)]
     for old, new in zip(first.variant.separate_fields, variant.separate_fields, strict=True):
         own, axis = [q.parts[old.name] for q in parts], slicing.axis_of(new.level, dim)
         if old.level != new.level:
-            own = [each[:, None] if old.level.matrices == ALL and len(shape) > 1 else each for each in own]
+            if old.level.matrices == ALL and len(shape) > 1:
+                own = [each.reshape(-1, old.level.entries) for each in own]
             own = [
                 each.expand(shapes.cells_shape(q.shape, new.level))
                 for each, q in zip(own, parts, strict=True)
@@ -100,7 +102,7 @@ def _agree(parts: list[Tensor]) -> bool:
 def _keeping_every_field(parts: list[QuantizedTensor], dim: int, always: bool) -> Variant:
     variant, widths = parts[0].variant, [q.shape[-1] for q in parts]
     differing = [
-        field.level
+        Level(*field.level.extents)
         for field in variant.separate_fields
         if slicing.axis_of(field.level, dim) is None
         and ((always and field.level.columns == ALL) or not _agree([q.parts[field.name] for q in parts]))

@@ -4,7 +4,8 @@ import math
 from typing import ClassVar
 
 from qgen.dsl.ir.formats import Cast, FloatFormat, Format, IntFormat, TableFormat
-from qgen.dsl.ir.program import Node, Reduction
+from qgen.dsl.ir.levels import Level
+from qgen.dsl.ir.program import Field, Node, Reduction
 from qgen.templates.names import shortest
 from qgen.templates.printer import OPERATORS, Printer
 
@@ -49,6 +50,9 @@ class CudaPrinter(Printer):
         "round_input": "tile.round_input({0})",
         "narrow": "tile.narrow({0})",
         "count": "tile.count()",
+        "index": "tile.template index<{rows}, {columns}>()",
+        "noise": "tile.template noise<{number}, {stream}>()",
+        "turn": "turn(i, {start}, {step})",
         "neg": "(-{0})",
         "not": "(!{0})",
         "bounded_division": "divide_bounded({0}, {1}, {2}, {3})",
@@ -68,6 +72,33 @@ class CudaPrinter(Printer):
         return (
             f"{op}<{self.symbols.of(cast.format)}{known}>({value}, {number(cast.low)}, {number(cast.high)})"
         )
+
+    def dither(self, value: str, noise: str, cast: Cast) -> str:
+        return f"dither<{self.symbols.of(cast.format)}>({value}, {noise})"
+
+    def codebook(self, op: str, value: str, book: Field, number: int) -> str:
+        size = f", {book.level.entries}" * (op == "nearest")
+        return f"{op}<{self.symbols.of(book.format)}{size}>(tile.template codebook<{number}>(), {value})"
+
+    def carried(self, text: str, level: Level) -> str:
+        return f"tile.template carried<{str(level.columns == 1).lower()}>({super().carried(text, level)})"
+
+    def assignment(self, name: str, text: str) -> str:
+        return f"const auto {name} = {text};"
+
+    def loop(
+        self, count: int, names: list[str], first: list[str], body: list[str], then: list[str]
+    ) -> list[str]:
+        body = [
+            *body,
+            *(self.assignment(f"{name}next", text) for name, text in zip(names, then, strict=True)),
+        ]
+        return [
+            *(f"auto {name} = {text};" for name, text in zip(names, first, strict=True)),
+            f"QG_ROLLED for (int i = 0; i < {count}; ++i) {{",
+            *(f"  {line}" for line in (*body, *(f"{name} = {name}next;" for name in names))),
+            "}",
+        ]
 
     def decode(self, bits: str, format: Format) -> str:
         return f"decode<{self.symbols.of(format)}>({bits})"

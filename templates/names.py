@@ -57,7 +57,8 @@ class Symbols:
             return self.of(value)
         if dataclasses.is_dataclass(value):
             self.imported.add(type(value).__name__)
-            parts = (f"{f.name}={self.python(getattr(value, f.name))}" for f in dataclasses.fields(value))
+            own = (f.name for f in dataclasses.fields(value) if getattr(value, f.name) != f.default)
+            parts = (f"{name}={self.python(getattr(value, name))}" for name in own)
             return f"{type(value).__name__}({', '.join(parts)})"
         if isinstance(value, tuple):
             return f"({', '.join(map(self.python, value))}{',' if len(value) == 1 else ''})"

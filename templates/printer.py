@@ -1,13 +1,16 @@
 """What every target's printer shares: which values get a name, and how a program's parts are numbered."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from qgen.dsl.ir.formats import Cast, Format
-from qgen.dsl.ir.program import Branch, Field, Node, Program, Reduction
+from qgen.dsl.ir.levels import Level
+from qgen.dsl.ir.program import SEED, Branch, Field, Node, Program, Reduction, Turns
 from qgen.dsl.passes.analysis import Analysis
+from qgen.dsl.passes.loops import enclosing
 from qgen.dsl.passes.needs import statistics
 from qgen.templates.names import Namer, Symbols
 
@@ -21,8 +24,10 @@ NOUNS = {
     "div": "ratio",
     "count": "count",
     "where": "chosen",
-    "encode": "bits",
-    **dict.fromkeys(("round", "round_input", "narrow", "decode"), "rounded"),
+    **dict.fromkeys(("encode", "nearest"), "bits"),
+    "noise": "noise",
+    "turn": "turn",
+    **dict.fromkeys(("round", "round_input", "narrow", "decode", "dither"), "rounded"),
     **dict.fromkeys(("min", "max"), "bounded"),
     **dict.fromkeys((*COMPARISONS, "not"), "test"),
 }
@@ -34,7 +39,7 @@ class Function:
     loads: list[tuple[str, str]]
     """These come first, so that every load is on its way before anything waits."""
     statements: list[tuple[str, str]]
-    """Each name, and its expression."""
+    """Each name, and its expression. One with no name is a line of a loop, as it stands."""
     results: list[str]
 
 
@@ -42,7 +47,8 @@ def givable(branch: Branch) -> list[str]:
     given = (
         {node.detail for node in branch.quantize.nodes if node.op == "given"} if branch.quantize else set()
     )
-    return [field.name for field in branch.fields if field.name in given]
+    books = [field.name for field in branch.fields if branch.quantize and field.level.entries > 1]
+    return [field.name for field in branch.fields if field.name in given] + books
 
 
 class Printer(ABC):
@@ -59,26 +65,62 @@ class Printer(ABC):
         self.program, self.symbols, self.arguments, self.fields = program, symbols, arguments, fields
         self.analysis = Analysis(program)
         self.statistics = statistics(program)
+        self.decodes = any(node.op == "codes" for node in program.nodes)
 
     def function(self) -> Function:
-        nodes, namer = self.program.nodes, Namer()
+        nodes, namer, within = self.program.nodes, Namer(), enclosing(self.program)
         loads: list[tuple[str, str]] = []
-        statements: list[tuple[str, str]] = []
+        bodies = defaultdict[int | None, list[tuple[str, str]]](list)
         texts: list[str] = []
         for index, node in enumerate(nodes):
+            statements, users = bodies[within[index]], self.analysis.users[index]
+            if node.op in ("carried", "final", "loop"):
+                texts.append(texts[node.args[1]] if node.op == "final" else namer.fresh(self._name(index)))
+                if node.op == "loop":
+                    statements += [("", line) for line in self._loop(node, texts, bodies[node.args[0]])]
+                continue
             args = [self.operand(texts[a], nodes[a], node) for a in node.args]
             text = self._expression(index, args + self._bounds(index, texts))
-            uses = len(self.analysis.users[index]) + self.program.results.count(index)
+            uses = len(users) + self.program.results.count(index)
             stands_alone = node.name or uses > 1 or len(text) > LONGEST_INLINE or node.op == "reduce"
+            stands_alone = stands_alone or any(within[user] != within[index] for user in users)
             if node.op in ("codes", "field"):
                 loads.append((namer.fresh(f"{node.detail}_bits" if node.detail else "codes"), text))
                 text = loads[-1][0]
+            elif node.op == "turn" and not node.name:  # a repeat's, which nothing reads
+                text = ""
             elif node.op not in ("const", "x") and (stands_alone or index in self.program.results):
                 statements.append((namer.fresh(self._name(index)), _bare(text)))
                 text = statements[-1][0]
             texts.append(text)
         results = [self.result(texts[i], nodes[i], place) for place, i in enumerate(self.program.results)]
-        return Function(loads, statements, results)
+        return Function(loads, bodies[None], results)
+
+    def _loop(self, loop: Node, texts: list[str], body: list[tuple[str, str]]) -> list[str]:
+        nodes, (turn, *pairs) = self.program.nodes, loop.args
+
+        def held(value: int, carried: int) -> str:
+            return self.carried(
+                self.operand(texts[value], nodes[value], nodes[carried]), nodes[carried].level
+            )
+
+        turns, names = nodes[turn].detail, [texts[carried] for carried in pairs[::2]]
+        assert isinstance(turns, Turns)
+        first = [held(nodes[carried].args[0], carried) for carried in pairs[::2]]
+        lines = [self.assignment(name, text) if name else text for name, text in body]
+        return self.loop(turns.count, names, first, lines, list(map(held, pairs[1::2], pairs[::2])))
+
+    def assignment(self, name: str, text: str) -> str:
+        return f"{name} = {text}"
+
+    def loop(
+        self, count: int, names: list[str], first: list[str], body: list[str], then: list[str]
+    ) -> list[str]:
+        """`names` start as `first`, and after each turn of the body all at once become `then`."""
+        last = self.assignment(", ".join(names), ", ".join(then))
+        counter = "i" if any("turn(i, " in line for line in body[:1]) else "_"
+        heading = *map(self.assignment, names, first), f"for {counter} in range({count}):"
+        return [*heading, *(f"    {line}" for line in (*body, last))]
 
     def _bounds(self, index: int, texts: list[str]) -> list[str]:
         """The least and the largest of a division's numerators, where they are known and of use."""
@@ -108,6 +150,17 @@ class Printer(ABC):
             return f"({args[0]} {self.operators[op]} {args[1]})"
         if isinstance(detail, float):
             return self.constant(detail)
+        if isinstance(detail, Turns):
+            return self.spelling["turn"].format(start=repr(detail.start), step=repr(detail.step))
+        if isinstance(detail, Level):
+            return self.spelling["index"].format(rows=detail.rows, columns=detail.columns)
+        if isinstance(detail, int):
+            return self.spelling["noise"].format(number=self.arguments.index(SEED), stream=detail)
+        if isinstance(detail, Field):
+            number = self.fields.index(detail) if self.decodes else self.arguments.index(detail.name)
+            return self.codebook(op, bare[0], detail, number)
+        if isinstance(detail, Cast) and op == "dither":
+            return self.dither(bare[0], bare[1], detail)
         if isinstance(detail, Cast):
             not_nan, any_zero = node.args[0] in self.analysis.never_nan, index in self.analysis.any_zero
             return self.cast(op, bare[0], detail, not_nan, any_zero)
@@ -136,6 +189,17 @@ class Printer(ABC):
 
     def result(self, text: str, node: Node, place: int) -> str:
         return text
+
+    def carried(self, text: str, level: Level) -> str:
+        """In the one form that a loop needs, whatever the value."""
+        return _bare(text)
+
+    @abstractmethod
+    def codebook(self, op: str, value: str, book: Field, number: int) -> str:
+        """`number` is the field's while decoding, and else the argument's."""
+
+    @abstractmethod
+    def dither(self, value: str, noise: str, cast: Cast) -> str: ...
 
     @abstractmethod
     def constant(self, value: float) -> str: ...

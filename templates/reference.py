@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from qgen.dsl.ir.formats import Cast, Format
 from qgen.dsl.ir.levels import ALL, ELEMENT, Level
-from qgen.dsl.ir.program import APPROXIMATE, Node, Reduction
+from qgen.dsl.ir.program import APPROXIMATE, Field, Node, Reduction
 from qgen.dsl.passes.graph import finest
 from qgen.templates.names import shortest
 from qgen.templates.printer import OPERATORS, Printer
@@ -22,6 +22,9 @@ class ReferencePrinter(Printer):
         "narrow": "grid.narrow({0})",
         "count": "grid.constant(grid.size[2])",
         **{name: f"arithmetic.in_double(torch.{name}, {{0}})" for name in APPROXIMATE},
+        "index": "grid.index({rows}, {columns})",
+        "noise": "grid.noise({stream})",
+        "turn": "grid.turn(i, {start}, {step})",
         "neg": "(-{0})",
         "not": "(~{0})",
         "round_even": "torch.round({0})",
@@ -53,6 +56,15 @@ class ReferencePrinter(Printer):
 
     def cast(self, op: str, value: str, cast: Cast, not_nan: bool, any_zero: bool) -> str:
         return f"casts.{'round_to' if op == 'round' else op}({value}, {self.symbols.of(cast)})"
+
+    def dither(self, value: str, noise: str, cast: Cast) -> str:
+        return f"casts.dither({value}, {noise}, {self.symbols.of(cast)})"
+
+    def codebook(self, op: str, value: str, book: Field, number: int) -> str:
+        given = f'grid.given("{book.name}", {self.constant(0)})'
+        return (
+            f"casts.{op}({self.decode(f'fields[{number}]', book.format) if self.decodes else given}, {value})"
+        )
 
     def decode(self, bits: str, format: Format) -> str:
         return f"casts.decode({bits}, {self.symbols.of(format)})"

@@ -121,7 +121,7 @@ def _triton(lowered: Unit) -> dict[str, Any]:
         (name, "cast_config" if isinstance(thing, Cast) else "format_config") for name, thing in used.items()
     ]
     definitions = _definitions(symbols)
-    functions = called - {"float"} | {maker for _, maker in configs}
+    functions = called - {"float", "range"} | {maker for _, maker in configs}
     return {
         "branches": branches,
         "definitions": definitions,
@@ -154,10 +154,11 @@ def _package(lowered: Lowered) -> dict[str, Any]:
         }
         parts["linear"] = (linear := linearity(branch.dequantize)) and symbols.python(linear)
         parts["decoding"] = (split := affine(branch.dequantize)) and symbols.python(split[0])
+        parts["rotation"] = branch.rotation and symbols.python(branch.rotation)
         if branch.record:
             symbols.imported.add("Record")
         if branch.quantize:
-            found = dependencies(branch.quantize)
+            found = dependencies(branch.quantize, bool(branch.rotation))
             parts["statistics"] = [symbols.python(arguments) for arguments in found.statistics]
             parts["givable"] = [(name, symbols.python(needs)) for name, needs in found.givable.items()]
             parts["needs"] = symbols.python(found.results)

@@ -4,7 +4,8 @@ import math
 from typing import ClassVar
 
 from qgen.dsl.ir.formats import Cast, Format, f32_bits
-from qgen.dsl.ir.program import Node, Reduction
+from qgen.dsl.ir.levels import Level
+from qgen.dsl.ir.program import Field, Node, Reduction
 from qgen.templates.names import shortest
 from qgen.templates.printer import Printer
 
@@ -19,6 +20,9 @@ class TritonPrinter(Printer):
         "round_input": "round_to({0}, CONFIG.dtype, CONFIG)",
         "narrow": "narrow({0}, CONFIG)",
         "count": "row_width(tile)",
+        "index": "index_in(tile, {rows}, {columns}, CONFIG)",
+        "noise": "noise(tile, {number}, {stream}, CONFIG)",
+        "turn": "turn(i, {start}, {step})",
         **{name: f"tl.{name}({{0}})" for name in ("exp", "log", "rsqrt")},
         "neg": "negated({0})",
         "not": "(~{0})",
@@ -51,6 +55,17 @@ class TritonPrinter(Printer):
         name, known = "round_to" if op == "round" else op, ", NOT_NAN=True" if not_nan else ""
         known += ", ANY_ZERO=True" if any_zero else ""
         return f"{name}({value}, {self.symbols.of(cast)}CONFIG, CONFIG{known})"
+
+    def dither(self, value: str, noise: str, cast: Cast) -> str:
+        return f"dither({value}, {noise}, {self.symbols.of(cast)}CONFIG, CONFIG)"
+
+    def codebook(self, op: str, value: str, book: Field, number: int) -> str:
+        cells = f"CONFIG.input.parts[{number + 1}]" if self.decodes else f"CONFIG.given[{number}]"
+        size = f" {book.level.entries}," * (op == "nearest")
+        return f"{op}({value}, tile, {cells}, {self.symbols.of(book.format)}CONFIG,{size} CONFIG)"
+
+    def carried(self, text: str, level: Level) -> str:
+        return f"carried({super().carried(text, level)}, {level.rows}, {level.columns}, CONFIG)"
 
     def decode(self, bits: str, format: Format) -> str:
         return f"decode({bits}, {self.symbols.of(format)}CONFIG, CONFIG)"

@@ -41,9 +41,21 @@ TORCHAO_MX = {
     "torchao_mxfp8_e4m3_floor": (torch.float8_e4m3fn, "FLOOR"),
     "torchao_mxfp8_e4m3_rceil": (torch.float8_e4m3fn, "RCEIL"),
 }
-GGUF = ["gguf_q8_0", "gguf_q4_0", "gguf_q5_0", "gguf_q4_1", "gguf_q5_1", "gguf_mxfp4"]
+GGUF = [
+    "gguf_q8_0",
+    "gguf_q4_0",
+    "gguf_q5_0",
+    "gguf_q4_1",
+    "gguf_q5_1",
+    "gguf_mxfp4",
+    "gguf_tq1_0",
+    "gguf_tq2_0",
+]
 # Where each record's fp16 fields start.
-GGUF_DECODE_ONLY = {"gguf_iq4_nl": [0], "gguf_q4_k": [0, 2], "gguf_q6_k": [208]}
+GGUF_FITTED = {
+    "gguf_iq4_nl": [0], "gguf_iq4_xs": [0], "gguf_q2_k": [80, 82], "gguf_q3_k": [108], "gguf_q4_k": [0, 2],
+    "gguf_q5_k": [0, 2], "gguf_q6_k": [208],
+}  # fmt: skip
 # The preset, the storage format, and the rows and columns that share a scale.
 COMPRESSED_TENSORS = {
     "ct_fp8_tensor": ("FP8", "float-quantized", (200, 1024)),
@@ -59,7 +71,7 @@ torchao_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32
 
 def test_every_dialect_is_compared():
     dialects = {name for name in qgen.schemes() if name.startswith(("torchao_", "gguf_", "ct_"))}
-    assert dialects == {*TORCHAO_MX, "torchao_nvfp4", *GGUF, *GGUF_DECODE_ONLY, *COMPRESSED_TENSORS}
+    assert dialects == {*TORCHAO_MX, "torchao_nvfp4", *GGUF, *GGUF_FITTED, *COMPRESSED_TENSORS}
 
 
 @torchao_dtypes
@@ -118,14 +130,14 @@ def test_gguf(scheme, dtype):
     assert_decodes_to(q, torch.from_numpy(gguf.quants.dequantize(records, kind)))
 
 
-@pytest.mark.parametrize("scheme", GGUF_DECODE_ONLY)
-def test_gguf_decode_only(scheme):
+@pytest.mark.parametrize("scheme", GGUF_FITTED)
+def test_gguf_records_of_any_bytes(scheme):
     gguf = pytest.importorskip("gguf")
     kind = gguf_type(gguf, scheme)
     span, size = gguf.GGML_QUANT_SIZES[kind]
     generator = torch.Generator().manual_seed(0)
     records = torch.randint(256, (64, 1024 // span, size), dtype=torch.uint8, generator=generator)
-    for start in GGUF_DECODE_ONLY[scheme]:
+    for start in GGUF_FITTED[scheme]:
         records[..., start + 1] &= 0xFB  # finite, as the exponent is no longer all ones
     codes = records.flatten(1)
     expected = torch.from_numpy(gguf.quants.dequantize(codes.numpy(), kind))

@@ -13,6 +13,8 @@ class Level:
     matrices: int
     rows: int
     columns: int
+    entries: int = 1
+    """How many values each cell has. A codebook's take the place of the columns, which its cells span."""
 
     @property
     def extents(self) -> tuple[int, int, int]:
@@ -27,11 +29,12 @@ class Level:
 
     def cells(self, matrices: int, rows: int, columns: int) -> tuple[int, int, int]:
         """How many cells a tensor has along each axis."""
-        return _count(matrices, self.matrices), _count(rows, self.rows), _count(columns, self.columns)
+        across = _count(columns, self.columns) * self.entries
+        return _count(matrices, self.matrices), _count(rows, self.rows), across
 
     def __str__(self) -> str:
         for name, level in NAMED.items():
-            if level == self:
+            if level.extents == self.extents:
                 return name
         return f"group({self.columns})" if self.rows == 1 else f"block({self.rows}, {self.columns})"
 

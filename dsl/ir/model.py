@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from qgen.dsl.ir.expressions import Expr, FormatValue, Located, Name
 from qgen.dsl.ir.formats import Format
 from qgen.dsl.ir.levels import Level
+from qgen.dsl.ir.program import Turns
+from qgen.dsl.ir.rotation import Rotation
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Choice(Located):
     level: Level
     candidates: tuple[Expr, ...]
     criterion: Expr
+    turns: Turns | None = None
+    """Where the candidates are a range."""
 
     @property
     def formats(self) -> tuple[Format, ...]:
@@ -44,7 +48,25 @@ class Choice(Located):
         return tuple(candidate.format for candidate in self.candidates if isinstance(candidate, FormatValue))
 
 
-Definition = Let | Store | Input | Choice
+@dataclass(frozen=True)
+class Carry(Located):
+    """Those of one repeat have equal `turns`."""
+
+    name: str
+    level: Level
+    start: Expr
+    then: Expr
+    turns: Turns
+
+
+@dataclass(frozen=True)
+class Codebook(Located):
+    name: str
+    level: Level
+    format: Format
+
+
+Definition = Let | Store | Input | Choice | Carry
 
 
 @dataclass(frozen=True)
@@ -72,6 +94,8 @@ class Variant(Located):
     """None in a decode-only scheme."""
     decode: Expr
     record: Layout | None
+    codebook: Codebook | None = None
+    rotation: Rotation | None = None
 
     @property
     def stores(self) -> tuple[Store, ...]:

@@ -1,11 +1,14 @@
-"""A scheme as straight-line programs: all that a target needs to know, and nothing of any target."""
+"""A scheme as programs: all that a target needs to know, and nothing of any target."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from qgen.dsl.ir.formats import Cast, Format
+from qgen.dsl.ir.formats import Cast, Format, f32
 from qgen.dsl.ir.levels import Level
 from qgen.dsl.ir.records import Record
+from qgen.dsl.ir.rotation import Rotation
+
+SEED = "seed"
 
 Statistic = Literal["amax", "max", "min", "sum", "peak"]
 """`amax` is the largest magnitude and `peak` the first value that has it. All keep NaN."""
@@ -18,6 +21,8 @@ Op = Literal[
     "field",  # detail: a field's name; its stored bits
     "input",  # (default,); detail: an input's name; the caller's value if there is one
     "given",  # (computed,); detail: a field's name; the caller's value if there is one
+    "index",  # detail: the block; each element's place in it
+    "noise",  # detail: a stream's number; for each element an odd multiple of 2 ** -16, within -0.5..0.5
     # Numbers to a number, rounded once. min and max keep NaN and put -0 below +0.
     "neg", "abs", "add", "sub", "mul", "div", "sqrt", "min", "max",
     "floor", "ceil", "trunc", "round_even", "round_away",  # a zero result keeps the operand's sign
@@ -31,8 +36,15 @@ Op = Literal[
     "encode",  # detail: a Cast; number to bits
     "decode",  # detail: a Format; bits to number
     "round",  # detail: a Cast; encode, then decode
+    "dither",  # (v, noise); detail: a Cast; the clamped magnitude plus `noise` steps, rounded to those steps
+    "entry", "nearest",  # detail: a codebook's Field; bits to its number, and a number to the nearest's bits
     "round_input",  # round to the dtype of the tensor being quantized, as Cast.to does
     "reduce",  # detail: a Reduction
+    # Loops.
+    "turn",  # detail: Turns; the number of the turn at hand
+    "carried",  # (first, turn); what the turn before left
+    "loop",  # (turn, carried, what a turn leaves in it, carried, ...)
+    "final",  # (loop, carried); what the last turn left
     # Only in producers.
     "count",  # the number of elements in a row
     "product",  # a multiplication that a backend may fuse into an addition or a sum that follows
@@ -56,13 +68,38 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Turns:
+    """Turn `i` has the number `start + i * step`, in double precision and then rounded."""
+
+    count: int
+    start: float = 0.0
+    step: float = 1.0
+    name: str = ""
+    """It tells apart a scheme's repeats."""
+
+    @property
+    def values(self) -> list[float]:
+        return [f32(self.start + i * self.step) for i in range(self.count)]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    format: Format
+    level: Level
+
+
+Detail = float | int | str | Cast | Format | Reduction | Level | Field | Turns | None
+
+
+@dataclass(frozen=True)
 class Node:
     op: Op
     args: tuple[int, ...]
     """Positions of earlier nodes."""
     level: Level
     """The node has one value for each cell of this level. Constants are at TENSOR."""
-    detail: float | str | Cast | Format | Reduction | None = None
+    detail: Detail = None
     name: str = field(default="", compare=False)
     """The spec's name for this value, if it has one."""
     line: int = field(default=0, compare=False)
@@ -86,18 +123,12 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Field:
-    name: str
-    format: Format
-    level: Level
-
-
-@dataclass(frozen=True)
 class Input:
     name: str
     level: Level
     default: float | None
     """None if the caller must pass it; its node then has a NaN constant as its default."""
+    is_seed: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +148,8 @@ class Branch:
     quantize: Program | None
     """None for a decode-only scheme."""
     dequantize: Program
+    rotation: Rotation | None = None
+    """The programs see only rotated values."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 CODES = "codes"
+TRITS_IN_A_BYTE = 5
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,15 @@ class Piece:
     width: int
     positions: tuple[int, ...]
     """Where each value's bits start, counted from the lowest bit of the record's first byte."""
+    base: int = 2
+    """In base 3 the positions count digits, highest first. A byte is its five's number times 256 / 243,
+    rounded up, so that a multiplication brings any digit to the top."""
+
+    @property
+    def bytes(self) -> range:
+        """From its first to its last."""
+        unit, width = (TRITS_IN_A_BYTE, 1) if self.base == 3 else (8, self.width)
+        return range(min(self.positions) // unit, (max(self.positions) + width - 1) // unit + 1)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,13 @@
 """The formats that a scheme's codes may have, and the bounds that they are clamped to."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from qgen.dsl.errors import SpecError
 from qgen.dsl.ir.expressions import Expr, FormatValue, Name
 from qgen.dsl.ir.formats import Cast, Format, IntFormat, TableFormat
 from qgen.dsl.ir.model import Choice, Variant
+from qgen.dsl.ir.program import Field
 from qgen.dsl.passes import fold
 from qgen.dsl.passes.graph import Graph
 from qgen.dsl.sema.evaluate import Evaluator, Value
@@ -34,6 +38,16 @@ def element_casts(variant: Variant) -> tuple[Cast, ...]:
     return tuple(
         _cast(variant, format, _Candidate(graph, choice, index)) for index, format in enumerate(formats)
     )
+
+
+def codebook(variant: Variant, casts: Sequence[Cast]) -> Field | None:
+    if (book := variant.codebook) is None:
+        return None
+    format = casts[0].format
+    if [*casts] != [Cast.to(IntFormat("", format.bits, signed=False))]:
+        hint = "use a dtype such as uint4, and no qmax or qmin"
+        raise SpecError(f"the codes count the entries of {book.name}", variant.dtype.at, hint)
+    return Field(book.name, book.format, replace(book.level, entries=1 << format.bits))
 
 
 def fact(name: Name, cast: Cast) -> float:

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from qgen.dsl import limits
 from qgen.dsl.errors import SpecError, beyond_limit, unknown
 from qgen.dsl.ir.expressions import Expr, Items, Operation, arguments, head, walk
+from qgen.dsl.ir.formats import Cast, TableFormat
 from qgen.dsl.ir.levels import ALL, Level
 from qgen.dsl.ir.model import Layout, Store, Variant
-from qgen.dsl.ir.records import CODES, Piece, Record
+from qgen.dsl.ir.records import CODES, TRITS_IN_A_BYTE, Piece, Record
 from qgen.dsl.sema.integers import integer, integer_in
 
 
-def place(variant: Variant, code_bits: int, levels: Sequence[Level]) -> Record | None:
-    layout = variant.record
+def place(variant: Variant, casts: Sequence[Cast], levels: Sequence[Level]) -> Record | None:
+    layout, code_bits = variant.record, casts[0].format.bits
     if layout is None:
         _check_dense(variant, code_bits)
         return None
@@ -27,13 +28,24 @@ def place(variant: Variant, code_bits: int, levels: Sequence[Level]) -> Record |
     span = _span(layout, variant.block, list(held.values()), levels)
     sources = {CODES: (code_bits, span)}
     sources |= {name: (store.format.bits, span // store.level.columns) for name, store in held.items()}
-    placer = _Placer(sources)
+    placer = _Placer(sources, all(map(_is_ternary, casts)) and not variant.codebook)
     for item in layout.items:
         if placer.raw:
             raise SpecError("nothing can follow a record's raw bytes", item.at, "put raw(bytes) last")
         placer.add(item)
     placer.check_complete(layout)
     return Record(span, placer.end // 8, tuple(placer.pieces), placer.raw)
+
+
+def _is_ternary(cast: Cast) -> bool:
+    """Whether it gives only the codes 0, 1 and 2."""
+    format = cast.format
+    is_used = (
+        len(format.values) > 3
+        if isinstance(format, TableFormat)
+        else cast.low <= format.value(3) <= cast.high
+    )
+    return format.bits == 2 and not is_used
 
 
 def _check_dense(variant: Variant, bits: int) -> None:
@@ -76,7 +88,8 @@ def _span(layout: Layout, block: Level, held: list[Store], levels: Sequence[Leve
 
 
 class _Placer:
-    def __init__(self, sources: dict[str, tuple[int, int]]) -> None:
+    def __init__(self, sources: dict[str, tuple[int, int]], is_ternary: bool) -> None:
+        self.is_ternary = is_ternary
         self.sources = sources
         """The width of each source's values, and how many a record has."""
         self.pieces: list[Piece] = []
@@ -95,8 +108,12 @@ class _Placer:
         self._check_size(self.end, item)
 
     def _add_piece(self, item: Expr, source: str) -> None:
-        given = arguments(item, ("bits", "order", "at"))
+        given = arguments(item, ("bits", "order", "at", "base"))
         bits, count = self.sources[source]
+        base = integer_in(given["base"], 2, 3, "the base") if "base" in given else 2
+        if base == 3 and (source != CODES or "bits" in given or not self.is_ternary):
+            hint = "use a dtype such as table(-1, 0, 1), or uint2 with qmax = 2"
+            raise SpecError("base 3 is for whole codes that are only ever 0, 1 or 2", item.at, hint)
         plane = _plane(given["bits"], source, bits) if "bits" in given else range(bits)
         if twice := self._placed[source].intersection(plane):
             hint = "bits=LOW..HIGH includes both ends"
@@ -104,19 +121,25 @@ class _Placer:
         self._placed[source].update(plane)
         if "at" in given and "order" in given:
             raise SpecError("at already decides the order", given["order"].at, "keep one of them")
+        start, step = (-(-self.end // 8) * TRITS_IN_A_BYTE, 1) if base == 3 else (self.end, len(plane))
         if "at" in given:
             positions = self._positions(given["at"], count)
         else:
             slots = _slots(given["order"], count) if "order" in given else range(count)
-            positions = [self.end + slot * len(plane) for slot in slots]
-        for index, position in enumerate(positions):
-            for bit in range(position, position + len(plane)):
+            positions = [start + slot * step for slot in slots]
+        self.pieces.append(piece := Piece(source, plane.start, len(plane), tuple(positions), base))
+        taken = [(f"{source}[{i}]", range(at, at + len(plane))) for i, at in enumerate(positions)]
+        if base == 3:
+            if len(set(positions)) < count:
+                raise SpecError("two codes have one place", item.at, "at= counts five digits for each byte")
+            taken = [(source, range(8 * piece.bytes.start, 8 * piece.bytes.stop))]
+        for what, places in taken:
+            for bit in places:
                 if bit in self._owners:
-                    message = f"{source}[{index}] overlaps {self._owners[bit]} at bit {bit} of the record"
+                    message = f"{what} overlaps {self._owners[bit]} at bit {bit} of the record"
                     raise SpecError(message, item.at, "at= counts bits from the start of the record")
-                self._owners[bit] = f"{source}[{index}]"
-        self.pieces.append(Piece(source, plane.start, len(plane), tuple(positions)))
-        self.end = max(self.end, max(positions) + len(plane))
+                self._owners[bit] = what
+            self.end = max(self.end, places.stop)
 
     def _positions(self, expr: Expr, count: int) -> list[int]:
         self._terms += count * sum(1 for _ in walk(expr))

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from qgen.dsl.errors import SpecError
 from qgen.dsl.ir import model
 from qgen.dsl.ir.formats import Cast
-from qgen.dsl.ir.levels import Level
-from qgen.dsl.ir.program import Branch, Field, Input, Lowered, Program, Reduction
-from qgen.dsl.lower.coders import Dequantizer, Quantizer
-from qgen.dsl.lower.elements import element_casts
+from qgen.dsl.ir.levels import COLUMN, ELEMENT, TENSOR, Level
+from qgen.dsl.ir.program import SEED, Branch, Field, Input, Lowered, Program, Reduction
+from qgen.dsl.ir.records import Record
+from qgen.dsl.lower.dequantizer import Dequantizer
+from qgen.dsl.lower.elements import codebook, element_casts
 from qgen.dsl.lower.placement import place
+from qgen.dsl.lower.quantizer import Quantizer
 from qgen.dsl.sema.dependencies import Dependencies
 from qgen.dsl.sema.evaluate import constant
 from qgen.dsl.sema.printer import to_text
+
+_SEARCHES = model.Choice | model.Carry
 
 
 def lower(scheme: model.Scheme) -> Lowered:
@@ -33,13 +37,33 @@ def _branch(variant: model.Variant) -> Branch:
         for d in variant.definitions
         if isinstance(d, model.Input) and d.name in read
     )
-    used = {variant.block, *(field.level for field in fields)}
+    if any(node.op == "noise" for node in nodes):
+        if SEED in (
+            *(each.name for each in inputs),
+            *(each.name for each in fields),
+            getattr(variant.codebook, "name", None),
+        ):
+            raise SpecError(f"{SEED} is what stochastic rounding takes", variant.at, "rename the spec's own")
+        inputs += (Input(SEED, TENSOR, None, is_seed=True),)
+    used = {variant.block, *(each.level for each in (*fields, variant.codebook) if each)}
+    fields += tuple(filter(None, [codebook(variant, casts)]))
     used |= {node.level for node in nodes if node.op in ("reduce", "input")}
     used |= {node.detail.over for node in nodes if isinstance(node.detail, Reduction)}
     levels = tuple(level for level in chain if level in used)
-    record = place(variant, casts[0].format.bits, levels)
+    record = place(variant, casts, levels)
+    _check_runs(variant, levels, record)
     formats = tuple(cast.format for cast in casts)
-    return Branch(variant.archs, formats, levels, fields, inputs, record, quantize, dequantize)
+    return Branch(
+        variant.archs, formats, levels, fields, inputs, record, quantize, dequantize, variant.rotation
+    )
+
+
+def _check_runs(variant: model.Variant, levels: Sequence[Level], record: Record | None) -> None:
+    size = variant.rotation.size if variant.rotation else 1
+    for width in (*(level.columns for level in levels), record.span if record else 1):
+        if width % size and size % width:
+            message = f"the transform's runs of {size} straddle the scheme's groups of {width}"
+            raise SpecError(message, variant.at, "one must divide the other")
 
 
 def _chain(variant: model.Variant) -> list[Level]:
@@ -47,8 +71,10 @@ def _chain(variant: model.Variant) -> list[Level]:
     chain = [variant.block]
     for definition in variant.definitions:
         level = definition.level
-        if level is None or level in chain:
+        if level is None or level in (ELEMENT, *chain):
             continue
+        if level == COLUMN and not variant.block.within(level) and not isinstance(definition, _SEARCHES):
+            continue  # it crosses the blocks, and holds no statistic
         if not variant.block.within(level):
             message = f"{definition.name} is per {level}, which does not hold whole blocks of {variant.block}"
             raise SpecError(

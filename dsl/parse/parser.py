@@ -24,7 +24,7 @@ Typed = tuple[Expr, Expr | None, Expr | None]
 """`FORMAT per LEVEL = VALUE`, or `CANDIDATES per LEVEL by VALUE`."""
 Heading = tuple[Name, tuple[syntax.Parameter, ...]]
 
-_STARTS = ("file", "expr", "typed", "trial", "items", "archs", "heading")
+_STARTS = ("file", "expr", "typed", "trial", "carried", "items", "archs", "heading")
 _OPERATORS = {"DOTS", "OR", "AND", "COMPARE", "SIGN", "TIMES", "POWER"}
 _DESCRIBED = {"_NL": "the end of the line", "$END": "the end", "NAME": "a name", "STRING": "a description"}
 
@@ -162,7 +162,7 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
     def _only(self, child: Any) -> Any:
         return child
 
-    file = typed = trial = items = _all
+    file = typed = trial = carried = items = _all
     description = per = _only
 
     def heading(self, name: Token, *parameters: syntax.Parameter) -> Heading:
@@ -195,8 +195,9 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
     def parameter(self, name: Token, default: Expr | None) -> syntax.Parameter:
         return syntax.Parameter(str(name), default, at=self.at(name))
 
-    def block(self, description: Token | None, *body: syntax.Statement) -> _Block:
-        return _Block(description, body)
+    def block(self, description: Token | None, *body: syntax.Statement | _Block) -> _Block:
+        parts = (each.body if isinstance(each, _Block) else (each,) for each in body)
+        return _Block(description, tuple(statement for part in parts for statement in part))
 
     def _statements(self, block: _Block) -> tuple[syntax.Statement, ...]:
         if block.description is not None:
@@ -225,6 +226,15 @@ class _Builder(Transformer_NonRecursive[Token, Any]):
     def choose(self, name: Token, trial: Typed) -> syntax.Definition:
         candidates, level, criterion = trial
         return syntax.Definition("choose", str(name), None, level, criterion, candidates, at=self.at(name))
+
+    def codebook(self, name: Token, typed: Typed) -> syntax.Definition:
+        return syntax.Definition("codebook", str(name), *typed, at=self.at(name))
+
+    def repeat(self, times: Expr, block: _Block) -> _Block:
+        return _Block(None, tuple(syntax.repeated(times, self._statements(block), times.at)))
+
+    def carry(self, name: Token, level: Expr | None, values: tuple[Expr, Expr]) -> syntax.Definition:
+        return syntax.Definition("carry", str(name), None, level, values[1], values[0], at=self.at(name))
 
     def record(self, word: Token, level: Expr | None, items: tuple[Expr, ...]) -> syntax.RecordStatement:
         return syntax.RecordStatement(level, items, at=self.at(word))

@@ -10,7 +10,7 @@ DEEPEST = limits.NESTING + 10
 """A statement is itself a few rules deep. Resolving holds expressions to the exact limits."""
 
 _PIECES = re.compile(
-    r"""\#.* | "(?:[^"\\\n]|\\.)*"? | \b(?:let|store|input|choose|per|in|by)\b
+    r"""\#.* | "(?:[^"\\\n]|\\.)*"? | \b(?:let|store|input|choose|per|in|by|then)\b
     | (?P<word>[\w.]+) | (?P<operator>[-+*/%<>]+) | (?P<mark>[(){}\n;])""",
     re.VERBOSE,
 )

@@ -7,6 +7,7 @@ from qgen.dsl import limits
 from qgen.dsl.errors import Location, SpecError, beyond_limit, check_decoded, unknown
 
 SETTINGS = ("dtype", "granularity", "qmax", "qmin", "scale_rule", "scale_format", "encode", "decode")
+UNRESERVED_SETTINGS = ("transform",)
 SPELLINGS = {"fp8_max": "qmax", "fp8_min": "qmin", "scale_dtype": "scale_format"}
 
 TENSORS = ("x", "gate", "up", "residual")
@@ -24,8 +25,10 @@ FUNCTIONS = (
     *REDUCTIONS, "abs", "clamp", "where", "sqrt", "floor", "ceil", "trunc", "round", "round_away",
     "exponent", "pow2", "pow2_floor", "pow2_ceil", "isnan", "isfinite", "input_dtype",
 )  # fmt: skip
+UNRESERVED_VALUES, UNRESERVED_FUNCTIONS = ("index",), ("log2", "pow")
+"""A spec's own names hide these, so that a new word changes no spec."""
 FORMAT_KINDS = ("float", "int", "table")
-MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down")
+MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
 
 # Schemes, fields and inputs become keyword arguments and attributes, beside these.
 OPTIONS = (
@@ -33,10 +36,13 @@ OPTIONS = (
     "device", "nbytes", "parts", "self", "to", "variant", "with_layout", "valid_rows",
 )  # fmt: skip
 
+_DEFINITIONS = ("let", "store", "input", "codebook", "choose", "carry")
+
 
 def setting(name: str, at: Location, others: tuple[str, ...] = ()) -> str:
     """The main spelling of a setting. `others` are further words worth suggesting."""
-    if name not in SETTINGS and name not in SPELLINGS:
+    others = (*UNRESERVED_SETTINGS, *others)
+    if name not in (*SETTINGS, *SPELLINGS, *UNRESERVED_SETTINGS):
         known = (*SETTINGS, *SPELLINGS, *others)
         raise unknown(
             "key", name, at, known, f"use one of {', '.join((*SETTINGS, *others))}; let names a value"
@@ -54,11 +60,11 @@ def check_name(kind: str, name: str, at: Location) -> str:
         raise SpecError(f"{name!r} cannot be a name", at, hint)
     if keyword.iskeyword(name):
         reason = "a Python keyword"
-    elif kind in ("scheme", "producer", "store", "input") and name in OPTIONS:
+    elif kind in ("scheme", "producer", "store", "input", "codebook") and name in OPTIONS:
         reason = "an option of qgen.quantize or an attribute of its result"
     elif kind not in ("scheme", "producer") and name in VALUES:
         reason = "a built-in value"
-    elif kind in ("let", "store", "input", "choose") and name in (*SETTINGS, *SPELLINGS, "record", "pad"):
+    elif kind in _DEFINITIONS and name in (*SETTINGS, *SPELLINGS, "record", "pad"):
         reason = "a word of the language"
     elif kind in ("format", "function", "choose") and name in (*FUNCTIONS, *FORMAT_KINDS):
         reason = "a built-in function"

@@ -1,7 +1,7 @@
 """YAML nodes to syntax."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -12,12 +12,11 @@ from qgen.dsl.parse import syntax, vocabulary
 from qgen.dsl.parse.parser import Heading, listed, parse_part
 from qgen.dsl.parse.yaml_nodes import compose, unfolded
 
-_Kind = Literal["let", "store", "input", "choose"]
 _Entries = dict[str, tuple[ScalarNode, Node]]
 
-_SECTIONS: dict[str, _Kind] = {
-    "let": "let", "store": "store", "input": "input", "choose": "choose",
-    "lets": "let", "stores": "store", "inputs": "input",
+_SECTIONS: dict[str, syntax.Kind] = {
+    "let": "let", "store": "store", "input": "input", "choose": "choose", "codebook": "codebook",
+    "carry": "carry", "lets": "let", "stores": "store", "inputs": "input",
 }  # fmt: skip
 # The keys of a definition written as a mapping: those it must have, then those it may have.
 _KEYS = {
@@ -25,8 +24,21 @@ _KEYS = {
     "store": (("format",), ("per", "value")),
     "input": ((), ("format", "per", "default")),
     "choose": (("in", "by"), ("per",)),
+    "codebook": (("format",), ("per",)),
+    "carry": (("first", "then"), ("per",)),
 }
-_OTHER_KEYS = ("description", "extends", "parameters", "let", "store", "input", "choose", "record", "on")
+_OTHER_KEYS = (
+    "description",
+    "extends",
+    "parameters",
+    "let",
+    "store",
+    "input",
+    "choose",
+    "repeat",
+    "record",
+    "on",
+)
 
 
 def parse_yaml(source: Source) -> tuple[syntax.Declaration, ...]:
@@ -116,6 +128,9 @@ class _Reader:
                 found += [self.definition(_SECTIONS[name], *entry) for entry in section]
             elif name == "on":
                 found += [self.on(*entry) for entry in self.entries(node, name).values()]
+            elif name == "repeat":
+                for each in node.value if isinstance(node, SequenceNode) else [node]:
+                    found += self.repeat(each, at)
             elif name == "record":
                 found.append(self.record(key, node))
             elif name == "scale_rule" and isinstance(node, MappingNode):
@@ -127,19 +142,31 @@ class _Reader:
                 found.append(syntax.Setting(setting, self.expr(node), at=at))
         return tuple(found)
 
-    def definition(self, kind: _Kind, key: ScalarNode, node: Node) -> syntax.Definition:
+    def definition(self, kind: syntax.Kind, key: ScalarNode, node: Node) -> syntax.Definition:
         name, at = key.value, self.at(key)
         if isinstance(node, MappingNode):
             parts = {part: self.expr(value) for part, value in self.keyed(key, node, *_KEYS[kind]).items()}
-            value = parts.get("value") or parts.get("default") or parts.get("by")
-            format, level, candidates = parts.get("format"), parts.get("per"), parts.get("in")
+            value = parts.get("value") or parts.get("default") or parts.get("by") or parts.get("then")
+            format, level, candidates = (
+                parts.get("format"),
+                parts.get("per"),
+                parts.get("in") or parts.get("first"),
+            )
             return syntax.Definition(kind, name, format, level, value, candidates, at=at)
         if kind == "let":
             return syntax.Definition(kind, name, value=self.expr(node), at=at)
         if kind == "choose":
             candidates, level, criterion = self.parse("trial", node)
             return syntax.Definition(kind, name, None, level, criterion, candidates, at=at)
+        if kind == "carry":
+            first, then = self.parse("carried", node)
+            return syntax.Definition(kind, name, value=then, candidates=first, at=at)
         return syntax.Definition(kind, name, *self.parse("typed", node), at=at)
+
+    def repeat(self, node: Node, at: Location) -> list[syntax.Statement]:
+        if "times" not in (entries := self.entries(node, "a repeat")):
+            raise SpecError("this repeat lacks the key 'times'", at, "add `times: ...`")
+        return syntax.repeated(self.expr(entries.pop("times")[1]), self.statements(entries), at)
 
     def on(self, key: ScalarNode, node: Node) -> syntax.On:
         entries = self.entries(node, key.value)

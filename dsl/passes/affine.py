@@ -47,8 +47,8 @@ def affine(program: Program) -> tuple[Decoding, Program] | None:
 
 class _Splitter:
     def __init__(self, program: Program) -> None:
-        self.graph = Graph(Location(Source("", "")))
-        self.nodes = self.graph.nodes = list(program.nodes)
+        self.graph = Graph(Location(Source("", "")), program.nodes)
+        self.nodes = self.graph.nodes
         last = self.nodes[program.results[0]]
         to_bf16 = last.op == "round" and last.detail == Cast.to(BF16)  # as the matmul rounds anyway
         self.result = last.args[0] if to_bf16 else self.nodes.index(unrounded(last, program.nodes))
@@ -75,7 +75,9 @@ class _Splitter:
             )
         constants = [self.graph.constant(argument) for argument in node.args]
         columns = [self.of_code.get(argument) for argument in node.args]
-        if node.op in ("codes", "encode", "decode") or (None, None) in zip(constants, columns, strict=True):
+        if node.op in ("codes", "encode", "decode", "entry") or (None, None) in zip(
+            constants, columns, strict=True
+        ):
             return None
         size = max(len(column or ()) for column in columns)
         rows = zip(

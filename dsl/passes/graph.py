@@ -1,7 +1,7 @@
 """Builds a program's nodes: shared when equal, folded when constant, and dropped when unused."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -9,16 +9,17 @@ from qgen.dsl import limits
 from qgen.dsl.errors import Location, beyond_limit
 from qgen.dsl.ir.formats import Cast, Format, f32
 from qgen.dsl.ir.levels import TENSOR, Level
-from qgen.dsl.ir.program import Node, Op, Program, Reduction, Statistic
+from qgen.dsl.ir.program import Detail, Node, Op, Program, Reduction, Statistic, Turns
 from qgen.dsl.passes import fold
+from qgen.dsl.passes.loops import Loops, loops_of
 
 
 def finest(levels: Iterable[Level]) -> Level:
-    """Of levels that form a chain."""
+    """The coarsest level that lies within them all."""
     found = TENSOR
     for level in levels:
-        if level is not found and level.within(found):
-            found = level
+        if level is not found and not found.within(level):
+            found = level if level.within(found) else Level(*map(math.gcd, level.extents, found.extents))
     return found
 
 
@@ -29,28 +30,27 @@ def _has_exact_reciprocal(value: float) -> bool:
 class Graph:
     """Nodes are known by position. No rewrite here changes a bit of any result."""
 
-    def __init__(self, at: Location) -> None:
+    def __init__(self, at: Location, nodes: Iterable[Node] = ()) -> None:
+        """`nodes` are outside any loop."""
         self.at = at
         """The text that new nodes are credited to."""
-        self.nodes: list[Node] = []
+        self.nodes = list(nodes)
+        self.loops = [Loops()] * len(self.nodes)
         self._known: dict[object, int] = {}
         self._requests = 0
 
-    def add(
-        self,
-        op: Op,
-        *args: int,
-        detail: float | str | Cast | Format | Reduction | None = None,
-        level: Level | None = None,
-    ) -> int:
+    def add(self, op: Op, *args: int, detail: Detail = None, level: Level | None = None) -> int:
         self.spend()
         level = level or finest(self.nodes[arg].level for arg in args)
         # As keys, floats would merge the two zeros and keep NaNs apart.
         key = op, args, level, detail.hex() if isinstance(detail, float) else detail
-        position = self._known.setdefault(key, len(self.nodes))
+        position = (
+            len(self.nodes) if op in ("turn", "carried") else self._known.setdefault(key, len(self.nodes))
+        )
         if position == len(self.nodes):
             file = PurePath(self.at.source.file).name
             self.nodes.append(Node(op, args, level, detail, line=self.at.line, file=file))
+            self.loops.append(loops_of(self.nodes[-1], position, self.loops))
         return position
 
     def spend(self) -> None:
@@ -92,11 +92,16 @@ class Graph:
             self.add("round", value, detail=cast) if known is None else self.const(fold.rounded(known, cast))
         )
 
+    def encode(self, value: int, cast: Cast) -> int:
+        node = self.nodes[value]
+        is_redundant = node.op == "round" and node.detail == Cast.to(cast.format)
+        return self.add("encode", node.args[0] if is_redundant else value, detail=cast)
+
     def stored(self, value: int, format: Format) -> int:
         """What a field reads back as."""
         if self.constant(value) is not None:
             return self.round(value, Cast.to(format))
-        return self.add("decode", self.add("encode", value, detail=Cast.to(format)), detail=format)
+        return self.add("decode", self.encode(value, Cast.to(format)), detail=format)
 
     def reduce(self, statistic: Statistic, value: int, over: Level, level: Level) -> int:
         node = self.nodes[value]
@@ -105,6 +110,18 @@ class Graph:
         if statistic == "max" and node.op == "abs":
             statistic, value = "amax", node.args[0]
         return self.add("reduce", value, detail=Reduction(statistic, over), level=level)
+
+    def turn(self, turns: Turns) -> int:
+        """Starts a loop."""
+        return self.add("turn", detail=turns)
+
+    def carried(self, first: int, turn: int, level: Level) -> int:
+        return self.add("carried", first, turn, level=level)
+
+    def loop(self, turn: int, then: Mapping[int, int]) -> list[int]:
+        """Ends it, and gives the last value of each that it carries."""
+        loop = self.add("loop", turn, *(node for pair in then.items() for node in pair), level=TENSOR)
+        return [self.add("final", loop, carried) for carried in then]
 
     def name(self, position: int, name: str) -> int:
         node = self.nodes[position]

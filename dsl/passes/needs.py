@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from qgen.dsl.ir.program import Program, Reduction
+from qgen.dsl.passes.loops import enclosing
 
 Needs = tuple[int | str, ...]
 
@@ -15,7 +16,8 @@ class Dependencies:
     results: Needs
 
 
-def dependencies(program: Program) -> Dependencies:
+def dependencies(program: Program, is_rotated: bool = False) -> Dependencies:
+    loops = enclosing(program)
     numbers = {index: number for number, index in enumerate(statistics(program))}
     shown: list[frozenset[int | str]] = []
     reduces: list[tuple[object, ...]] = []
@@ -23,8 +25,9 @@ def dependencies(program: Program) -> Dependencies:
     for index, node in enumerate(program.nodes):
         behind = frozenset[int | str]().union(*(shown[argument] for argument in node.args))
         if isinstance(node.detail, Reduction):
-            of_input = program.nodes[node.args[0]].op == "x"
-            reduces.append((node.detail.statistic, node.detail.over, node.level, _ordered(behind), of_input))
+            of_input = program.nodes[node.args[0]].op == "x" and not is_rotated
+            own = node.detail.statistic, node.detail.over, node.level, _ordered(behind), of_input
+            reduces.append(own if loops[index] is None else (*own, True))
             behind = frozenset({numbers[index]})
         elif node.op == "given":  # once for each candidate of a choice
             name = str(node.detail)

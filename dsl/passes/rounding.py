@@ -3,6 +3,7 @@
 Each mode moves the number exactly onto the value that it calls for. The cast then only saturates.
 """
 
+import math
 from fractions import Fraction
 from itertools import pairwise
 
@@ -31,6 +32,31 @@ def round_to(graph: Graph, value: int, format: Format, mode: str) -> int:
         elif mode != "nearest_away":  # Between two powers of two, the even significand is the larger.
             value = _onto_power(graph, value, format, mode)
     return graph.round(value, Cast.to(format))
+
+
+def round_randomly(graph: Graph, value: int, format: Format, noise: int) -> int:
+    """To either neighbour, with a chance that grows with its nearness."""
+    apply, const = graph.apply, graph.const
+    if format == F32:
+        return value
+    if isinstance(format, FloatFormat) and _dithers(format):
+        moved = graph.add("dither", value, noise, detail=Cast(format, format.min, format.max))
+        if format.specials == "ieee":
+            moved = graph.where(apply("eq", apply("abs", value), const(math.inf)), value, moved)
+    else:
+        if isinstance(format, IntFormat):
+            below, above = apply("floor", value), apply("ceil", value)
+            share = apply("sub", value, below)
+        else:
+            below, above = (round_to(graph, value, format, mode) for mode in ("down", "up"))
+            share = apply("div", apply("sub", value, below), apply("sub", above, below))
+        moved = graph.where(apply("lt", apply("sub", const(0.5), noise), share), above, below)
+    return graph.round(moved, Cast.to(format))
+
+
+def _dithers(format: FloatFormat) -> bool:
+    """Whether fp32 holds each of its values plus any noise, and a number whose last bit is its step."""
+    return format.signed and 0 < format.mantissa <= 6 and format.min_exponent > -100 and format.max < 2.0**100
 
 
 def _onto_float(graph: Graph, value: int, format: FloatFormat, mode: str) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from qgen.dsl.errors import SpecError
 from qgen.dsl.ir.expressions import Expr, Name, names_in
-from qgen.dsl.ir.model import Choice, Definition, Input, Let, Store, Variant
+from qgen.dsl.ir.model import Carry, Choice, Definition, Input, Let, Store, Variant
 from qgen.dsl.parse import vocabulary
 
 _SPOKEN = {"code": "encode", "error": "decode"}
@@ -16,8 +16,10 @@ class Dependencies:
         self._dtype = [variant.dtype.text] if isinstance(variant.dtype, Name) else []
         self._places = {name: definition.at for name, definition in self.definitions.items()}
         self._places |= {"code": (variant.encode or variant).at, "error": variant.decode.at}
-        self.reads = {name: self.of(*_sources(definition)) for name, definition in self.definitions.items()}
-        """What must be known first. A choice's criterion is not: it is worked out for each candidate."""
+        self.reads = {
+            name: self.of(*self._sources(definition)) for name, definition in self.definitions.items()
+        }
+        """What must be known first. Not so a criterion or a next value, which is worked out each time."""
         self.reads["code"] = self._dtype + (self.of(variant.encode) if variant.encode else [])
         self.reads["error"] = self.of(variant.decode)
 
@@ -27,7 +29,9 @@ class Dependencies:
             if name.text in vocabulary.FACTS:
                 found += self._dtype
             # A field may be called `min`, and `min(a, b)` is still the function.
-            elif name.text in self._places and not (called and name.text in vocabulary.FUNCTIONS):
+            elif name.text in self._places and (
+                not called or isinstance(self.definitions.get(name.text), Choice)
+            ):
                 found.append(name.text)
         return list(dict.fromkeys(found))
 
@@ -56,7 +60,9 @@ class Dependencies:
         lets = sorted(definition.name for definition in definitions if isinstance(definition, Let))
         # The first pass settles the order of the roots, so that ordering the result again changes nothing.
         for _ in range(2):
-            roots = [d.name for kind in (Input, Choice, Store) for d in definitions if isinstance(d, kind)]
+            roots = [
+                d.name for kind in (Input, Choice | Carry, Store) for d in definitions if isinstance(d, kind)
+            ]
             names = self.closure([*roots, "code", "error", *lets])
             definitions = [self.definitions[name] for name in names if name in self.definitions]
         return tuple(definitions)
@@ -70,8 +76,11 @@ class Dependencies:
             f"{spoken[0]} depends on itself: {' -> '.join(spoken)}", self._places[names[0]], hint
         )
 
-
-def _sources(definition: Definition) -> tuple[Expr, ...]:
-    if isinstance(definition, Choice):
-        return definition.candidates
-    return () if isinstance(definition, Input) or definition.value is None else (definition.value,)
+    def _sources(self, own: Definition) -> tuple[Expr, ...]:
+        if isinstance(own, Choice):
+            return own.candidates
+        if isinstance(own, Carry):
+            return tuple(
+                c.start for c in self.definitions.values() if isinstance(c, Carry) and c.turns == own.turns
+            )
+        return () if isinstance(own, Input) or own.value is None else (own.value,)

@@ -1,18 +1,20 @@
 """Expressions to nodes: operators and functions. Subclasses say what a scheme's names mean."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import reduce
 from typing import NamedTuple
 
 from qgen.dsl import commas
 from qgen.dsl.errors import SpecError, unknown
 from qgen.dsl.ir.expressions import Call, Expr, FormatValue, Name, Number, Operation, head
+from qgen.dsl.ir.formats import Format
 from qgen.dsl.ir.levels import TENSOR, Level
 from qgen.dsl.ir.program import Op
 from qgen.dsl.parse import vocabulary
+from qgen.dsl.passes import powers
 from qgen.dsl.passes.graph import Graph, finest
-from qgen.dsl.passes.rounding import round_to
+from qgen.dsl.passes.rounding import round_randomly, round_to
 
 _ARITHMETIC: dict[str, Op] = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 _COMPARISONS: dict[str, Op] = {"<": "lt", "<=": "le", ">": "lt", ">=": "le", "==": "eq", "!=": "ne"}
@@ -22,7 +24,7 @@ _UNARY: dict[str, Op] = {
     "round": "round_even", "round_away": "round_away",
     "exponent": "exponent", "pow2": "pow2", "pow2_floor": "pow2_floor", "pow2_ceil": "pow2_ceil",
 }  # fmt: skip
-_SIGNATURES = {"clamp": ("v", "low", "high"), "where": ("condition", "a", "b")}
+_SIGNATURES = {"clamp": ("v", "low", "high"), "where": ("condition", "a", "b"), "pow": ("v", "power")}
 
 
 class Value(NamedTuple):
@@ -41,6 +43,8 @@ class Evaluator:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.choices: Collection[str] = ()
+        """They hide functions of the same name."""
 
     def read(self, name: Name) -> Value:
         if name.text in vocabulary.VALUES:
@@ -132,7 +136,9 @@ class Evaluator:
 
     def _power(self, expr: Expr, base: float | None, power: float | None) -> Value:
         if base is None or power is None:
-            raise SpecError("** takes only constants", expr.at, "write v * v, sqrt(v) or pow2(v)")
+            raise SpecError(
+                "** takes only constants", expr.at, "write v * v, sqrt(v), pow2(v) or pow(v, power)"
+            )
         try:
             return Value(self.graph.const(math.pow(base, power)))
         except (ValueError, OverflowError):
@@ -142,10 +148,10 @@ class Evaluator:
 
     def _call(self, call: Call) -> Value:
         if isinstance(call.function, FormatValue):
-            value, mode = self.rounding_arguments(call)
-            return Value(round_to(self.graph, value.node, call.function.format, mode), value.level)
+            value = self.number(call.args[0])
+            return Value(self.rounded(call, value, call.function.format), value.level)
         name, args = head(call), call.args
-        if name not in vocabulary.FUNCTIONS:
+        if name in self.choices or name not in (*vocabulary.FUNCTIONS, *vocabulary.UNRESERVED_FUNCTIONS):
             return self.call(call)
         if name in ("min", "max") and len(args) > 1 and not call.keywords:
             op: Op = "min" if name == "min" else "max"
@@ -163,12 +169,23 @@ class Evaluator:
         value, *bounds = [self.number(arg) for arg in args]
         if name == "clamp":
             return self.apply("min", self.apply("max", value, bounds[0]), bounds[1])
+        if name == "log2":
+            return value._replace(node=powers.log2(self.graph, value.node))
+        if name == "pow":
+            level = finest((value.level, bounds[0].level))
+            return Value(powers.power(self.graph, value.node, bounds[0].node), level)
         if name == "isnan":
             return self.apply("ne", value, value, truth=True)
         if name == "isfinite":
             return self.apply("lt", self.apply("abs", value), Value(self.graph.const(math.inf)), truth=True)
         return self.apply(_UNARY[name], value)
 
-    def rounding_arguments(self, call: Call) -> tuple[Value, str]:
-        """Of `format(v)` or `format(v, mode=...)`, the two forms that resolving leaves."""
-        return self.number(call.args[0]), head(call.keywords[0].value) if call.keywords else "nearest_even"
+    def rounded(self, call: Call, value: Value, format: Format) -> int:
+        """For `format(v)` or `format(v, mode=...)`, the two forms that resolving leaves."""
+        mode = head(call.keywords[0].value) if call.keywords else "nearest_even"
+        if mode == "stochastic":
+            return round_randomly(self.graph, value.node, format, self.noise(call, value))
+        return round_to(self.graph, value.node, format, mode)
+
+    def noise(self, call: Call, value: Value) -> int:
+        raise SpecError("only quantizing can round stochastically", call.at, "use it in a scheme's encode")

@@ -1,14 +1,14 @@
 """Gathers a scheme's statements from its parents and its scale rule, each with its own scope."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from qgen.dsl import limits
 from qgen.dsl.errors import SpecError, beyond_limit, unknown
-from qgen.dsl.ir.expressions import Expr, Name, arguments, head
+from qgen.dsl.ir.expressions import Expr, Name, arguments, head, names_in
 from qgen.dsl.parse import syntax
-from qgen.dsl.sema.expand import Bound, Scope, bind, refuse_split_numbers, used_rule
+from qgen.dsl.sema.expand import Bound, Expander, Scope, bind, refuse_split_numbers, used_rule
 from qgen.dsl.sema.namespace import Namespace
 
 
@@ -117,6 +117,35 @@ def overlay(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry]:
     if "scale" in new and not new["scale"].from_rule and "scale_format" not in new:
         merged.pop("scale_format", None)
     return merged
+
+
+def in_effect(gathered: dict[str, Entry]) -> dict[str, Entry]:
+    """Without what a built-in rule brings and nothing reads, which may not suit the scheme's statements."""
+    brought = {
+        name for name, entry in gathered.items() if entry.from_rule and entry.statement.at.source.builtin
+    }
+    if not brought:
+        return gathered
+    found, own = (
+        dict(gathered),
+        {n: s for n, (s, _, _) in gathered.items() if isinstance(s, syntax.Definition)},
+    )
+    stores = {name: statement for name, statement in own.items() if statement.kind == "store"}
+    if any(store.value is None for store in stores.values()):  # it is decode-only
+        found |= {
+            n: found[n]._replace(statement=replace(stores[n], value=None)) for n in brought & set(stores)
+        }
+        if "encode" in brought:
+            del found["encode"]
+    unread = (brought & set(own)) - set(stores) - {"scale"}
+    expander = Expander(own, [name for name, statement in own.items() if statement.kind == "choose"])
+    waiting = [name for name in found if name not in unread]
+    while unread and waiting:
+        statement, scope, _ = found[waiting.pop()]
+        for expr in filter(None, (getattr(statement, part, None) for part in ("value", "candidates"))):
+            read = unread & {name.text for name, _ in names_in(expander.expr(expr, scope))}
+            unread, waiting = unread - read, [*waiting, *sorted(read)]
+    return {name: entry for name, entry in found.items() if name not in unread}
 
 
 def entries(body: Iterable[syntax.Statement], scope: Scope, depth: int = 0) -> dict[str, Entry]:

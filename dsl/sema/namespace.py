@@ -95,6 +95,8 @@ def _check_body(body: tuple[syntax.Statement, ...], may_branch: bool = False) ->
             _check_body(statement.body)
         elif isinstance(statement, syntax.Definition):
             vocabulary.check_name(statement.kind, statement.name, statement.at)
+            if statement.kind == "carry" and statement.repeat is None:
+                raise SpecError("this carry has no repeat", statement.at, "put it in repeat TIMES { ... }")
         elif isinstance(statement, syntax.Setting):
             vocabulary.setting(statement.name, statement.at)
     _distinct(names)

@@ -7,8 +7,8 @@ from itertools import count
 from qgen.dsl.ir import model
 from qgen.dsl.ir.expressions import Call, Expr, FormatValue, Items, Name, Number, Operation
 from qgen.dsl.ir.formats import F32, Format, IntFormat, TableFormat, f32
-from qgen.dsl.ir.levels import Level
-from qgen.dsl.ir.program import Input
+from qgen.dsl.ir.levels import ELEMENT, Level
+from qgen.dsl.ir.program import Input, Turns
 from qgen.dsl.parse import vocabulary
 from qgen.dsl.sema import terms
 
@@ -96,7 +96,7 @@ class _Printer:
     def __init__(self, values: set[str]) -> None:
         self.declared: dict[Format, str] = {}
         self._values = values
-        self._taken = {"f32", *self._values}
+        self._taken = {"f32", *self._values, *vocabulary.UNRESERVED_VALUES, *vocabulary.UNRESERVED_FUNCTIONS}
         self._suffixes = count(2)
 
     def format(self, format: Format) -> str:
@@ -129,7 +129,16 @@ class _Printer:
 
         lines = [*settings(dtype=variant.dtype), f"granularity = {variant.block}"]
         lines += settings(qmin=variant.qmin, qmax=variant.qmax)
-        lines += [self.definition(definition, variant.block) for definition in variant.definitions]
+        lines += [f"transform = {variant.rotation}"] if variant.rotation else []
+        if book := variant.codebook:
+            lines.append(f"codebook {book.name}: {self.format(book.format)} per {book.level}")
+        carries = [each for each in variant.definitions if isinstance(each, model.Carry)]
+        for definition in variant.definitions:
+            if not isinstance(definition, model.Carry):
+                lines.append(self.definition(definition, variant.block))
+            elif definition is (own := [c for c in carries if c.turns == definition.turns])[0]:
+                body = "; ".join(self.definition(each, variant.block) for each in own)
+                lines.append(f"repeat {definition.turns.count} {{ {body} }}")
         lines += settings(encode=variant.encode, decode=variant.decode)
         if record := variant.record:
             lines.append(f"record{_per(record.span)} = {', '.join(map(self.expr, record.items))}")
@@ -140,9 +149,11 @@ class _Printer:
         match definition:
             case model.Let(_, level, value):
                 return f"let {name}{_per(level)} = {self.expr(value)}"
-            case model.Choice(_, _, candidates, criterion):
-                listed = ", ".join(map(self.expr, candidates))
-                return f"choose {name} in ({listed}){per} by {self.expr(criterion)}"
+            case model.Choice(_, _, candidates, criterion, turns):
+                listed = _range_text(turns) if turns else f"({', '.join(map(self.expr, candidates))})"
+                return f"choose {name} in {listed}{per} by {self.expr(criterion)}"
+            case model.Carry(_, _, first, then):
+                return f"carry {name}{per} = {self.expr(first)} then {self.expr(then)}"
             case model.Store(_, _, format, optional):
                 start = f"store {name}: {self.format(format)}{per}"
             case model.Input(_, _, optional):
@@ -150,5 +161,10 @@ class _Printer:
         return start if optional is None else f"{start} = {self.expr(optional)}"
 
 
+def _range_text(turns: Turns) -> str:
+    end = float(f"{turns.start + turns.count * turns.step:.12g}")
+    return f"range({', '.join(map(number_text, (turns.start, end, turns.step)))})"
+
+
 def _per(level: Level | None) -> str:
-    return "" if level is None else f" per {level}"
+    return "" if level is None else f" per {'element' if level == ELEMENT else level}"

@@ -1,16 +1,19 @@
 """What `float(...)`, `int(...)`, `table(...)`, `group(...)` and the like denote, if they make sense."""
 
+import hashlib
 import math
 import re
 from typing import get_args
 
 from qgen.dsl import limits
 from qgen.dsl.errors import SpecError, beyond_limit, listing, unknown
-from qgen.dsl.ir.expressions import Call, Expr, arguments, head
+from qgen.dsl.ir.expressions import Call, Expr, Items, Number, Operation, arguments, head
 from qgen.dsl.ir.formats import F32, FloatFormat, Format, IntFormat, Specials, TableFormat
 from qgen.dsl.ir.levels import ELEMENT, NAMED, ROW, Level
+from qgen.dsl.ir.program import Turns
+from qgen.dsl.ir.rotation import Rotation
 from qgen.dsl.sema.evaluate import constant
-from qgen.dsl.sema.integers import integer_in
+from qgen.dsl.sema.integers import integer, integer_in
 
 LEVELS = {**NAMED, "token": ROW, "channel": ROW, "element": ELEMENT}
 _WIDTHS = "a format has at most 16 bits, apart from f32 and int32"
@@ -30,6 +33,49 @@ def level(expr: Expr) -> Level:
     if not name:
         raise SpecError("expected a level", expr.at, hint)
     raise unknown("level", head(expr), expr.at, (*LEVELS, "group", "block"), hint)
+
+
+def rotation(expr: Expr) -> Rotation | None:
+    if head(expr) == "none":
+        return None
+    if head(expr) != "hadamard":
+        raise SpecError("expected a transform", expr.at, "write hadamard(32), or none")
+    given = arguments(expr, ("size", "signs"), required=1)
+    if (size := integer_in(given["size"], 16, 256, "a transform's size")).bit_count() != 1:
+        raise SpecError(f"there is no Sylvester matrix of {size}", given["size"].at, "use a power of two")
+    if (signs := given.get("signs")) is None:
+        return Rotation(size)
+    if not isinstance(signs, Items):
+        drawn = hashlib.sha256(str(integer(signs)).encode()).digest()
+        return Rotation(size, int.from_bytes(drawn[: size // 8], "little"))
+    values = [integer(each) for each in signs.items]
+    if len(values) != size or not set(values) <= {1, -1}:
+        raise SpecError(f"expected {size} signs", signs.at, "list 1 or -1 for each, or give a whole number")
+    return Rotation(size, sum(1 << i for i, value in enumerate(values) if value < 0))
+
+
+def turns_of_range(call: Expr) -> Turns:
+    given = arguments(call, ("start", "end", "step"), required=2)
+    start, end, step = (
+        _unrounded(given[name]) if name in given else 1.0 for name in ("start", "end", "step")
+    )
+    if not (step and all(map(math.isfinite, (start, end, step)))):
+        raise SpecError("this range never ends", call.at, "use finite numbers, and a step that is not 0")
+    # A candidate that only rounding keeps from the end is the end.
+    count = math.ceil(min(max((end - start) / step - 1e-3, 0), limits.TURNS + 1))
+    if count > limits.TURNS:
+        raise beyond_limit("too many candidates", limits.TURNS, call.at, "use a larger step")
+    return Turns(count, start, step)
+
+
+def _unrounded(expr: Expr) -> float:
+    """A literal keeps its digits, so that a range has the numbers that a list would."""
+    match expr:
+        case Number(value):
+            return value
+        case Operation("-", (operand,)):
+            return -_unrounded(operand)
+    return constant(expr)
 
 
 def plain_spelling(name: str) -> str:

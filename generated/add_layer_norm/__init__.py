@@ -17,7 +17,7 @@ PRODUCER = Producer(
         "    value = input_dtype((total - mean(total)) * rsqrt(mean((total - mean(total)) * (total - mean(total))) + eps) * weight + bias)\n"
         "}\n"
     ),
-    digest="ba90c9605baa",
+    digest="db7d17c90a52",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_ba90c9605baa {
+namespace qg::producer_db7d17c90a52 {
 
 struct Arithmetic {
   template <class Tile>
@@ -26,4 +26,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_ba90c9605baa
+}  // namespace qg::producer_db7d17c90a52

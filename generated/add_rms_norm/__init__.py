@@ -16,7 +16,7 @@ PRODUCER = Producer(
         "    value = input_dtype(input_dtype(total * rsqrt(mean(total * total) + eps)) * weight)\n"
         "}\n"
     ),
-    digest="bc8fb6262140",
+    digest="41b28bf79f3f",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

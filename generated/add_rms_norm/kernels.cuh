@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_bc8fb6262140 {
+namespace qg::producer_41b28bf79f3f {
 
 struct Arithmetic {
   template <class Tile>
@@ -22,4 +22,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_bc8fb6262140
+}  // namespace qg::producer_41b28bf79f3f

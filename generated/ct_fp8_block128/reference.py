@@ -6,9 +6,9 @@ import torch
 from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, casts
 
 BLOCK_128_128_ = Level(matrices=1, rows=128, columns=128)
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 TO_BF16_ = Cast(format=BF16_, low=float("-inf"), high=float("inf"))
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
 
 

@@ -24,7 +24,7 @@ from qgen.runtime.api import (
     round_to,
 )
 
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 TO_BF16_ = Cast(format=BF16_, low=float("-inf"), high=float("inf"))
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)
 TO_UINT4_ = Cast(format=UINT4_, low=0.0, high=15.0)

@@ -19,8 +19,8 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+INT8_ = IntFormat(name="int8", bits=8)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 
 SCHEME = _scheme = Scheme(
     name="ct_int8_channel",

@@ -19,8 +19,8 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee", signed=True, zero=True)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee")
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 
 SCHEME = _scheme = Scheme(
     name="fp8_e5m2_tensor",

@@ -5,9 +5,9 @@ import torch
 
 from qgen.runtime.api import ELEMENT, TENSOR, Cast, FloatFormat, Grid, arithmetic, casts
 
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee", signed=True, zero=True)
+E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee")
 TO_E5M2_ = Cast(format=E5M2_, low=-57344.0, high=57344.0)
 
 

@@ -20,9 +20,9 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz")
 
 SCHEME = _scheme = Scheme(
     name="fp8_expert",

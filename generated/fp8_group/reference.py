@@ -6,11 +6,11 @@ import torch
 from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, arithmetic, casts
 
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
-E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz")
 TO_E4M3FNUZ_ = Cast(format=E4M3FNUZ_, low=-224.0, high=224.0)
 
 

@@ -8,9 +8,9 @@ from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, arithmetic
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
-E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz", signed=True, zero=True)
+E4M3FNUZ_ = FloatFormat(name="e4m3fnuz", exponent=4, mantissa=3, bias=8, specials="fnuz")
 TO_E4M3FNUZ_ = Cast(format=E4M3FNUZ_, low=-224.0, high=224.0)
 
 

@@ -12,7 +12,7 @@ PRODUCER = Producer(
         "    value = input_dtype(input_dtype(gate * 0.5 * (1 + erf(gate * sqrt(0.5)))) * up)\n"
         "}\n"
     ),
-    digest="4831625d319b",
+    digest="993a59792b38",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_4831625d319b {
+namespace qg::producer_993a59792b38 {
 
 struct Arithmetic {
   template <class Tile>
@@ -18,4 +18,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_4831625d319b
+}  // namespace qg::producer_993a59792b38

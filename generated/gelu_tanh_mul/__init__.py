@@ -12,7 +12,7 @@ PRODUCER = Producer(
         "    value = input_dtype(input_dtype(gate * sigmoid(gate * (0.0713548163 * (gate * gate) + 1.5957691216))) * up)\n"
         "}\n"
     ),
-    digest="0032006eabaa",
+    digest="62c55d1eafc9",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_0032006eabaa {
+namespace qg::producer_62c55d1eafc9 {
 
 struct Arithmetic {
   template <class Tile>
@@ -19,4 +19,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_0032006eabaa
+}  // namespace qg::producer_62c55d1eafc9

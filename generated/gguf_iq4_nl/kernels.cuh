@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::scheme_8ee4e4cc9d06 {
+namespace qg::scheme_265657b51cdb {
 
 __device__ const float IQ4_NL_values[] = {-127.0f, -104.0f, -83.0f, -65.0f, -49.0f, -35.0f, -22.0f, -10.0f, 1.0f, 13.0f, 25.0f, 38.0f, 53.0f, 69.0f, 89.0f, 113.0f};
 __device__ const float IQ4_NL_thresholds[] = {-115.5f, -93.5f, -74.0f, -57.0f, -42.0f, -28.5f, -16.0f, -4.5f, 7.0f, 19.0f, 31.5f, 45.5f, 61.0f, 79.0f, 101.0f};
@@ -21,6 +21,48 @@ using IQ4_NL_ = Table<IQ4_NL_data, 4, true>;
 using F16_ = Float<5, 10, 15, Specials::ieee>;
 
 struct Arithmetic {
+  template <class Tile, class Values>
+  static QG_FN void quantize(const Tile& tile, const Values& x) {
+    tile.template prepare<IQ4_NL_>();
+    const auto importance_ = tile.template given<0>(one(1.0f));
+    const auto amax_ = tile.template reduce<0, Amax>(importance_);
+    const auto ratio_ = one(1.0f) / amax_;
+    const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);
+    const auto weight_ = max(importance_ * chosen_, one(1e-06f));
+    const auto peak_ = tile.template reduce<1, Peak>(x);
+    const auto ratio_2_ = one(1.0f) / peak_;
+    const auto chosen_2_ = where(abs(ratio_2_) == one(infinity()), one(0.0f), ratio_2_);
+    const auto unit_ = x * chosen_2_;
+    const auto product_ = weight_ * unit_;
+    auto cost_of_top_ = tile.template carried<false>(one(infinity()));
+    auto top_ = tile.template carried<false>(one(-136.0f));
+    QG_ROLLED for (int i = 0; i < 13; ++i) {
+      const auto tried_top_ = turn(i, -136.0, 2.0);
+      const auto level_ = round<IQ4_NL_>(unit_ * tried_top_, -127.0f, 113.0f);
+      const auto along_ = tile.template reduce<2, Sum>(product_ * level_);
+      const auto sum_ = tile.template reduce<3, Sum>((weight_ * level_) * level_);
+      const auto slope_ = where(one(0.0f) < sum_, along_ / sum_, one(0.0f));
+      const auto value_ = -(slope_ * along_);
+      const auto test_ = (value_ < cost_of_top_) | (tried_top_ == one(-136.0f));
+      const auto chosen_3_ = where(test_, value_, cost_of_top_);
+      const auto chosen_4_ = where(test_, tried_top_, top_);
+      const auto cost_of_top_next = tile.template carried<false>(chosen_3_);
+      const auto top_next = tile.template carried<false>(chosen_4_);
+      cost_of_top_ = cost_of_top_next;
+      top_ = top_next;
+    }
+    const auto level_2_ = round<IQ4_NL_>(unit_ * top_, -127.0f, 113.0f);
+    const auto along_2_ = tile.template reduce<4, Sum>(product_ * level_2_);
+    const auto sum_2_ = tile.template reduce<5, Sum>((weight_ * level_2_) * level_2_);
+    const auto slope_2_ = where(one(0.0f) < sum_2_, along_2_ / sum_2_, one(0.0f));
+    const auto chosen_5_ = where(abs(peak_) < one(infinity()), peak_, one(not_a_number()));
+    const auto step_ = slope_2_ * chosen_5_;
+    const auto scale_bits_ = encode<F16_>(tile.template given<1>(step_), -infinity(), infinity());
+    const auto scale_ = decode<F16_>(scale_bits_);
+    const auto codes_ = encode<IQ4_NL_, Operand::not_nan>(quotient<Operand::not_nan>(x, scale_), -127.0f, 113.0f);
+    tile.store(codes_, scale_bits_);
+  }
+
   template <class Tile>
   static QG_FN auto dequantize(const Tile& tile) {
     const auto codes_ = tile.codes();
@@ -40,4 +82,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::scheme_8ee4e4cc9d06
+}  // namespace qg::scheme_265657b51cdb

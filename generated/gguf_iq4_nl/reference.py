@@ -3,11 +3,51 @@
 
 import torch
 
-from qgen.runtime.api import ELEMENT, FloatFormat, Grid, Level, TableFormat, casts
+from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, TableFormat, arithmetic, casts
 
-IQ4_NL_ = TableFormat(name="iq4_nl", values=(-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0))
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
+IQ4_NL_ = TableFormat(name="iq4_nl", values=(-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0))
+TO_IQ4_NL_ = Cast(format=IQ4_NL_, low=-127.0, high=113.0)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
+TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
+
+
+def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
+    importance_ = grid.given("importance", grid.constant(1.0))
+    amax_ = grid.reduce("amax", importance_, ELEMENT, GROUP_32_)
+    ratio_ = grid.constant(1.0) / amax_
+    test_ = torch.abs(ratio_) == grid.constant(float("inf"))
+    product_ = importance_ * grid.spread(torch.where(test_, grid.constant(0.0), ratio_), GROUP_32_, ELEMENT)
+    weight_ = arithmetic.maximum(product_, grid.constant(1e-06))
+    peak_ = grid.reduce("peak", x, ELEMENT, GROUP_32_)
+    ratio_2_ = grid.constant(1.0) / peak_
+    test_2_ = torch.abs(ratio_2_) == grid.constant(float("inf"))
+    chosen_ = torch.where(test_2_, grid.constant(0.0), ratio_2_)
+    unit_ = x * grid.spread(chosen_, GROUP_32_, ELEMENT)
+    product_2_ = weight_ * unit_
+    cost_of_top_ = grid.constant(float("inf"))
+    top_ = grid.constant(-136.0)
+    for i in range(13):
+        tried_top_ = grid.turn(i, -136.0, 2.0)
+        level_ = casts.round_to(unit_ * tried_top_, TO_IQ4_NL_)
+        along_ = grid.reduce("sum", product_2_ * level_, ELEMENT, GROUP_32_)
+        sum_ = grid.reduce("sum", (weight_ * level_) * level_, ELEMENT, GROUP_32_)
+        slope_ = torch.where(grid.constant(0.0) < sum_, along_ / sum_, grid.constant(0.0))
+        value_ = -(slope_ * along_)
+        test_3_ = (value_ < cost_of_top_) | (tried_top_ == grid.constant(-136.0))
+        chosen_2_ = torch.where(test_3_, value_, cost_of_top_)
+        chosen_3_ = torch.where(test_3_, tried_top_, top_)
+        cost_of_top_, top_ = chosen_2_, chosen_3_
+    level_2_ = casts.round_to(unit_ * grid.spread(top_, GROUP_32_, ELEMENT), TO_IQ4_NL_)
+    along_2_ = grid.reduce("sum", product_2_ * level_2_, ELEMENT, GROUP_32_)
+    sum_2_ = grid.reduce("sum", (weight_ * level_2_) * level_2_, ELEMENT, GROUP_32_)
+    slope_2_ = torch.where(grid.constant(0.0) < sum_2_, along_2_ / sum_2_, grid.constant(0.0))
+    chosen_4_ = torch.where(torch.abs(peak_) < grid.constant(float("inf")), peak_, grid.constant(float("nan")))
+    step_ = slope_2_ * chosen_4_
+    scale_bits_ = casts.encode(grid.given("scale", step_), TO_F16_)
+    scale_ = casts.decode(scale_bits_, F16_)
+    codes_ = casts.encode(x / grid.spread(scale_, GROUP_32_, ELEMENT), TO_IQ4_NL_)
+    return [codes_, scale_bits_]
 
 
 def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.Tensor:

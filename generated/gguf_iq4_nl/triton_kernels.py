@@ -4,12 +4,73 @@
 import triton
 import triton.language as tl
 
-from qgen.runtime.api import FloatFormat, TableFormat, decode, format_config, load_part
+from qgen.runtime.api import (
+    Cast,
+    FloatFormat,
+    TableFormat,
+    carried,
+    cast_config,
+    decode,
+    divide,
+    encode,
+    format_config,
+    given,
+    load_part,
+    maximum,
+    negated,
+    number,
+    number_of_bits,
+    quotient,
+    reduce,
+    round_to,
+    turn,
+)
 
 IQ4_NL_ = TableFormat(name="iq4_nl", values=(-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0))
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
+TO_IQ4_NL_ = Cast(format=IQ4_NL_, low=-127.0, high=113.0)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
+TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
 IQ4_NL_CONFIG = format_config(IQ4_NL_)
+TO_IQ4_NL_CONFIG = cast_config(TO_IQ4_NL_)
 F16_CONFIG = format_config(F16_)
+TO_F16_CONFIG = cast_config(TO_F16_)
+
+
+@triton.jit
+def quantize(x: tl.tensor, tile: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
+    importance_ = given(number(1.0), tile, 0, CONFIG)
+    amax_ = reduce(importance_, tile, 0, "amax", CONFIG)
+    ratio_ = divide(number(1.0), amax_)
+    chosen_ = tl.where(tl.abs(ratio_) == number_of_bits(0x7F800000), number(0.0), ratio_)
+    weight_ = maximum(importance_ * chosen_, number(1e-06), CONFIG)
+    peak_ = reduce(x, tile, 1, "peak", CONFIG)
+    ratio_2_ = divide(number(1.0), peak_)
+    chosen_2_ = tl.where(tl.abs(ratio_2_) == number_of_bits(0x7F800000), number(0.0), ratio_2_)
+    unit_ = x * chosen_2_
+    product_ = weight_ * unit_
+    cost_of_top_ = carried(number_of_bits(0x7F800000), 1, 32, CONFIG)
+    top_ = carried(number(-136.0), 1, 32, CONFIG)
+    for i in range(13):
+        tried_top_ = turn(i, -136.0, 2.0)
+        level_ = round_to(unit_ * tried_top_, TO_IQ4_NL_CONFIG, CONFIG)
+        along_ = reduce(product_ * level_, tile, 2, "sum", CONFIG)
+        sum_ = reduce((weight_ * level_) * level_, tile, 3, "sum", CONFIG)
+        slope_ = tl.where(number(0.0) < sum_, divide(along_, sum_), number(0.0))
+        value_ = negated(slope_ * along_)
+        test_ = (value_ < cost_of_top_) | (tried_top_ == number(-136.0))
+        chosen_3_ = tl.where(test_, value_, cost_of_top_)
+        chosen_4_ = tl.where(test_, tried_top_, top_)
+        cost_of_top_, top_ = carried(chosen_3_, 1, 32, CONFIG), carried(chosen_4_, 1, 32, CONFIG)
+    level_2_ = round_to(unit_ * top_, TO_IQ4_NL_CONFIG, CONFIG)
+    along_2_ = reduce(product_ * level_2_, tile, 4, "sum", CONFIG)
+    sum_2_ = reduce((weight_ * level_2_) * level_2_, tile, 5, "sum", CONFIG)
+    slope_2_ = tl.where(number(0.0) < sum_2_, divide(along_2_, sum_2_), number(0.0))
+    chosen_5_ = tl.where(tl.abs(peak_) < number_of_bits(0x7F800000), peak_, number_of_bits(0x7FC00000))
+    step_ = slope_2_ * chosen_5_
+    scale_bits_ = encode(given(step_, tile, 1, CONFIG), TO_F16_CONFIG, CONFIG)
+    scale_ = decode(scale_bits_, F16_CONFIG, CONFIG)
+    codes_ = encode(quotient(x, scale_, CONFIG, NOT_NAN=True), TO_IQ4_NL_CONFIG, CONFIG, NOT_NAN=True)
+    return (codes_, scale_bits_)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from qgen.runtime.api import (
 
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)
 TO_UINT4_ = Cast(format=UINT4_, low=0.0, high=15.0)
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
 TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
 UINT4_CONFIG = format_config(UINT4_)
 TO_UINT4_CONFIG = cast_config(TO_UINT4_)

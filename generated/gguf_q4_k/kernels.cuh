@@ -4,13 +4,89 @@
 
 #include "api.cuh"
 
-namespace qg::scheme_77c71f4c07c2 {
+namespace qg::scheme_02f703bfc920 {
 
+using UINT4_ = Int<4, false>;
 using F16_ = Float<5, 10, 15, Specials::ieee>;
 using UINT6_ = Int<6, false>;
-using UINT4_ = Int<4, false>;
 
 struct Arithmetic {
+  template <class Tile, class Values>
+  static QG_FN void quantize(const Tile& tile, const Values& x) {
+    const auto importance_ = tile.template given<0>(one(1.0f));
+    const auto amax_ = tile.template reduce<0, Amax>(importance_);
+    const auto ratio_ = one(1.0f) / amax_;
+    const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);
+    const auto weight_ = max(importance_ * chosen_, one(1e-06f));
+    const auto lo_ = tile.template reduce<1, Min>(x);
+    const auto low_ = min(lo_, one(0.0f));
+    const auto hi_ = tile.template reduce<2, Max>(x);
+    const auto difference_ = hi_ - low_;
+    const auto width_ = where(abs(difference_) < one(infinity()), difference_, one(not_a_number()));
+    const auto ratio_2_ = one(1.0f) / width_;
+    const auto chosen_2_ = where(abs(ratio_2_) == one(infinity()), one(0.0f), ratio_2_);
+    const auto unit_ = (x - low_) * chosen_2_;
+    const auto total_ = tile.template reduce<5, Sum>(weight_);
+    const auto of_units_ = tile.template reduce<7, Sum>(weight_ * unit_);
+    const auto product_2_ = one(0.0001f) * total_;
+    const auto chosen_3_ = where(one(0.0f) < width_, (-low_) / width_, one(0.0f));
+    auto cost_of_span_ = tile.template carried<false>(one(infinity()));
+    auto span_ = tile.template carried<false>(one(13.6f));
+    QG_ROLLED for (int i = 0; i < 25; ++i) {
+      const auto tried_span_ = turn(i, 13.6, 0.125);
+      const auto level_ = round<UINT4_>(unit_ * tried_span_, 0.0f, 15.0f);
+      const auto product_ = weight_ * level_;
+      const auto of_squares_ = tile.template reduce<3, Sum>(product_ * level_);
+      const auto along_ = tile.template reduce<4, Sum>(product_ * unit_);
+      const auto of_levels_ = tile.template reduce<6, Sum>(product_);
+      const auto spread_ = (total_ * of_squares_) - (of_levels_ * of_levels_);
+      const auto difference_2_ = (of_squares_ * of_units_) - (of_levels_ * along_);
+      const auto free_start_ = where((product_2_ * of_squares_) < spread_, difference_2_ / spread_, one(0.0f));
+      const auto start_ = min(free_start_, chosen_3_);
+      const auto slope_ = where(one(0.0f) < of_squares_, (along_ - (start_ * of_levels_)) / of_squares_, one(0.0f));
+      const auto miss_ = ((slope_ * level_) + start_) - unit_;
+      const auto sum_ = tile.template reduce<8, Sum>((weight_ * miss_) * miss_);
+      const auto test_ = (sum_ < cost_of_span_) | (tried_span_ == one(13.6f));
+      const auto chosen_4_ = where(test_, sum_, cost_of_span_);
+      const auto chosen_5_ = where(test_, tried_span_, span_);
+      const auto cost_of_span_next = tile.template carried<false>(chosen_4_);
+      const auto span_next = tile.template carried<false>(chosen_5_);
+      cost_of_span_ = cost_of_span_next;
+      span_ = span_next;
+    }
+    const auto level_2_ = round<UINT4_>(unit_ * span_, 0.0f, 15.0f);
+    const auto product_3_ = weight_ * level_2_;
+    const auto of_squares_2_ = tile.template reduce<9, Sum>(product_3_ * level_2_);
+    const auto along_2_ = tile.template reduce<10, Sum>(product_3_ * unit_);
+    const auto of_levels_2_ = tile.template reduce<11, Sum>(product_3_);
+    const auto spread_2_ = (total_ * of_squares_2_) - (of_levels_2_ * of_levels_2_);
+    const auto difference_3_ = (of_squares_2_ * of_units_) - (of_levels_2_ * along_2_);
+    const auto free_start_2_ = where((product_2_ * of_squares_2_) < spread_2_, difference_3_ / spread_2_, one(0.0f));
+    const auto start_2_ = min(free_start_2_, chosen_3_);
+    const auto ratio_3_ = (along_2_ - (start_2_ * of_levels_2_)) / of_squares_2_;
+    const auto slope_2_ = where(one(0.0f) < of_squares_2_, ratio_3_, one(0.0f));
+    const auto step_ = slope_2_ * width_;
+    const auto max_ = tile.template reduce<12, Max>(step_);
+    const auto depth_ = -((start_2_ * width_) + low_);
+    const auto max_2_ = tile.template reduce<13, Max>(depth_);
+    const auto global_scale_bits_ = encode<F16_>(tile.template given<1>(max_ / one(63.0f)), -infinity(), infinity());
+    const auto global_scale_ = decode<F16_>(global_scale_bits_);
+    const auto chosen_6_ = where(one(0.0f) < global_scale_, step_ / global_scale_, one(0.0f));
+    const auto global_min_bits_ = encode<F16_>(tile.template given<2>(max_2_ / one(63.0f)), -infinity(), infinity());
+    const auto global_min_ = decode<F16_>(global_min_bits_);
+    const auto scale_bits_ = encode<UINT6_>(tile.template given<3>(chosen_6_), 0.0f, 63.0f);
+    const auto scale_ = decode<UINT6_>(scale_bits_);
+    const auto product_4_ = global_scale_ * scale_;
+    const auto total_2_ = depth_ + ((product_4_ - step_) * (of_levels_2_ / total_));
+    const auto chosen_7_ = where(one(0.0f) < global_min_, total_2_ / global_min_, one(0.0f));
+    const auto min_bits_ = encode<UINT6_>(tile.template given<4>(chosen_7_), 0.0f, 63.0f);
+    const auto min_ = decode<UINT6_>(min_bits_);
+    const auto ratio_4_ = one(1.0f) / product_4_;
+    const auto chosen_8_ = where(abs(ratio_4_) == one(infinity()), one(0.0f), ratio_4_);
+    const auto codes_ = encode<UINT4_>((x + (global_min_ * min_)) * chosen_8_, 0.0f, 15.0f);
+    tile.store(codes_, global_scale_bits_, global_min_bits_, scale_bits_, min_bits_);
+  }
+
   template <class Tile>
   static QG_FN auto dequantize(const Tile& tile) {
     const auto global_scale_bits_ = tile.template field<0>();
@@ -43,4 +119,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::scheme_77c71f4c07c2
+}  // namespace qg::scheme_02f703bfc920

@@ -3,13 +3,100 @@
 
 import torch
 
-from qgen.runtime.api import ELEMENT, FloatFormat, Grid, IntFormat, Level, casts
+from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, arithmetic, casts
 
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
-UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
-GROUP_256_ = Level(matrices=1, rows=1, columns=256)
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)
+TO_UINT4_ = Cast(format=UINT4_, low=0.0, high=15.0)
+GROUP_256_ = Level(matrices=1, rows=1, columns=256)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
+TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
+UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
+TO_UINT6_ = Cast(format=UINT6_, low=0.0, high=63.0)
+
+
+def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
+    importance_ = grid.given("importance", grid.constant(1.0))
+    amax_ = grid.reduce("amax", importance_, ELEMENT, GROUP_32_)
+    ratio_ = grid.constant(1.0) / amax_
+    test_ = torch.abs(ratio_) == grid.constant(float("inf"))
+    product_ = importance_ * grid.spread(torch.where(test_, grid.constant(0.0), ratio_), GROUP_32_, ELEMENT)
+    weight_ = arithmetic.maximum(product_, grid.constant(1e-06))
+    lo_ = grid.reduce("min", x, ELEMENT, GROUP_32_)
+    low_ = arithmetic.minimum(lo_, grid.constant(0.0))
+    hi_ = grid.reduce("max", x, ELEMENT, GROUP_32_)
+    difference_ = hi_ - low_
+    test_2_ = torch.abs(difference_) < grid.constant(float("inf"))
+    width_ = torch.where(test_2_, difference_, grid.constant(float("nan")))
+    ratio_2_ = grid.constant(1.0) / width_
+    test_3_ = torch.abs(ratio_2_) == grid.constant(float("inf"))
+    chosen_ = torch.where(test_3_, grid.constant(0.0), ratio_2_)
+    unit_ = (x - grid.spread(low_, GROUP_32_, ELEMENT)) * grid.spread(chosen_, GROUP_32_, ELEMENT)
+    total_ = grid.reduce("sum", weight_, ELEMENT, GROUP_32_)
+    of_units_ = grid.reduce("sum", weight_ * unit_, ELEMENT, GROUP_32_)
+    product_3_ = grid.constant(0.0001) * total_
+    chosen_2_ = torch.where(grid.constant(0.0) < width_, (-low_) / width_, grid.constant(0.0))
+    cost_of_span_ = grid.constant(float("inf"))
+    span_ = grid.constant(13.6)
+    for i in range(25):
+        tried_span_ = grid.turn(i, 13.6, 0.125)
+        level_ = casts.round_to(unit_ * tried_span_, TO_UINT4_)
+        product_2_ = weight_ * level_
+        of_squares_ = grid.reduce("sum", product_2_ * level_, ELEMENT, GROUP_32_)
+        along_ = grid.reduce("sum", product_2_ * unit_, ELEMENT, GROUP_32_)
+        of_levels_ = grid.reduce("sum", product_2_, ELEMENT, GROUP_32_)
+        spread_ = (total_ * of_squares_) - (of_levels_ * of_levels_)
+        difference_2_ = (of_squares_ * of_units_) - (of_levels_ * along_)
+        free_start_ = torch.where((product_3_ * of_squares_) < spread_, difference_2_ / spread_, grid.constant(0.0))
+        start_ = arithmetic.minimum(free_start_, chosen_2_)
+        slope_ = torch.where(grid.constant(0.0) < of_squares_, (along_ - (start_ * of_levels_)) / of_squares_, grid.constant(0.0))
+        product_4_ = grid.spread(slope_, GROUP_32_, ELEMENT) * level_
+        total_2_ = product_4_ + grid.spread(start_, GROUP_32_, ELEMENT)
+        miss_ = total_2_ - unit_
+        sum_ = grid.reduce("sum", (weight_ * miss_) * miss_, ELEMENT, GROUP_32_)
+        test_4_ = (sum_ < cost_of_span_) | (tried_span_ == grid.constant(13.6))
+        chosen_3_ = torch.where(test_4_, sum_, cost_of_span_)
+        chosen_4_ = torch.where(test_4_, tried_span_, span_)
+        cost_of_span_, span_ = chosen_3_, chosen_4_
+    level_2_ = casts.round_to(unit_ * grid.spread(span_, GROUP_32_, ELEMENT), TO_UINT4_)
+    product_5_ = weight_ * level_2_
+    of_squares_2_ = grid.reduce("sum", product_5_ * level_2_, ELEMENT, GROUP_32_)
+    along_2_ = grid.reduce("sum", product_5_ * unit_, ELEMENT, GROUP_32_)
+    of_levels_2_ = grid.reduce("sum", product_5_, ELEMENT, GROUP_32_)
+    spread_2_ = (total_ * of_squares_2_) - (of_levels_2_ * of_levels_2_)
+    difference_3_ = (of_squares_2_ * of_units_) - (of_levels_2_ * along_2_)
+    free_start_2_ = torch.where((product_3_ * of_squares_2_) < spread_2_, difference_3_ / spread_2_, grid.constant(0.0))
+    start_2_ = arithmetic.minimum(free_start_2_, chosen_2_)
+    ratio_3_ = (along_2_ - (start_2_ * of_levels_2_)) / of_squares_2_
+    slope_2_ = torch.where(grid.constant(0.0) < of_squares_2_, ratio_3_, grid.constant(0.0))
+    step_ = slope_2_ * width_
+    max_ = grid.reduce("max", step_, GROUP_32_, GROUP_256_)
+    unrounded_global_scale_ = grid.given("global_scale", max_ / grid.constant(63.0))
+    depth_ = -((start_2_ * width_) + low_)
+    max_2_ = grid.reduce("max", depth_, GROUP_32_, GROUP_256_)
+    unrounded_global_min_ = grid.given("global_min", max_2_ / grid.constant(63.0))
+    global_scale_bits_ = casts.encode(unrounded_global_scale_, TO_F16_)
+    global_scale_ = casts.decode(global_scale_bits_, F16_)
+    ratio_4_ = step_ / grid.spread(global_scale_, GROUP_256_, GROUP_32_)
+    chosen_5_ = torch.where(grid.spread((grid.constant(0.0) < global_scale_), GROUP_256_, GROUP_32_), ratio_4_, grid.constant(0.0))
+    global_min_bits_ = casts.encode(unrounded_global_min_, TO_F16_)
+    global_min_ = casts.decode(global_min_bits_, F16_)
+    scale_bits_ = casts.encode(grid.given("scale", chosen_5_), TO_UINT6_)
+    scale_ = casts.decode(scale_bits_, UINT6_)
+    product_6_ = grid.spread(global_scale_, GROUP_256_, GROUP_32_) * scale_
+    total_3_ = depth_ + ((product_6_ - step_) * (of_levels_2_ / total_))
+    ratio_5_ = total_3_ / grid.spread(global_min_, GROUP_256_, GROUP_32_)
+    chosen_6_ = torch.where(grid.spread((grid.constant(0.0) < global_min_), GROUP_256_, GROUP_32_), ratio_5_, grid.constant(0.0))
+    min_bits_ = casts.encode(grid.given("min", chosen_6_), TO_UINT6_)
+    min_ = casts.decode(min_bits_, UINT6_)
+    product_7_ = grid.spread(global_min_, GROUP_256_, GROUP_32_) * min_
+    total_4_ = x + grid.spread(product_7_, GROUP_32_, ELEMENT)
+    ratio_6_ = grid.constant(1.0) / product_6_
+    test_5_ = torch.abs(ratio_6_) == grid.constant(float("inf"))
+    chosen_7_ = torch.where(test_5_, grid.constant(0.0), ratio_6_)
+    product_8_ = total_4_ * grid.spread(chosen_7_, GROUP_32_, ELEMENT)
+    codes_ = casts.encode(product_8_, TO_UINT4_)
+    return [codes_, global_scale_bits_, global_min_bits_, scale_bits_, min_bits_]
 
 
 def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.Tensor:

@@ -4,14 +4,116 @@
 import triton
 import triton.language as tl
 
-from qgen.runtime.api import FloatFormat, IntFormat, decode, format_config, load_part
+from qgen.runtime.api import (
+    Cast,
+    FloatFormat,
+    IntFormat,
+    carried,
+    cast_config,
+    decode,
+    divide,
+    encode,
+    format_config,
+    given,
+    load_part,
+    maximum,
+    minimum,
+    negated,
+    number,
+    number_of_bits,
+    reduce,
+    round_to,
+    turn,
+)
 
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
-UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)
-F16_CONFIG = format_config(F16_)
-UINT6_CONFIG = format_config(UINT6_)
+TO_UINT4_ = Cast(format=UINT4_, low=0.0, high=15.0)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
+TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
+UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
+TO_UINT6_ = Cast(format=UINT6_, low=0.0, high=63.0)
 UINT4_CONFIG = format_config(UINT4_)
+TO_UINT4_CONFIG = cast_config(TO_UINT4_)
+F16_CONFIG = format_config(F16_)
+TO_F16_CONFIG = cast_config(TO_F16_)
+UINT6_CONFIG = format_config(UINT6_)
+TO_UINT6_CONFIG = cast_config(TO_UINT6_)
+
+
+@triton.jit
+def quantize(x: tl.tensor, tile: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
+    importance_ = given(number(1.0), tile, 0, CONFIG)
+    amax_ = reduce(importance_, tile, 0, "amax", CONFIG)
+    ratio_ = divide(number(1.0), amax_)
+    chosen_ = tl.where(tl.abs(ratio_) == number_of_bits(0x7F800000), number(0.0), ratio_)
+    weight_ = maximum(importance_ * chosen_, number(1e-06), CONFIG)
+    lo_ = reduce(x, tile, 1, "min", CONFIG)
+    low_ = minimum(lo_, number(0.0), CONFIG)
+    hi_ = reduce(x, tile, 2, "max", CONFIG)
+    difference_ = hi_ - low_
+    test_ = tl.abs(difference_) < number_of_bits(0x7F800000)
+    width_ = tl.where(test_, difference_, number_of_bits(0x7FC00000))
+    ratio_2_ = divide(number(1.0), width_)
+    chosen_2_ = tl.where(tl.abs(ratio_2_) == number_of_bits(0x7F800000), number(0.0), ratio_2_)
+    unit_ = (x - low_) * chosen_2_
+    total_ = reduce(weight_, tile, 5, "sum", CONFIG)
+    of_units_ = reduce(weight_ * unit_, tile, 7, "sum", CONFIG)
+    product_2_ = number(0.0001) * total_
+    chosen_3_ = tl.where(number(0.0) < width_, divide(negated(low_), width_), number(0.0))
+    cost_of_span_ = carried(number_of_bits(0x7F800000), 1, 32, CONFIG)
+    span_ = carried(number(13.6), 1, 32, CONFIG)
+    for i in range(25):
+        tried_span_ = turn(i, 13.6, 0.125)
+        level_ = round_to(unit_ * tried_span_, TO_UINT4_CONFIG, CONFIG)
+        product_ = weight_ * level_
+        of_squares_ = reduce(product_ * level_, tile, 3, "sum", CONFIG)
+        along_ = reduce(product_ * unit_, tile, 4, "sum", CONFIG)
+        of_levels_ = reduce(product_, tile, 6, "sum", CONFIG)
+        spread_ = (total_ * of_squares_) - (of_levels_ * of_levels_)
+        difference_2_ = (of_squares_ * of_units_) - (of_levels_ * along_)
+        free_start_ = tl.where((product_2_ * of_squares_) < spread_, divide(difference_2_, spread_), number(0.0))
+        start_ = minimum(free_start_, chosen_3_, CONFIG)
+        ratio_3_ = divide(along_ - (start_ * of_levels_), of_squares_)
+        slope_ = tl.where(number(0.0) < of_squares_, ratio_3_, number(0.0))
+        miss_ = ((slope_ * level_) + start_) - unit_
+        sum_ = reduce((weight_ * miss_) * miss_, tile, 8, "sum", CONFIG)
+        test_2_ = (sum_ < cost_of_span_) | (tried_span_ == number(13.6))
+        chosen_4_ = tl.where(test_2_, sum_, cost_of_span_)
+        chosen_5_ = tl.where(test_2_, tried_span_, span_)
+        cost_of_span_, span_ = carried(chosen_4_, 1, 32, CONFIG), carried(chosen_5_, 1, 32, CONFIG)
+    level_2_ = round_to(unit_ * span_, TO_UINT4_CONFIG, CONFIG)
+    product_3_ = weight_ * level_2_
+    of_squares_2_ = reduce(product_3_ * level_2_, tile, 9, "sum", CONFIG)
+    along_2_ = reduce(product_3_ * unit_, tile, 10, "sum", CONFIG)
+    of_levels_2_ = reduce(product_3_, tile, 11, "sum", CONFIG)
+    spread_2_ = (total_ * of_squares_2_) - (of_levels_2_ * of_levels_2_)
+    difference_3_ = (of_squares_2_ * of_units_) - (of_levels_2_ * along_2_)
+    free_start_2_ = tl.where((product_2_ * of_squares_2_) < spread_2_, divide(difference_3_, spread_2_), number(0.0))
+    start_2_ = minimum(free_start_2_, chosen_3_, CONFIG)
+    ratio_4_ = divide(along_2_ - (start_2_ * of_levels_2_), of_squares_2_)
+    slope_2_ = tl.where(number(0.0) < of_squares_2_, ratio_4_, number(0.0))
+    step_ = slope_2_ * width_
+    max_ = reduce(step_, tile, 12, "max", CONFIG)
+    unrounded_global_scale_ = given(divide(max_, number(63.0)), tile, 1, CONFIG)
+    depth_ = negated((start_2_ * width_) + low_)
+    max_2_ = reduce(depth_, tile, 13, "max", CONFIG)
+    unrounded_global_min_ = given(divide(max_2_, number(63.0)), tile, 2, CONFIG)
+    global_scale_bits_ = encode(unrounded_global_scale_, TO_F16_CONFIG, CONFIG)
+    global_scale_ = decode(global_scale_bits_, F16_CONFIG, CONFIG)
+    chosen_6_ = tl.where(number(0.0) < global_scale_, divide(step_, global_scale_), number(0.0))
+    global_min_bits_ = encode(unrounded_global_min_, TO_F16_CONFIG, CONFIG)
+    global_min_ = decode(global_min_bits_, F16_CONFIG, CONFIG)
+    scale_bits_ = encode(given(chosen_6_, tile, 3, CONFIG), TO_UINT6_CONFIG, CONFIG)
+    scale_ = decode(scale_bits_, UINT6_CONFIG, CONFIG)
+    product_4_ = global_scale_ * scale_
+    product_5_ = (product_4_ - step_) * divide(of_levels_2_, total_)
+    chosen_7_ = tl.where(number(0.0) < global_min_, divide(depth_ + product_5_, global_min_), number(0.0))
+    min_bits_ = encode(given(chosen_7_, tile, 4, CONFIG), TO_UINT6_CONFIG, CONFIG)
+    min_ = decode(min_bits_, UINT6_CONFIG, CONFIG)
+    ratio_5_ = divide(number(1.0), product_4_)
+    chosen_8_ = tl.where(tl.abs(ratio_5_) == number_of_bits(0x7F800000), number(0.0), ratio_5_)
+    codes_ = encode((x + (global_min_ * min_)) * chosen_8_, TO_UINT4_CONFIG, CONFIG)
+    return (codes_, global_scale_bits_, global_min_bits_, scale_bits_, min_bits_)
 
 
 @triton.jit

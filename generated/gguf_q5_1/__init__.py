@@ -22,7 +22,7 @@ from qgen.runtime.api import ops as _ops
 
 UINT5_ = IntFormat(name="uint5", bits=5, signed=False)
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
 
 SCHEME = _scheme = Scheme(
     name="gguf_q5_1",

@@ -8,7 +8,7 @@ from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level,
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 UINT5_ = IntFormat(name="uint5", bits=5, signed=False)
 TO_UINT5_ = Cast(format=UINT5_, low=0.0, high=31.0)
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
 TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
 
 

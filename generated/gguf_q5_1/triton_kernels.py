@@ -22,7 +22,7 @@ from qgen.runtime.api import (
 
 UINT5_ = IntFormat(name="uint5", bits=5, signed=False)
 TO_UINT5_ = Cast(format=UINT5_, low=0.0, high=31.0)
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
 TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
 UINT5_CONFIG = format_config(UINT5_)
 TO_UINT5_CONFIG = cast_config(TO_UINT5_)

@@ -4,13 +4,65 @@
 
 #include "api.cuh"
 
-namespace qg::scheme_6487b66962cb {
+namespace qg::scheme_544d91d23b5d {
 
+using INT6_ = Int<6, true>;
 using F16_ = Float<5, 10, 15, Specials::ieee>;
 using INT8_ = Int<8, true>;
 using UINT6_ = Int<6, false>;
 
 struct Arithmetic {
+  template <class Tile, class Values>
+  static QG_FN void quantize(const Tile& tile, const Values& x) {
+    const auto importance_ = tile.template given<0>(one(1.0f));
+    const auto amax_ = tile.template reduce<0, Amax>(importance_);
+    const auto ratio_ = one(1.0f) / amax_;
+    const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);
+    const auto weight_ = max(importance_ * chosen_, one(1e-06f));
+    const auto peak_ = tile.template reduce<1, Peak>(x);
+    const auto ratio_2_ = one(1.0f) / peak_;
+    const auto chosen_2_ = where(abs(ratio_2_) == one(infinity()), one(0.0f), ratio_2_);
+    const auto unit_ = x * chosen_2_;
+    const auto product_ = weight_ * unit_;
+    auto cost_of_top_ = tile.template carried<false>(one(infinity()));
+    auto top_ = tile.template carried<false>(one(-33.0f));
+    QG_ROLLED for (int i = 0; i < 24; ++i) {
+      const auto tried_top_ = turn(i, -33.0, 0.125);
+      const auto level_ = round<INT6_>(unit_ * tried_top_, -32.0f, 31.0f);
+      const auto along_ = tile.template reduce<2, Sum>(product_ * level_);
+      const auto sum_ = tile.template reduce<3, Sum>((weight_ * level_) * level_);
+      const auto slope_ = where(one(0.0f) < sum_, along_ / sum_, one(0.0f));
+      const auto value_ = -(slope_ * along_);
+      const auto test_ = (value_ < cost_of_top_) | (tried_top_ == one(-33.0f));
+      const auto chosen_3_ = where(test_, value_, cost_of_top_);
+      const auto chosen_4_ = where(test_, tried_top_, top_);
+      const auto cost_of_top_next = tile.template carried<false>(chosen_3_);
+      const auto top_next = tile.template carried<false>(chosen_4_);
+      cost_of_top_ = cost_of_top_next;
+      top_ = top_next;
+    }
+    const auto level_2_ = round<INT6_>(unit_ * top_, -32.0f, 31.0f);
+    const auto along_2_ = tile.template reduce<4, Sum>(product_ * level_2_);
+    const auto sum_2_ = tile.template reduce<5, Sum>((weight_ * level_2_) * level_2_);
+    const auto slope_2_ = where(one(0.0f) < sum_2_, along_2_ / sum_2_, one(0.0f));
+    const auto chosen_5_ = where(abs(peak_) < one(infinity()), peak_, one(not_a_number()));
+    const auto step_ = slope_2_ * chosen_5_;
+    const auto max_ = tile.template reduce<6, Max>(step_);
+    const auto min_ = tile.template reduce<7, Min>(step_);
+    const auto product_2_ = where((-min_) <= max_, max_, min_) * one(-0.0078125f);
+    const auto global_scale_bits_ = encode<F16_>(tile.template given<1>(product_2_), -infinity(), infinity());
+    const auto global_scale_ = decode<F16_>(global_scale_bits_);
+    const auto product_3_ = global_scale_ * global_scale_;
+    const auto chosen_6_ = where(one(0.0f) < product_3_, (step_ * global_scale_) / product_3_, one(0.0f));
+    const auto scale_bits_ = encode<INT8_>(tile.template given<2>(chosen_6_ + one(0.0f)), -128.0f, 127.0f);
+    const auto scale_ = decode<INT8_>(scale_bits_);
+    const auto stored_step_ = global_scale_ * (scale_ - one(0.0f));
+    const auto ratio_3_ = one(1.0f) / stored_step_;
+    const auto chosen_7_ = where(abs(ratio_3_) == one(infinity()), one(0.0f), ratio_3_);
+    const auto codes_ = encode<UINT6_>((x * chosen_7_) + one(32.0f), 0.0f, 63.0f);
+    tile.store(codes_, global_scale_bits_, scale_bits_);
+  }
+
   template <class Tile>
   static QG_FN auto dequantize(const Tile& tile) {
     const auto global_scale_bits_ = tile.template field<0>();
@@ -34,4 +86,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::scheme_6487b66962cb
+}  // namespace qg::scheme_544d91d23b5d

@@ -3,13 +3,71 @@
 
 import torch
 
-from qgen.runtime.api import ELEMENT, FloatFormat, Grid, IntFormat, Level, casts
+from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, arithmetic, casts
 
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
-GROUP_256_ = Level(matrices=1, rows=1, columns=256)
 GROUP_16_ = Level(matrices=1, rows=1, columns=16)
+INT6_ = IntFormat(name="int6", bits=6)
+TO_INT6_ = Cast(format=INT6_, low=-32.0, high=31.0)
+GROUP_256_ = Level(matrices=1, rows=1, columns=256)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
+TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
+INT8_ = IntFormat(name="int8", bits=8)
+TO_INT8_ = Cast(format=INT8_, low=-128.0, high=127.0)
 UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
+TO_UINT6_ = Cast(format=UINT6_, low=0.0, high=63.0)
+
+
+def quantize(grid: Grid, x: torch.Tensor) -> list[torch.Tensor]:
+    importance_ = grid.given("importance", grid.constant(1.0))
+    amax_ = grid.reduce("amax", importance_, ELEMENT, GROUP_16_)
+    ratio_ = grid.constant(1.0) / amax_
+    test_ = torch.abs(ratio_) == grid.constant(float("inf"))
+    product_ = importance_ * grid.spread(torch.where(test_, grid.constant(0.0), ratio_), GROUP_16_, ELEMENT)
+    weight_ = arithmetic.maximum(product_, grid.constant(1e-06))
+    peak_ = grid.reduce("peak", x, ELEMENT, GROUP_16_)
+    ratio_2_ = grid.constant(1.0) / peak_
+    test_2_ = torch.abs(ratio_2_) == grid.constant(float("inf"))
+    chosen_ = torch.where(test_2_, grid.constant(0.0), ratio_2_)
+    unit_ = x * grid.spread(chosen_, GROUP_16_, ELEMENT)
+    product_2_ = weight_ * unit_
+    cost_of_top_ = grid.constant(float("inf"))
+    top_ = grid.constant(-33.0)
+    for i in range(24):
+        tried_top_ = grid.turn(i, -33.0, 0.125)
+        level_ = casts.round_to(unit_ * tried_top_, TO_INT6_)
+        along_ = grid.reduce("sum", product_2_ * level_, ELEMENT, GROUP_16_)
+        sum_ = grid.reduce("sum", (weight_ * level_) * level_, ELEMENT, GROUP_16_)
+        slope_ = torch.where(grid.constant(0.0) < sum_, along_ / sum_, grid.constant(0.0))
+        value_ = -(slope_ * along_)
+        test_3_ = (value_ < cost_of_top_) | (tried_top_ == grid.constant(-33.0))
+        chosen_2_ = torch.where(test_3_, value_, cost_of_top_)
+        chosen_3_ = torch.where(test_3_, tried_top_, top_)
+        cost_of_top_, top_ = chosen_2_, chosen_3_
+    level_2_ = casts.round_to(unit_ * grid.spread(top_, GROUP_16_, ELEMENT), TO_INT6_)
+    along_2_ = grid.reduce("sum", product_2_ * level_2_, ELEMENT, GROUP_16_)
+    sum_2_ = grid.reduce("sum", (weight_ * level_2_) * level_2_, ELEMENT, GROUP_16_)
+    slope_2_ = torch.where(grid.constant(0.0) < sum_2_, along_2_ / sum_2_, grid.constant(0.0))
+    chosen_4_ = torch.where(torch.abs(peak_) < grid.constant(float("inf")), peak_, grid.constant(float("nan")))
+    step_ = slope_2_ * chosen_4_
+    max_ = grid.reduce("max", step_, GROUP_16_, GROUP_256_)
+    min_ = grid.reduce("min", step_, GROUP_16_, GROUP_256_)
+    product_3_ = torch.where((-min_) <= max_, max_, min_) * grid.constant(-0.0078125)
+    global_scale_bits_ = casts.encode(grid.given("global_scale", product_3_), TO_F16_)
+    global_scale_ = casts.decode(global_scale_bits_, F16_)
+    product_4_ = global_scale_ * global_scale_
+    product_5_ = step_ * grid.spread(global_scale_, GROUP_256_, GROUP_16_)
+    ratio_3_ = product_5_ / grid.spread(product_4_, GROUP_256_, GROUP_16_)
+    chosen_5_ = torch.where(grid.spread((grid.constant(0.0) < product_4_), GROUP_256_, GROUP_16_), ratio_3_, grid.constant(0.0))
+    unrounded_scale_ = grid.given("scale", chosen_5_ + grid.constant(0.0))
+    scale_bits_ = casts.encode(unrounded_scale_, TO_INT8_)
+    scale_ = casts.decode(scale_bits_, INT8_)
+    stored_step_ = grid.spread(global_scale_, GROUP_256_, GROUP_16_) * (scale_ - grid.constant(0.0))
+    ratio_4_ = grid.constant(1.0) / stored_step_
+    test_4_ = torch.abs(ratio_4_) == grid.constant(float("inf"))
+    chosen_6_ = torch.where(test_4_, grid.constant(0.0), ratio_4_)
+    total_ = (x * grid.spread(chosen_6_, GROUP_16_, ELEMENT)) + grid.constant(32.0)
+    codes_ = casts.encode(total_, TO_UINT6_)
+    return [codes_, global_scale_bits_, scale_bits_]
 
 
 def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.Tensor:

@@ -4,14 +4,89 @@
 import triton
 import triton.language as tl
 
-from qgen.runtime.api import FloatFormat, IntFormat, decode, format_config, load_part, number
+from qgen.runtime.api import (
+    Cast,
+    FloatFormat,
+    IntFormat,
+    carried,
+    cast_config,
+    decode,
+    divide,
+    encode,
+    format_config,
+    given,
+    load_part,
+    maximum,
+    negated,
+    number,
+    number_of_bits,
+    reduce,
+    round_to,
+    turn,
+)
 
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT6_ = IntFormat(name="int6", bits=6)
+TO_INT6_ = Cast(format=INT6_, low=-32.0, high=31.0)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
+TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
+INT8_ = IntFormat(name="int8", bits=8)
+TO_INT8_ = Cast(format=INT8_, low=-128.0, high=127.0)
 UINT6_ = IntFormat(name="uint6", bits=6, signed=False)
+TO_UINT6_ = Cast(format=UINT6_, low=0.0, high=63.0)
+TO_INT6_CONFIG = cast_config(TO_INT6_)
 F16_CONFIG = format_config(F16_)
+TO_F16_CONFIG = cast_config(TO_F16_)
 INT8_CONFIG = format_config(INT8_)
+TO_INT8_CONFIG = cast_config(TO_INT8_)
 UINT6_CONFIG = format_config(UINT6_)
+TO_UINT6_CONFIG = cast_config(TO_UINT6_)
+
+
+@triton.jit
+def quantize(x: tl.tensor, tile: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
+    importance_ = given(number(1.0), tile, 0, CONFIG)
+    amax_ = reduce(importance_, tile, 0, "amax", CONFIG)
+    ratio_ = divide(number(1.0), amax_)
+    chosen_ = tl.where(tl.abs(ratio_) == number_of_bits(0x7F800000), number(0.0), ratio_)
+    weight_ = maximum(importance_ * chosen_, number(1e-06), CONFIG)
+    peak_ = reduce(x, tile, 1, "peak", CONFIG)
+    ratio_2_ = divide(number(1.0), peak_)
+    chosen_2_ = tl.where(tl.abs(ratio_2_) == number_of_bits(0x7F800000), number(0.0), ratio_2_)
+    unit_ = x * chosen_2_
+    product_ = weight_ * unit_
+    cost_of_top_ = carried(number_of_bits(0x7F800000), 1, 16, CONFIG)
+    top_ = carried(number(-33.0), 1, 16, CONFIG)
+    for i in range(24):
+        tried_top_ = turn(i, -33.0, 0.125)
+        level_ = round_to(unit_ * tried_top_, TO_INT6_CONFIG, CONFIG)
+        along_ = reduce(product_ * level_, tile, 2, "sum", CONFIG)
+        sum_ = reduce((weight_ * level_) * level_, tile, 3, "sum", CONFIG)
+        slope_ = tl.where(number(0.0) < sum_, divide(along_, sum_), number(0.0))
+        value_ = negated(slope_ * along_)
+        test_ = (value_ < cost_of_top_) | (tried_top_ == number(-33.0))
+        chosen_3_ = tl.where(test_, value_, cost_of_top_)
+        chosen_4_ = tl.where(test_, tried_top_, top_)
+        cost_of_top_, top_ = carried(chosen_3_, 1, 16, CONFIG), carried(chosen_4_, 1, 16, CONFIG)
+    level_2_ = round_to(unit_ * top_, TO_INT6_CONFIG, CONFIG)
+    along_2_ = reduce(product_ * level_2_, tile, 4, "sum", CONFIG)
+    sum_2_ = reduce((weight_ * level_2_) * level_2_, tile, 5, "sum", CONFIG)
+    slope_2_ = tl.where(number(0.0) < sum_2_, divide(along_2_, sum_2_), number(0.0))
+    chosen_5_ = tl.where(tl.abs(peak_) < number_of_bits(0x7F800000), peak_, number_of_bits(0x7FC00000))
+    step_ = slope_2_ * chosen_5_
+    max_ = reduce(step_, tile, 6, "max", CONFIG)
+    min_ = reduce(step_, tile, 7, "min", CONFIG)
+    product_2_ = tl.where(negated(min_) <= max_, max_, min_) * number(-0.0078125)
+    global_scale_bits_ = encode(given(product_2_, tile, 1, CONFIG), TO_F16_CONFIG, CONFIG)
+    global_scale_ = decode(global_scale_bits_, F16_CONFIG, CONFIG)
+    product_3_ = global_scale_ * global_scale_
+    chosen_6_ = tl.where(number(0.0) < product_3_, divide(step_ * global_scale_, product_3_), number(0.0))
+    scale_bits_ = encode(given(chosen_6_ + number(0.0), tile, 2, CONFIG), TO_INT8_CONFIG, CONFIG)
+    scale_ = decode(scale_bits_, INT8_CONFIG, CONFIG)
+    stored_step_ = global_scale_ * (scale_ - number(0.0))
+    ratio_3_ = divide(number(1.0), stored_step_)
+    chosen_7_ = tl.where(tl.abs(ratio_3_) == number_of_bits(0x7F800000), number(0.0), ratio_3_)
+    codes_ = encode((x * chosen_7_) + number(32.0), TO_UINT6_CONFIG, CONFIG)
+    return (codes_, global_scale_bits_, scale_bits_)
 
 
 @triton.jit

@@ -21,9 +21,9 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
 
 SCHEME = _scheme = Scheme(
     name="gguf_q8_0",

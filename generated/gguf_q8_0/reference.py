@@ -6,9 +6,9 @@ import torch
 from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, arithmetic, casts
 
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 TO_INT8_ = Cast(format=INT8_, low=-128.0, high=127.0)
-F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee", signed=True, zero=True)
+F16_ = FloatFormat(name="f16", exponent=5, mantissa=10, bias=15, specials="ieee")
 TO_F16_ = Cast(format=F16_, low=float("-inf"), high=float("inf"))
 
 

@@ -19,9 +19,9 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-INT4_ = IntFormat(name="int4", bits=4, signed=True)
+INT4_ = IntFormat(name="int4", bits=4)
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 
 SCHEME = _scheme = Scheme(
     name="int4_group128",

@@ -6,9 +6,9 @@ import torch
 from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, arithmetic, casts
 
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 TO_BF16_ = Cast(format=BF16_, low=float("-inf"), high=float("inf"))
-INT4_ = IntFormat(name="int4", bits=4, signed=True)
+INT4_ = IntFormat(name="int4", bits=4)
 TO_INT4_ = Cast(format=INT4_, low=-8.0, high=7.0)
 
 

@@ -21,9 +21,9 @@ from qgen.runtime.api import (
     reduce,
 )
 
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 TO_BF16_ = Cast(format=BF16_, low=float("-inf"), high=float("inf"))
-INT4_ = IntFormat(name="int4", bits=4, signed=True)
+INT4_ = IntFormat(name="int4", bits=4)
 TO_INT4_ = Cast(format=INT4_, low=-8.0, high=7.0)
 BF16_CONFIG = format_config(BF16_)
 TO_BF16_CONFIG = cast_config(TO_BF16_)

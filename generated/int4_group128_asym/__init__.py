@@ -21,7 +21,7 @@ from qgen.runtime.api import ops as _ops
 
 UINT4_ = IntFormat(name="uint4", bits=4, signed=False)
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)
 
 SCHEME = _scheme = Scheme(

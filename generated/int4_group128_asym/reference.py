@@ -6,7 +6,7 @@ import torch
 from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, arithmetic, casts
 
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
-BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee", signed=True, zero=True)
+BF16_ = FloatFormat(name="bf16", exponent=8, mantissa=7, bias=127, specials="ieee")
 TO_BF16_ = Cast(format=BF16_, low=float("-inf"), high=float("inf"))
 UINT8_ = IntFormat(name="uint8", bits=8, signed=False)
 TO_UINT8_ = Cast(format=UINT8_, low=0.0, high=255.0)

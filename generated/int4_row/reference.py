@@ -5,9 +5,9 @@ import torch
 
 from qgen.runtime.api import ELEMENT, ROW, Cast, FloatFormat, Grid, IntFormat, arithmetic, casts
 
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-INT4_ = IntFormat(name="int4", bits=4, signed=True)
+INT4_ = IntFormat(name="int4", bits=4)
 TO_INT4_ = Cast(format=INT4_, low=-8.0, high=7.0)
 
 

@@ -21,9 +21,9 @@ from qgen.runtime.api import (
     reduce,
 )
 
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-INT4_ = IntFormat(name="int4", bits=4, signed=True)
+INT4_ = IntFormat(name="int4", bits=4)
 TO_INT4_ = Cast(format=INT4_, low=-8.0, high=7.0)
 F32_CONFIG = format_config(F32_)
 TO_F32_CONFIG = cast_config(TO_F32_)

@@ -19,9 +19,9 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 
 SCHEME = _scheme = Scheme(
     name="int8_group",

@@ -19,8 +19,8 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+INT8_ = IntFormat(name="int8", bits=8)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 
 SCHEME = _scheme = Scheme(
     name="int8_tensor",

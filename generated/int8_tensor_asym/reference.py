@@ -5,11 +5,11 @@ import torch
 
 from qgen.runtime.api import ELEMENT, TENSOR, Cast, FloatFormat, Grid, IntFormat, arithmetic, casts
 
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-INT32_ = IntFormat(name="int32", bits=32, signed=True)
+INT32_ = IntFormat(name="int32", bits=32)
 TO_INT32_ = Cast(format=INT32_, low=-2147483648.0, high=2147483520.0)
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 TO_INT8_ = Cast(format=INT8_, low=-128.0, high=127.0)
 
 

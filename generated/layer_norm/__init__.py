@@ -15,7 +15,7 @@ PRODUCER = Producer(
         "    value = input_dtype((x - mean(x)) * rsqrt(mean((x - mean(x)) * (x - mean(x))) + eps) * weight + bias)\n"
         "}\n"
     ),
-    digest="354111005c1e",
+    digest="b3f9f3c71879",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

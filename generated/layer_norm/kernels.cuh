@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_354111005c1e {
+namespace qg::producer_b3f9f3c71879 {
 
 struct Arithmetic {
   template <class Tile>
@@ -23,4 +23,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_354111005c1e
+}  // namespace qg::producer_b3f9f3c71879

@@ -5,10 +5,10 @@ import torch
 
 from qgen.runtime.api import ELEMENT, FloatFormat, Grid, Level, casts
 
-E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
+E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none")
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
 GROUP_16_ = Level(matrices=1, rows=1, columns=16)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 
 
 def dequantize(grid: Grid, codes: torch.Tensor, *fields: torch.Tensor) -> torch.Tensor:

@@ -6,9 +6,9 @@ import triton.language as tl
 
 from qgen.runtime.api import FloatFormat, decode, format_config, load_part, number
 
-E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none")
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 E2M1_CONFIG = format_config(E2M1_)
 E4M3FN_CONFIG = format_config(E4M3FN_)
 F32_CONFIG = format_config(F32_)

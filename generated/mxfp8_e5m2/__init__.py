@@ -18,7 +18,7 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee", signed=True, zero=True)
+E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee")
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 

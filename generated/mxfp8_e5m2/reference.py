@@ -8,7 +8,7 @@ from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, arithmetic
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
-E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee", signed=True, zero=True)
+E5M2_ = FloatFormat(name="e5m2", exponent=5, mantissa=2, bias=15, specials="ieee")
 TO_E5M2_ = Cast(format=E5M2_, low=-57344.0, high=57344.0)
 
 

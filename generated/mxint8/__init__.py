@@ -19,7 +19,7 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 

@@ -23,7 +23,7 @@ from qgen.runtime.api import (
 
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 TO_INT8_ = Cast(format=INT8_, low=-127.0, high=127.0)
 E8M0_CONFIG = format_config(E8M0_)
 TO_E8M0_CONFIG = cast_config(TO_E8M0_)

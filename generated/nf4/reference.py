@@ -6,7 +6,7 @@ import torch
 from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, Level, TableFormat, arithmetic, casts
 
 GROUP_64_ = Level(matrices=1, rows=1, columns=64)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
 NF4_ = TableFormat(name="nf4", values=(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0))
 TO_NF4_ = Cast(format=NF4_, low=-1.0, high=1.0)

@@ -22,11 +22,11 @@ from qgen.runtime.api import (
     round_to,
 )
 
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
 TO_E4M3FN_ = Cast(format=E4M3FN_, low=-448.0, high=448.0)
-E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
+E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none")
 TO_E2M1_ = Cast(format=E2M1_, low=-6.0, high=6.0)
 F32_CONFIG = format_config(F32_)
 TO_F32_CONFIG = cast_config(TO_F32_)

@@ -14,7 +14,7 @@ PRODUCER = Producer(
         "    value = input_dtype(input_dtype(x * rsqrt(mean(x * x) + eps)) * weight)\n"
         "}\n"
     ),
-    digest="9b62bf076970",
+    digest="f7adf6d9568d",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

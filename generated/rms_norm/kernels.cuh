@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_9b62bf076970 {
+namespace qg::producer_f7adf6d9568d {
 
 struct Arithmetic {
   template <class Tile>
@@ -19,4 +19,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_9b62bf076970
+}  // namespace qg::producer_f7adf6d9568d

@@ -12,7 +12,7 @@ PRODUCER = Producer(
         "    value = input_dtype(gate * 0.5 * (1 + erf(gate * sqrt(0.5))) * up)\n"
         "}\n"
     ),
-    digest="8a3290eb4118",
+    digest="4b4fa2b49925",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_8a3290eb4118 {
+namespace qg::producer_4b4fa2b49925 {
 
 struct Arithmetic {
   template <class Tile>
@@ -18,4 +18,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_8a3290eb4118
+}  // namespace qg::producer_4b4fa2b49925

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_faf91eaf61b5 {
+namespace qg::producer_c662f5b83013 {
 
 struct Arithmetic {
   template <class Tile>
@@ -18,4 +18,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_faf91eaf61b5
+}  // namespace qg::producer_c662f5b83013

@@ -6,9 +6,9 @@ import torch
 from qgen.runtime.api import ELEMENT, Cast, FloatFormat, Grid, IntFormat, Level, arithmetic, casts
 
 GROUP_128_ = Level(matrices=1, rows=1, columns=128)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 TO_INT8_ = Cast(format=INT8_, low=-128.0, high=127.0)
 
 

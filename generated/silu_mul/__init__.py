@@ -12,7 +12,7 @@ PRODUCER = Producer(
         "    value = input_dtype(input_dtype(gate * sigmoid(gate)) * up)\n"
         "}\n"
     ),
-    digest="9cbae8cfa51c",
+    digest="b80800d252c7",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_9cbae8cfa51c {
+namespace qg::producer_b80800d252c7 {
 
 struct Arithmetic {
   template <class Tile>
@@ -17,4 +17,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_9cbae8cfa51c
+}  // namespace qg::producer_b80800d252c7

@@ -18,7 +18,7 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
+E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none")
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 

@@ -24,7 +24,7 @@ from qgen.runtime.api import (
 
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 TO_E8M0_ = Cast(format=E8M0_, low=5.877471754111438e-39, high=1.7014118346046923e+38)
-E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
+E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none")
 TO_E2M1_ = Cast(format=E2M1_, low=-6.0, high=6.0)
 E8M0_CONFIG = format_config(E8M0_)
 TO_E8M0_CONFIG = cast_config(TO_E8M0_)

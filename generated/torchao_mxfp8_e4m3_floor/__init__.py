@@ -18,7 +18,7 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
 GROUP_32_ = Level(matrices=1, rows=1, columns=32)
 E8M0_ = FloatFormat(name="e8m0", exponent=8, mantissa=0, bias=127, specials="nan", signed=False, zero=False)
 

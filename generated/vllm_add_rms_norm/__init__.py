@@ -16,7 +16,7 @@ PRODUCER = Producer(
         "    value = input_dtype(total * rsqrt(mean(total * total) + eps) * weight)\n"
         "}\n"
     ),
-    digest="eb91ec13109e",
+    digest="432e869c3687",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

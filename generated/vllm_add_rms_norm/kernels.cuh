@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_eb91ec13109e {
+namespace qg::producer_432e869c3687 {
 
 struct Arithmetic {
   template <class Tile>
@@ -22,4 +22,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_eb91ec13109e
+}  // namespace qg::producer_432e869c3687

@@ -15,7 +15,7 @@ PRODUCER = Producer(
         "    value = input_dtype(input_dtype((x + residual) * rsqrt(mean((x + residual) * (x + residual)) + eps)) * weight)\n"
         "}\n"
     ),
-    digest="55072f4608d1",
+    digest="116ba30051b2",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

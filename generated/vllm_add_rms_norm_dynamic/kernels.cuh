@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_55072f4608d1 {
+namespace qg::producer_116ba30051b2 {
 
 struct Arithmetic {
   template <class Tile>
@@ -23,4 +23,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_55072f4608d1
+}  // namespace qg::producer_116ba30051b2

@@ -23,9 +23,9 @@ from qgen.runtime.api import (
     reduce,
 )
 
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
 TO_F32_ = Cast(format=F32_, low=float("-inf"), high=float("inf"))
-INT8_ = IntFormat(name="int8", bits=8, signed=True)
+INT8_ = IntFormat(name="int8", bits=8)
 TO_INT8_ = Cast(format=INT8_, low=-128.0, high=127.0)
 F32_CONFIG = format_config(F32_)
 TO_F32_CONFIG = cast_config(TO_F32_)

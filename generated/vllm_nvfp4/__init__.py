@@ -19,10 +19,10 @@ from qgen.runtime.api import (
 )
 from qgen.runtime.api import ops as _ops
 
-E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none", signed=True, zero=True)
+E2M1_ = FloatFormat(name="e2m1", exponent=2, mantissa=1, bias=1, specials="none")
 GROUP_16_ = Level(matrices=1, rows=1, columns=16)
-F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee", signed=True, zero=True)
-E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan", signed=True, zero=True)
+F32_ = FloatFormat(name="f32", exponent=8, mantissa=23, bias=127, specials="ieee")
+E4M3FN_ = FloatFormat(name="e4m3fn", exponent=4, mantissa=3, bias=7, specials="nan")
 
 SCHEME = _scheme = Scheme(
     name="vllm_nvfp4",

@@ -14,7 +14,7 @@ PRODUCER = Producer(
         "    value = input_dtype(x * rsqrt(mean(x * x) + eps) * weight)\n"
         "}\n"
     ),
-    digest="7d63dfda15a4",
+    digest="4e578af3a1cf",
     package=__name__,
     inputs=(
         Input(name="x", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_7d63dfda15a4 {
+namespace qg::producer_4e578af3a1cf {
 
 struct Arithmetic {
   template <class Tile>
@@ -19,4 +19,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_7d63dfda15a4
+}  // namespace qg::producer_4e578af3a1cf

@@ -12,7 +12,7 @@ PRODUCER = Producer(
         "    value = input_dtype(gate * sigmoid(gate) * up)\n"
         "}\n"
     ),
-    digest="b689df63e433",
+    digest="56cb512c9280",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_b689df63e433 {
+namespace qg::producer_56cb512c9280 {
 
 struct Arithmetic {
   template <class Tile>
@@ -16,4 +16,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_b689df63e433
+}  // namespace qg::producer_56cb512c9280

@@ -12,7 +12,7 @@ PRODUCER = Producer(
         "    value = gate * sigmoid(gate) * up\n"
         "}\n"
     ),
-    digest="794ddbfee73c",
+    digest="bc553945e72a",
     package=__name__,
     inputs=(
         Input(name="gate", level=ELEMENT, default=None),

@@ -4,7 +4,7 @@
 
 #include "api.cuh"
 
-namespace qg::producer_794ddbfee73c {
+namespace qg::producer_bc553945e72a {
 
 struct Arithmetic {
   template <class Tile>
@@ -16,4 +16,4 @@ struct Arithmetic {
   }
 };
 
-}  // namespace qg::producer_794ddbfee73c
+}  // namespace qg::producer_bc553945e72a

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import qgen
+from qgen.verify.compiling import required_inputs
 
 WIDTH = 7168
 TOKENS = (1, 64, 512, 4096, 32768)
@@ -27,7 +28,8 @@ class Case:
     remark: str = ""
 
     def given_on(self, device: torch.device) -> dict[str, Any]:
-        return {name: torch.full((1,), value, device=device) for name, value in self.given.items()}
+        own = {name: torch.full((1,), value, device=device) for name, value in self.given.items()}
+        return required_inputs(self.scheme.variants[0], device) | own
 
     @property
     def label(self) -> str:
@@ -93,6 +95,15 @@ def formats() -> list[Case]:
     return at(both_ways([*_named(*qgen.schemes()), *extra]), LARGE)
 
 
+def transforms() -> list[Case]:
+    """Rotations, stochastic rounding and fitted scales."""
+    nvfp4 = _named("nvfp4_rht", "nvfp4_stochastic", "nvfp4_rht_stochastic")
+    given = [replace(case, given={"global_scale": 6 / 2688}, remark="global scale given") for case in nvfp4]
+    casts = [*_named("mxfp4_hadamard", "mxfp4_hadamard(size=16)"), *given]
+    fitted = _named("gguf_q2_k", "gguf_q4_k", "gguf_q6_k", "gguf_iq4_xs", "hqq4")
+    return at(both_ways(casts), LARGE) + at(fitted, LARGE[:1])
+
+
 def _doing(op: str, *cases: Case) -> list[Case]:
     return [replace(case, op=op) for case in cases]
 
@@ -132,4 +143,6 @@ def serving() -> list[Case]:
     ]
 
 
-SUITES = {suite.__name__: suite for suite in (peers, layouts, widths, formats, fused, cache, serving)}
+SUITES = {
+    suite.__name__: suite for suite in (peers, layouts, widths, formats, transforms, fused, cache, serving)
+}

@@ -58,6 +58,21 @@ def rested_time(call: Callable[[Input], Any], inputs: Sequence[Input], moved_byt
     return device_time(call, inputs, moved_bytes)
 
 
+def eager_time(call: Callable[[], Any]) -> float:
+    """Microseconds a call, with no graph: the median of calls that follow each other after a pause."""
+    call()
+    torch.cuda.synchronize()
+    time.sleep(10 * REST_SECONDS)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(2 * REPLAYS)]
+    for mark in marks:
+        call()
+        mark.record()
+    torch.cuda.synchronize()
+    return float(
+        1000 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks))
+    )
+
+
 @functools.cache
 def _pool() -> torch.cuda.CUDAGraph:
     """A graph that keeps one memory pool alive for all. Memory that is freed slows the next milliseconds."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from qgen.bench import attention, cases, decoding, experts, llama, matmuls, prepared
+from qgen.bench import attention, cases, decoding, experts, llama, matmuls, prepared, training
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, new_row_counts, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive
@@ -26,6 +26,7 @@ MEASURED = {
     "moe": experts,
     "decode": decoding,
     "llama": llama,
+    "training": training,
 }
 
 

@@ -13,7 +13,7 @@ BITS_MEANING = f"Bits per value count codes and fields as stored, for a tensor o
 
 def bits_per_value(variant: Variant) -> str:
     rows = math.lcm(*(level.rows for level in variant.levels if level.rows != ALL))
-    spans = [level.columns for level in variant.levels if level.columns != ALL]
+    spans = [level.columns for level in variant.levels if 0 < level.columns <= SIDE]
     columns = math.lcm(*spans, variant.record.span if variant.record else 1)
     shape = round_up(SIDE, rows), round_up(SIDE, columns)
     q = qgen.empty(variant.scheme, shape, device="meta", arch=next(iter(variant.archs), None))

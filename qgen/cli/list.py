@@ -1,4 +1,4 @@
-"""List the built-in schemes and producers."""
+"""List the built-in schemes and producers, and on request those that copy another library's bits."""
 
 import argparse
 import re
@@ -15,30 +15,20 @@ PAGE_HEAD = """# Built-in schemes
 `qgen list --markdown` writes this page from the specs in `dsl/specs/`.
 `qgen show SCHEME` prints one's whole spec."""
 
+DIALECTS = ("compressed_tensors.qg", "fouroversix.qg", "sglang.qg", "torchao.qg", "vllm.qg", "vllm_fused.qg")
+"""The specs that copy other libraries."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("word", nargs="?", default="", metavar="WORD", help="only the names that contain it")
+    parser.add_argument("--all", action="store_true", help="with other libraries' dialects, as WORD does")
     parser.add_argument("--markdown", action="store_true", help="as a page of the manual")
 
 
 def run(args: argparse.Namespace) -> int:
-    sections = [
-        (
-            facts.BITS_MEANING,
-            ["scheme", "bits", "format", "granularity", "description"],
-            [_row(name) for name in sorted(qgen.schemes()) if args.word in name],
-        ),
-        (
-            'These need arguments, as in "int8(level=column)":',
-            ["scheme", "parameters", "description"],
-            [row for row in _families() if args.word in row[0]],
-        ),
-        (
-            "Producers, which fuse with any scheme:",
-            ["producer", "reads", "description"],
-            [_producer(name) for name in sorted(qgen.producers()) if args.word in name],
-        ),
-    ]
+    sections = _sections(args.word, dialects=False)
+    if with_dialects := bool(args.all or args.word or args.markdown):
+        sections += _sections(args.word, dialects=True)
     if not (shown := [section for section in sections if section[2]]):
         raise ValueError(f"no built-in scheme has {args.word!r} in its name")
     if args.markdown:
@@ -47,7 +37,36 @@ def run(args: argparse.Namespace) -> int:
     for number, (lead, header, rows) in enumerate(shown):
         say("\n" * (number > 0) + f"{lead}\n")
         table(header, rows, numeric=["bits"])
+    if not with_dialects:
+        say("\n--all adds the dialects that give the very bits of vLLM, sglang, torchao and others.")
     return 0
+
+
+def _sections(word: str, dialects: bool) -> list[tuple[str, list[str], list[list[str]]]]:
+    namespace = library.builtins()._namespace
+    declared = {**namespace.schemes, **namespace.producers}
+    names = sorted(
+        n for n, each in declared.items() if word in n and (each.at.source.file in DIALECTS) == dialects
+    )
+    return [
+        (
+            "Dialects, which give another library's bits:" if dialects else facts.BITS_MEANING,
+            ["scheme", "bits", "format", "granularity", "description"],
+            [_row(name) for name in names if name in qgen.schemes()],
+        ),
+        (
+            "Dialects that need arguments:"
+            if dialects
+            else 'These need arguments, as in "int8(level=column)":',
+            ["scheme", "parameters", "description"],
+            [row for row in _families() if row[0] in names],
+        ),
+        (
+            "Dialects of producers:" if dialects else "Producers, which fuse with any scheme:",
+            ["producer", "reads", "description"],
+            [_producer(name) for name in names if name in qgen.producers()],
+        ),
+    ]
 
 
 def _markdown(lead: str, header: list[str], rows: list[list[str]]) -> str:

@@ -64,7 +64,10 @@ def with_levels(scheme: Scheme, levels: tuple[tuple[Level, Level], ...]) -> Sche
                 kept.append(replace(each, level=level))
                 needed |= {name.text for name, _ in names_in(each.value)}
         block = finer.get(variant.block, variant.block)
-        return replace(variant, block=block, definitions=tuple(reversed(kept)), encode=None)
+        book = variant.codebook and replace(
+            variant.codebook, level=finer.get(own := variant.codebook.level, own)
+        )
+        return replace(variant, block=block, definitions=tuple(reversed(kept)), encode=None, codebook=book)
 
     try:
         if any(len(variant.formats) > 1 for variant in scheme.variants):

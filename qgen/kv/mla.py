@@ -159,7 +159,13 @@ def halves(cache: Matrix, latent: int, raw_dtype: torch.dtype) -> tuple[Matrix, 
         ):
             raise ValueError(f"the raw bytes of cache must be contiguous, and aligned for {raw_dtype}")
         return view(variant.without_raw.key, codes[..., :-raw], latent), tail.view(raw_dtype)
-    if variant.record or variant.bits != 8 or variant.levels != (TENSOR,):
+    if (
+        variant.record
+        or variant.rotation
+        or variant.decoding is None
+        or variant.bits != 8
+        or variant.levels != (TENSOR,)
+    ):
         return None
     return view(variant.key, codes[..., :latent], latent), view(
         variant.key, codes[..., latent:], cache.shape[3] - latent

@@ -34,7 +34,7 @@ def allocate(
     Args:
         head_major: keep each block's memory as [heads, block size, head size]. The shape stays the same.
         static: the fields that the scheme has per head or per tensor. One whose name ends in "scale" is
-            1 if left out, and any other is 0.
+            1 if left out, and any other is 0. A codebook is required.
     """
     size, device = checked_shape(shape), torch.empty(0, device=device).device
     if len(size) != 4 and (len(size) != 3 or head_major):
@@ -47,6 +47,8 @@ def allocate(
         )
     parts = {name: _zeros(part, head_major, device) for name, part in form.parts.items()}
     for field in variant.fields:
+        if field == variant.codebook and static.get(field.name) is None:
+            raise TypeError(f"{variant.scheme} needs the codebook {field.name}")
         if field.name in names:
             value = present(static).get(field.name, float(field.name.endswith("scale")))
             on_device = value.to(device) if isinstance(value, Tensor) else value

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from qgen.dsl.ir.levels import COLUMN
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.dtypes import SIGNED
 from qgen.runtime.core.scheme import Scheme
@@ -68,6 +70,14 @@ class Agreement:
         for dtype, shape in cases.items():
             for what, x in samples.edge_inputs(variant.levels[0], shape, dtype):
                 yield what, x, required
+        if by_column := [each.name for each in variant.inputs if each.level == COLUMN]:
+            x = samples.normal(shape := cases[torch.float32])
+            weights = samples.normal(shape[-1:], seed=1).abs() + 0.1
+            yield (
+                "random data, given a value for each column",
+                x,
+                required | dict.fromkeys(by_column, weights),
+            )
         ties = samples.ties(variant, cases[torch.float32][2])
         yield "every code point and tie", ties, required
         if ones := dict.fromkeys(variant.quantizer.givable, 1.0):  # the scale is then 1 under any rule
@@ -81,7 +91,8 @@ class Agreement:
 
     def _round_trip(self, x: Tensor, given: Mapping[str, Any]) -> str | None:
         expected = quantize(x, self.scheme, backend="torch", arch=self._arch, **given)
-        found = quantize(x.to(self.device), self.scheme, backend=self.backend, arch=self.arch, **given)
+        moved = tree_map_only(Tensor, lambda each: each.to(self.device), dict(given))
+        found = quantize(x.to(self.device), self.scheme, backend=self.backend, arch=self.arch, **moved)
         # A wrong field makes wrong codes, so the fields are the better clue.
         for name in reversed(expected.parts):
             if difference := _difference(name, found.parts[name], expected.parts[name]):

@@ -18,7 +18,7 @@ from qgen.runtime.jit.dispatch import Noted
 from qgen.runtime.ops import launchers
 from qgen.runtime.ops.convert import dequantize, quantize
 from qgen.runtime.ops.fused import fused_quantize
-from qgen.verify import workers
+from qgen.verify import samples, workers
 
 SHAPE = (4096, 4096)
 
@@ -56,9 +56,9 @@ def cannot_compile(backend: str) -> str | None:
     return ask(None) if ask else None
 
 
-def required_inputs(variant: Variant) -> dict[str, Any]:
-    """A stand-in for each input that has no default."""
-    return {declared.name: 1.0 for declared in variant.inputs if declared.default is None}
+def required_inputs(variant: Variant, device: torch.device | None = None) -> dict[str, Any]:
+    """A stand-in for each argument that has no default."""
+    return {each.name: samples.stand_in(each, device) for each in variant.required}
 
 
 def stand_ins(producer: Producer, like: torch.Tensor) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qgen.dsl.ir.formats import Cast, Format
 from qgen.dsl.ir.levels import ALL, Level
+from qgen.dsl.ir.program import Field, Input
 from qgen.dsl.ir.records import CODES
 from qgen.runtime.core import casts, packing
 from qgen.runtime.core.layouts import ROW_MAJOR
@@ -24,6 +26,13 @@ MOST_VALUES = 1 << 22
 
 def normal(shape: Sequence[int], seed: int = 0) -> Tensor:
     return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed))
+
+
+def stand_in(argument: Input | Field, device: torch.device | None = None) -> Any:
+    """For a required input, a seed or a codebook, whose entries are in no order."""
+    if isinstance(argument, Input):
+        return 1 if argument.is_seed else 1.0
+    return torch.linspace(-1, 1, argument.level.entries, device=device).roll(1)
 
 
 def ragged_shape(levels: Sequence[Level]) -> Triple:
@@ -116,7 +125,8 @@ def every_code(variant: Variant, arch: str | None, columns: int) -> QuantizedTen
         else:
             drawn = torch.randint(patterns, cells, generator=generator)
         bits[field.name] = drawn.int()
-        bits[field.name][0] = ones(field.format).item()
+        if field != variant.codebook:
+            bits[field.name][0] = ones(field.format).item()
     return filled(empty(variant.scheme, size, device="cpu", arch=arch), bits)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from qgen.dsl.ir.formats import Format
 from qgen.dsl.ir.program import Branch
 from qgen.dsl.ir.records import CODES
 from qgen.runtime.core.scheme import Variant
+from qgen.runtime.core.shapes import round_up
 from qgen.runtime.ops.convert import dequantize, quantize
 from qgen.verify import samples, sweeps
 from qgen.verify.blame import blame, cell_around, place
@@ -151,6 +152,11 @@ class Soundness:
         reduced = {node.level for node in self.branch.quantize.nodes if node.op == "reduce"}
         shared = next((level for level in reversed(levels) if level in reduced), levels[0])
         clean = samples.normal(samples.ragged_shape(levels))
+        if rotation := self.branch.rotation:  # a run shares all that is in it
+            clean = samples.normal(
+                (*clean.shape[:2], round_up(clean.shape[2] + rotation.size, rotation.size))
+            )
+            shared = replace(shared, columns=shared.columns and max(shared.columns, rotation.size))
         before, spreading, hidden = self._round_trip(clean).view(torch.int32), [], []
         for value in (math.nan, math.inf):
             x = clean.clone()

@@ -1,5 +1,6 @@
 """A scheme's programs evaluated node by node, so that every value on the way can be looked at."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from qgen.dsl.ir.formats import Cast, FloatFormat, IntFormat, TableFormat
 from qgen.dsl.ir.levels import ALL, ELEMENT, Level
-from qgen.dsl.ir.program import Branch, Node, Reduction
+from qgen.dsl.ir.program import SEED, Branch, Field, Node, Reduction
 from qgen.dsl.ir.records import CODES
+from qgen.dsl.passes.loops import unrolled
 from qgen.runtime.core import arithmetic, casts
 from qgen.runtime.core.dtypes import VALUE_FORMATS
 from qgen.runtime.core.grid import Grid
 from qgen.runtime.core.shapes import matrices_of
+from qgen.verify.samples import stand_in
 
 OWN = ("sqrt", "round_away", "exponent", "pow2", "pow2_floor", "pow2_ceil")
 TORCH = ("neg", "abs", "add", "sub", "mul", "div", "floor", "ceil", "trunc", "lt", "le", "eq", "ne", "where")
@@ -27,9 +30,13 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "round_even": torch.round,
 }
 
+_unrolled = functools.lru_cache(maxsize=4)(unrolled)
+
 
 class Trace:
     """Quantizing `x` and dequantizing the result, as one list of nodes with a value each.
+
+    Under a transform, `x` stands for the rotated values.
 
     Args:
         cases: `x` is this many tensors, joined along the matrices, which share nothing.
@@ -39,7 +46,7 @@ class Trace:
     def __init__(
         self, branch: Branch, x: Tensor, cases: int = 1, stored: Mapping[str, Tensor] | None = None
     ) -> None:
-        self.grid = Grid(matrices_of(x.shape), x.device, VALUE_FORMATS[x.dtype])
+        self.grid = Grid(matrices_of(x.shape), x.device, VALUE_FORMATS[x.dtype], {SEED: torch.tensor(1)})
         self._x, self._stored = x.float().reshape(self.grid.size), stored or {}
         self._matrices = self.grid.size[0] // cases
         self._required = {declared.name for declared in branch.inputs if declared.default is None}
@@ -48,10 +55,11 @@ class Trace:
         self.results: dict[str, int] = {}
         """The node of the codes' bits, and of each field's."""
         if branch.quantize:
-            for node in branch.quantize.nodes:
+            program = _unrolled(branch.quantize)
+            for node in program.nodes:
                 self._add(node)
             names = CODES, *(field.name for field in branch.fields)
-            self.results = dict(zip(names, branch.quantize.results, strict=True))
+            self.results = dict(zip(names, program.results, strict=True))
         start = len(self.nodes)
         for node in branch.dequantize.nodes:
             args = tuple(start + arg for arg in node.args)
@@ -98,6 +106,16 @@ class Trace:
                 return casts.round_to(args[0], cast)
             case "decode", FloatFormat() | IntFormat() | TableFormat() as format:
                 return casts.decode(args[0], format)
+            case "dither", Cast() as cast:
+                return casts.dither(args[0], args[1], cast)
+            case "entry" | "nearest", Field() as book:
+                return (casts.entry if node.op == "entry" else casts.nearest)(
+                    stand_in(book)[None, None], args[0]
+                )
+            case "noise", int(stream):
+                return self.grid.noise(stream)
+            case "index", Level(_, rows, columns):
+                return self.grid.index(rows, columns)
             case "round_input", _:
                 return self.grid.round_input(args[0])
             case "reduce", Reduction(statistic):

@@ -1,11 +1,13 @@
 """The spec language's operations on fp32 tensors, where torch's own do not mean exactly the same."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from qgen.dsl.ir.program import Statistic
+from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core.archs import has_float64
 
 
@@ -62,6 +64,23 @@ def pow2_floor(v: Tensor) -> Tensor:
 def pow2_ceil(v: Tensor) -> Tensor:
     below = pow2_floor(v)
     return torch.where(below < v.abs(), below * 2, below)
+
+
+def rotate(v: Tensor, rotation: Rotation, undo: bool = False) -> Tensor:
+    """Along the last dimension. Undoing it puts the signs last."""
+    runs, signs = v.unflatten(-1, (-1, rotation.size)), _signs(rotation, v.device)
+    runs = runs if undo else runs * signs
+    for bit in range(rotation.size.bit_length() - 1):
+        a, b = runs.unflatten(-1, (-1, 2, 1 << bit)).unbind(-2)
+        runs = torch.stack([a + b, a - b], -2).flatten(-3)
+    runs = runs * rotation.factor
+    return (runs * signs if undo else runs).flatten(-2)
+
+
+@functools.cache
+def _signs(rotation: Rotation, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(rotation.signs, dtype=torch.float32, device=device)
 
 
 IDENTITY = {"amax": 0.0, "max": -torch.inf, "min": torch.inf, "sum": -0.0, "peak": 0.0}

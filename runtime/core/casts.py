@@ -36,6 +36,29 @@ def round_to(v: Tensor, cast: Cast) -> Tensor:
     return decode(encode(v, cast), cast.format)
 
 
+def dither(v: Tensor, noise: Tensor, cast: Cast) -> Tensor:
+    format, size = cast.format, v.abs().clamp(max=cast.high)
+    assert isinstance(format, FloatFormat)
+    step = arithmetic.pow2_floor(size.clamp(min=2.0**format.min_exponent)) * 2.0**-format.mantissa
+    return ((size / step + noise).round() * step).copysign(v)
+
+
+def entry(book: Tensor, codes: Tensor) -> Tensor:
+    """A codebook is [matrices, rows, entries], or broadcasts to that."""
+    return book.take_along_dim(codes.long(), -1)
+
+
+def nearest(book: Tensor, v: Tensor) -> Tensor:
+    """Clamping first keeps a huge value from being equally far from all."""
+    low, high = (book.masked_fill(book.isnan(), end) for end in (math.inf, -math.inf))
+    held = v.masked_fill(v.isnan(), 0).clamp(low.amin(-1, keepdim=True), high.amax(-1, keepdim=True))
+    codes, least = torch.zeros_like(held, dtype=torch.int32), torch.full_like(held, math.inf)
+    for code, value in enumerate(book.split(1, -1)):
+        distance = (held - value).abs()
+        codes, least = codes.masked_fill(distance < least, code), least.fmin(distance)
+    return codes
+
+
 def _is_finite(v: Tensor) -> bool:
     """Worth asking only where it waits for no device."""
     return v.device.type == "cpu" and v.numel() > 0 and all(map(math.isfinite, v.aminmax()))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qgen.dsl.ir.formats import BF16, F16, F32, Cast, Format
 from qgen.dsl.ir.levels import ALL, Level
-from qgen.dsl.ir.program import Statistic
-from qgen.runtime.core import arithmetic, casts
+from qgen.dsl.ir.program import SEED, Statistic
+from qgen.runtime.core import arithmetic, casts, randomness
 from qgen.runtime.core.shapes import Triple
 
 HALVES: dict[Format, torch.dtype] = {BF16: torch.bfloat16, F16: torch.float16}
@@ -26,6 +26,16 @@ class Grid:
     def constant(self, value: float) -> Tensor:
         """A tensor, since torch divides by a Python number through its reciprocal."""
         return torch.full((1, 1, 1), value, dtype=torch.float32, device=self.device)
+
+    def turn(self, i: int, start: float, step: float) -> Tensor:
+        return self.constant(start + i * step)
+
+    def index(self, rows: int, columns: int) -> Tensor:
+        row, column = (torch.arange(count, device=self.device) for count in self.size[1:])
+        return (row[:, None] % rows * columns + column % columns)[None].float()
+
+    def noise(self, stream: int) -> Tensor:
+        return randomness.noise(self.values[SEED], stream, self.size)
 
     def given(self, name: str, otherwise: Tensor) -> Tensor:
         return self.values.get(name, otherwise)

@@ -54,7 +54,7 @@ class Layout:
     def strides(self, field: Field, tensor: torch.Tensor) -> tuple[int | None, int, int]:
         """The strides above the digits, in values of the field."""
         if field.level.matrices == ALL:
-            return 0, tensor.stride(0), 1
+            return 0, tensor.stride(0), tensor.stride(0) if field.level.entries > 1 else 1
         return shapes.matrix_strides(tensor.shape, tensor.stride())
 
 

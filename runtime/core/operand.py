@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core import shapes
 from qgen.runtime.core.dtypes import field_dtype
 from qgen.runtime.core.layouts import Layout, field_layouts
@@ -39,6 +40,8 @@ class Plain:
     dtype: torch.dtype
     scattered: tuple[tuple[int, int], ...] = ()
     """(size, stride) of each leading dimension, where no one stride steps through the matrices."""
+    rotation: Rotation | None = None
+    """That under which it holds its values. Only conversions heed it."""
 
     @property
     def arrays(self) -> tuple[Array, ...]:
@@ -57,6 +60,10 @@ class Quantized:
     layouts: tuple[Layout, ...]
     arrays: tuple[Array, ...]
     """The codes, then the separate fields."""
+
+    @property
+    def rotation(self) -> Rotation | None:
+        return self.variant.rotation
 
     def row_bytes(self, columns: int) -> int:
         return self.variant.row_bytes(columns)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgen.dsl.ir.formats import Format
 from qgen.dsl.ir.program import Field
-from qgen.dsl.ir.records import CODES, Piece, Record
+from qgen.dsl.ir.records import CODES, TRITS_IN_A_BYTE, Piece, Record
 from qgen.runtime.core import shapes
 from qgen.runtime.core.casts import constant, low_bits
 from qgen.runtime.core.dtypes import SIGNED, field_dtype, is_signed_integer
@@ -64,8 +64,10 @@ def _record(variant: Variant) -> Record:
 
 @functools.cache
 def _places(piece: Piece, device: torch.device) -> tuple[Tensor, Tensor, int]:
-    """Each value's first byte and its shift there, and the most bytes that one touches."""
+    """Each value's first byte and its shift there, or its power of 3; and the most bytes that one touches."""
     positions = constant(piece.positions, torch.int64, device)
+    if piece.base == 3:
+        return positions // TRITS_IN_A_BYTE, 3 ** (positions % TRITS_IN_A_BYTE), 1
     return positions // 8, positions % 8, max(at % 8 + piece.width + 7 for at in piece.positions) // 8
 
 
@@ -86,6 +88,11 @@ def pack(variant: Variant, sources: dict[str, Tensor], columns: int) -> Tensor:
     for piece in record.pieces:
         first, shift, touched = _places(piece, packed.device)
         values = _grouped(sources[piece.source], count, len(piece.positions)).long()
+        if piece.base == 3:
+            packed.index_add_(-1, first, (values.clamp(max=2) * (81 // shift)).to(torch.uint8))
+            own = packed[..., piece.bytes.start : piece.bytes.stop]
+            own.copy_((own.int() * 256 + 242) // 243)
+            continue
         placed = ((values >> piece.low) & ((1 << piece.width) - 1)) << shift
         for byte in range(touched):
             packed.index_add_(-1, first + byte, (placed >> (8 * byte)).to(torch.uint8))
@@ -105,6 +112,9 @@ def read_from_records(codes: Tensor, variant: Variant, field: Field | None, size
     parts = []
     for piece in record.pieces_of(field.name if field else CODES):
         first, shift, touched = _places(piece, rows.device)
+        if piece.base == 3:
+            parts.append((records[..., first] * shift & 255) * 3 >> 8)
+            continue
         spanned = (
             records[..., (first + i).clamp(max=record.size - 1)].long() << 8 * i for i in range(touched)
         )

@@ -12,6 +12,7 @@ from qgen.dsl.ir.formats import Format
 from qgen.dsl.ir.levels import Level
 from qgen.dsl.ir.program import Field, Input, Statistic
 from qgen.dsl.ir.records import Record
+from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core.built import Built, Registry
 
 Needs = tuple[int | str, ...]
@@ -27,6 +28,7 @@ class Reduce:
     level: Level
     needs: Needs = ()
     of_input: bool = False
+    in_loop: bool = False
 
     @property
     def ordered(self) -> bool:
@@ -96,6 +98,8 @@ class Variant:
     quantizer: Quantizer | None
     linear: Linear | None = None
     decoding: Decoding | None = None
+    rotation: Rotation | None = None
+    """All else here describes the rotated values."""
     scheme: "Scheme" = field(init=False, repr=False)
     key: str = field(init=False)
 
@@ -116,8 +120,24 @@ class Variant:
     @cached_property
     def arguments(self) -> dict[str, Input | Field]:
         """What a caller may pass, in the order that the generated code numbers it."""
-        givable = self.quantizer.givable if self.quantizer else {}
-        return {a.name: a for a in self.inputs} | {f.name: f for f in self.fields if f.name in givable}
+        if self.quantizer is None:
+            return {}
+        givable = (f for f in self.fields if f.name in self.quantizer.givable or f == self.codebook)
+        return {each.name: each for each in self.inputs} | {each.name: each for each in givable}
+
+    @cached_property
+    def codebook(self) -> Field | None:
+        return next((field for field in self.fields if field.level.entries > 1), None)
+
+    @property
+    def required(self) -> list[Input | Field]:
+        """The arguments without which it cannot quantize."""
+        own = self.arguments.values()
+        return [
+            each
+            for each in own
+            if each == self.codebook or (isinstance(each, Input) and each.default is None)
+        ]
 
     @cached_property
     def without_raw(self) -> "Variant":
@@ -138,8 +158,7 @@ class Variant:
         """Why it cannot quantize a tensor with nothing given, if it cannot."""
         if self.quantizer is None:
             return "it is decode-only: its spec does not say how to quantize"
-        required = [declared.name for declared in self.inputs if declared.default is None]
-        return f"its input {required[0]} has no default" if required else None
+        return f"its input {self.required[0].name} has no default" if self.required else None
 
     def row_bytes(self, columns: int) -> int:
         if self.record:

@@ -20,7 +20,7 @@ def cells_shape(shape: Sequence[int], level: Level) -> Shape:
     """The shape of an array with one value for each cell of `level`."""
     _, rows, columns = level.cells(*matrices_of(shape))
     if level.matrices == ALL:
-        return (rows,)
+        return (rows * columns,)
     return (*shape[:-2], rows, columns) if len(shape) > 1 else (columns,)
 
 

@@ -48,7 +48,20 @@ def boundary(variant: Variant, dim: int) -> int:
         return 1
     extents = [field.level.extents[dim] or 1 for field in variant.fields]
     whole_bytes = variant.record.span if variant.record else 8 // math.gcd(8, variant.bits)
+    if variant.decoding is None:  # it may read an element's index in its block
+        extents.append(variant.levels[0].extents[dim] or 1)
     return math.lcm(*extents, whole_bytes if dim == -1 else 1)
+
+
+def check_runs(variant: Variant, whole: int, *parts: int) -> None:
+    """That rows of these lengths are rotated in the same runs, as a row and its parts must be."""
+    if (rotation := variant.rotation) and (
+        odd := [n for n in parts if n and rotation.within(n) != rotation.within(whole)]
+    ):
+        raise ValueError(
+            f"{variant.scheme} rotates rows of {whole} in runs of {math.gcd(rotation.size, whole)}, "
+            f"but rows of {odd[0]} in runs of {math.gcd(rotation.size, odd[0])}"
+        )
 
 
 def axis_of(level: Level, dim: int) -> int | None:
@@ -61,6 +74,8 @@ def axis_of(level: Level, dim: int) -> int | None:
 def narrow(q: QuantizedTensor, dim: int, start: int, end: int) -> QuantizedTensor:
     """Between two boundaries of a tensor whose layout has no digits. `dim` is negative."""
     variant = q.variant
+    if dim == -1:
+        check_runs(variant, q.shape[-1], end - start, start and math.gcd(start, end - start))
     first, last = (variant.row_bytes(n) if dim == -1 else n for n in (start, end))
     parts = [q.codes.narrow(dim, first, last - first)]
     for field, part in zip(variant.separate_fields, q._parts[1:], strict=True):

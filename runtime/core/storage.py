@@ -96,7 +96,8 @@ def _adopt_one(name: str, tensor: torch.Tensor, layout: Layout, buffer: Buffer, 
 def check_tensor(value: object, argument: str) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{argument} must be a tensor, not {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    # Dynamo may not ask a gradient for its layout.
+    if not torch.compiler.is_compiling() and (value.layout != torch.strided or value.is_nested):
         raise TypeError(f"{argument} must be a dense tensor")
     if not is_tracing() and type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(

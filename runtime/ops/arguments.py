@@ -48,6 +48,9 @@ def flatten(value: Any) -> Flat:
         if isinstance(item, Tensor):
             tensors.append(item)
             return ("tensor",)
+        if isinstance(item, int | torch.SymInt):  # a seed needs all of its bits
+            sizes.append(item - (1 << 64) if item >= 1 << 63 else item)  # type: ignore[arg-type]
+            return ("integer",)
         numbers.extend(() if item is None else (float(item),))
         return ("none" if item is None else "number",)
 
@@ -65,6 +68,8 @@ def _rebuilt(
     match form:
         case ["tensor"]:
             return next(tensors)
+        case ["integer"]:
+            return next(sizes)
         case ["number"]:
             return next(numbers)
         case ["quantized", branch, layout, rank]:

@@ -15,6 +15,7 @@ from qgen.runtime.kernels import attention as family
 from qgen.runtime.kernels.attention.problem import AttentionProblem, Call, Columns
 from qgen.runtime.ops import launchers, paging
 from qgen.runtime.ops.launchers import describe
+from qgen.runtime.ops.rotation import rotate, rotation_of
 
 LONGEST = 1 << 30
 """Of a sequence, and of a query's tokens times its heads."""
@@ -103,9 +104,22 @@ def attend(
         listed = table, lengths.contiguous(), None if starts is None else starts.contiguous(), sinks
         reach = LONGEST if window is None else int(min(window, LONGEST))
         own = torch.empty_like(out) if out.data_ptr() % 16 or _shares_memory(out, query) else out
-        run(Call(_aligned(query), caches, *listed, own, log_sums, float(scale), reach, float(cap or 0)))
-        if own is not out:
+        query = _rotated(query, key, *options[1:]) if rotation_of(key) else _aligned(query)
+        run(Call(query, caches, *listed, own, log_sums, float(scale), reach, float(cap or 0)))
+        if undone := rotation_of((sources[2] or sources[0]).cache):
+            rotate(own, out, None, *options[1:], undone)
+        elif own is not out:
             out.copy_(own)
+
+
+def _rotated(query: Tensor, key: Matrix, backend: str | None, arch: str | None) -> Tensor:
+    """As the keys are. Any more of it meets a record's raw bytes, which are not."""
+    width = key.shape[3]
+    found = torch.empty(query.shape, dtype=query.dtype, device=query.device)
+    if width < query.shape[2]:
+        found[..., width:] = query.detach()[..., width:]
+    rotate(query[..., :width], found[..., :width], rotation_of(key), backend, arch)
+    return found
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
@@ -162,6 +176,8 @@ def _bind(
     )
     if width != problem.query_width:
         raise ValueError(f"query must have {name}'s head size, {problem.query_width}, not {width}")
+    if (rotation := rotation_of(sources[0].cache)) and not sources[2] and value_width % rotation.size:
+        raise ValueError(f"latent must be a multiple of {rotation.size}, as {name} is rotated in such runs")
     backends.check(backend, device)
     launcher = dispatch.bind(family.IMPLS, problem, backend) if heads and value_width else dispatch.nothing
     return lambda *_: launcher(Sizes((1, 1, 1))), False

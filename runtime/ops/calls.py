@@ -30,6 +30,7 @@ from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.jit import backends, dispatch
 from qgen.runtime.jit.dispatch import Launcher, Run
 from qgen.runtime.kernels import convert
+from qgen.runtime.kernels.convert import codebooks
 from qgen.runtime.kernels.convert.problem import ConvertProblem, ValidRows
 from qgen.runtime.kernels.convert.reference import impl as reference
 from qgen.runtime.ops import given as given_values
@@ -81,10 +82,9 @@ def _buffers(output: Operand, shape: shapes.Shape, scale_layout: str) -> list[Bu
 
 
 def bind(problem: ConvertProblem, backend: str | None) -> Launcher:
-    if 0 not in problem.size:
-        return dispatch.bind(convert.IMPLS, problem, backend)
     backends.check(backend, problem.device)
-    return lambda sizes: reference.run_empty(problem)
+    launcher = dispatch.bind(convert.IMPLS, problem, backend) if 0 not in problem.size else None
+    return codebooks.storing(problem, launcher or (lambda sizes: reference.run_empty(problem)))
 
 
 def quantizing(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from qgen.dsl.ir.program import SEED
 from qgen.runtime.core.operand import Matrix, parts_of
 from qgen.runtime.core.prepared.tensor import PreparedTensor, unprepared
 from qgen.runtime.core.reordered import ReorderedTensor
@@ -41,10 +42,11 @@ def quantize(
         out: the tensor to fill and return, in its own layout. It may have more rows than `x`.
         valid_rows: how many rows of each matrix count. The others read as zero, and are not written:
             a new tensor has zero bytes there.
-        given: a number or tensor for a declared input, or for a field in place of computing it.
+        given: a number or tensor for a declared input, or for a field in place of computing it. A stochastic
+            scheme needs `seed`, an integer or a tensor of one, and a scheme with a codebook needs that.
     """
     if given or valid_rows is not None:
-        given = _passed(given, valid_rows, x)
+        given = as_passed(given, valid_rows, x)
     if type(out) is PreparedTensor:
         return out.copy_(_quantize(x, scheme, scale_layout, backend, arch, given, out.unpacked()))
     return _quantize(x, scheme, scale_layout, backend, arch, given, out)
@@ -67,7 +69,7 @@ def requantize(
         x = dequantize(q, dtype, backend=backend, arch=arch)
         options: dict[str, Any] = {"scale_layout": scale_layout, "backend": backend, "arch": arch, **given}
         return quantize(x, scheme, out=out, valid_rows=valid_rows, **options)
-    return _requantize(q, scheme, scale_layout, backend, arch, _passed(given, valid_rows, q), dtype, out)
+    return _requantize(q, scheme, scale_layout, backend, arch, as_passed(given, valid_rows, q), dtype, out)
 
 
 def dequantize(
@@ -96,11 +98,16 @@ def dequantize(
     return _dequantize(q, dtype, backend, arch, out)
 
 
-def _passed(given: Mapping[str, Given], valid_rows: torch.Tensor | None, source: Matrix) -> dict[str, Given]:
+def as_passed(
+    given: Mapping[str, Given], valid_rows: torch.Tensor | None, source: Matrix
+) -> dict[str, Given]:
     """In a graph numbers become tensors, so that another value needs no other graph."""
     found = present(given, valid_rows)
     for name, value in found.items() if is_tracing() else ():
-        if isinstance(value, float | int):
+        if name == SEED and isinstance(value, int):
+            signed = value - (1 << 64) if value >= 1 << 63 else value
+            found[name] = torch.full((), signed, dtype=torch.int64, device=source.device)
+        elif isinstance(value, float | int):
             found[name] = torch.full((), value, dtype=torch.float32, device=source.device)
     return found
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from qgen.dsl.ir.formats import f32
+from qgen.dsl.ir.formats import Cast, f32
 from qgen.dsl.ir.levels import ALL
 from qgen.dsl.ir.program import Field, Input
-from qgen.runtime.core import casts, packing, shapes
+from qgen.runtime.core import casts, packing, randomness, shapes
 from qgen.runtime.core.batch import Batch
 from qgen.runtime.core.dtypes import field_dtype
 from qgen.runtime.core.operand import Array
@@ -43,9 +43,52 @@ def check_names(variant: Variant, given: Mapping[str, object]) -> None:
             raise ValueError(f"{name} cannot be given to {variant.scheme}, whose encode does not read it")
         takes = ", ".join(variant.arguments) or "none"
         raise UnknownName(f"{variant.scheme} has no input or field {name}; it takes {takes}")
-    for declared in variant.inputs:
-        if declared.default is None and declared.name not in given:
-            raise TypeError(f"{variant.scheme} needs the input {declared.name}")
+    for each in variant.required:
+        if each.name not in given:
+            kind = "the codebook" if each == variant.codebook else "a" if is_seed(each) else "the input"
+            raise TypeError(f"{variant.scheme} needs {kind} {each.name}")
+
+
+def is_seed(argument: Input | Field | None) -> bool:
+    return isinstance(argument, Input) and argument.is_seed
+
+
+def _passing_seed(seed: Any, device: torch.device) -> tuple[Array | None, Convert]:
+    if isinstance(seed, numbers.Integral) and not isinstance(seed, bool):
+        return None, lambda number: randomness.seed_key(int(number))
+    if (
+        not isinstance(seed, torch.Tensor)
+        or seed.dtype not in (torch.int32, torch.int64)
+        or seed.numel() != 1
+    ):
+        found = f"{seed.dtype} {list(seed.shape)}" if isinstance(seed, torch.Tensor) else type(seed).__name__
+        raise TypeError(f"seed must be an integer, or an int32 or int64 tensor of one; not {found}")
+    check_tensor(seed, "seed")
+    if seed.device == device:
+        return Array((0, 0, 0), 8), torch.Tensor.long
+    if seed.device.type != "cpu":
+        raise ValueError(f"seed is on {seed.device}, but the tensor to quantize is on {device}")
+    return None, lambda tensor: randomness.seed_key(int(tensor))
+
+
+def _passing_codebook(book: Field, value: Any, shape: Shape, device: torch.device) -> tuple[Array, Convert]:
+    """Kernels read it in the field's own format."""
+    check_tensor(value, book.name)
+    cells, dtype = shapes.cells_shape(shape, book.level), field_dtype(book.format)
+    if shapes.squeezed(value.shape) not in (cells[-1:], shapes.squeezed(cells)) or value.device != device:
+        raise ValueError(
+            f"{book.name} has {cells[-1]} entries per {book.level}, so it must have shape {list(cells)} or "
+            f"{list(cells[-1:])} on {device}; not {list(value.shape)} on {value.device}"
+        )
+
+    def stored(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != dtype:
+            bits = casts.encode(tensor.detach().float(), Cast.to(book.format))
+            tensor = packing.narrowed(bits, book.format).view(dtype)
+        return tensor.contiguous()
+
+    own = shapes.contiguous_strides(book.level.cells(*shapes.matrices_of(shape)))
+    return Array((0, 0, 1) if value.numel() == cells[-1] else (own[0], own[1], 1), dtype.itemsize), stored
 
 
 def passing(
@@ -53,6 +96,10 @@ def passing(
 ) -> tuple[Array | None, Convert]:
     """How a kernel sees values like this one, and how to get them so. Nothing here waits for the device."""
     name = argument.name
+    if is_seed(argument):
+        return _passing_seed(value, device)
+    if isinstance(argument, Field) and argument.level.entries > 1:
+        return _passing_codebook(argument, value, shape, device)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return None, f32
     if not isinstance(value, torch.Tensor):
@@ -68,6 +115,8 @@ def passing(
 
     cells = shapes.cells_shape(shape, argument.level)
     view = cells if shapes.squeezed(value.shape) == shapes.squeezed(cells) else tuple(value.shape)
+    if argument.level.rows == ALL and shapes.squeezed(value.shape) == cells[-1:]:  # all matrices share it
+        view = (*[1] * (len(cells) - 1), cells[-1])
     if value.numel() == 1:
         view = (1,)
     elif len(view) != len(cells) or any(n not in (1, m) for n, m in zip(view, cells, strict=True)):
@@ -97,6 +146,8 @@ def passing(
 def suits_any_batch(argument: Input | Field, value: Any, batch: Batch) -> bool:
     if not isinstance(value, torch.Tensor) or value.numel() == 1:
         return True
+    if argument.level.rows == ALL and value.dtype == torch.float32 and value.ndim == 1:
+        return value.shape == shapes.cells_shape(batch.shape(1), argument.level)[-1:]
     few, many = (shapes.cells_shape(batch.shape(tokens), argument.level) for tokens in (1, 1 << 30))
     return few == many
 

@@ -9,7 +9,7 @@ from qgen.dsl.ir.levels import ALL
 from qgen.runtime.core.operand import Matrix, indices
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.kernels.gemm.problem import GemmProblem, Grouping, Routes
-from qgen.runtime.ops import launchers, products
+from qgen.runtime.ops import launchers, products, rotation
 from qgen.runtime.ops.library import op
 from qgen.runtime.ops.products import name_of
 
@@ -60,6 +60,12 @@ def _result_shape(a: Matrix, b: Matrix) -> tuple[int, ...]:
 def multiply_groups(
     a: Matrix, b: Matrix, routes: Routes, out: Tensor, backend: str | None, arch: str | None
 ) -> None:
+    _multiply(*rotation.alike(a, b, True, backend, arch), routes, out, backend, arch)
+
+
+def _multiply(
+    a: Matrix, b: Matrix, routes: Routes, out: Tensor, backend: str | None, arch: str | None
+) -> None:
     settings = "grouped", backend, arch, launchers.describe(b), launchers.describe(routes.counts)
     if (run := launchers.find(key := (settings, *map(launchers.describe, (a, out, *routes[2:]))))) is None:
         run = launchers.make(key, _bind, a, b, routes, out, backend, arch)
@@ -70,7 +76,7 @@ def _bind(
     a: Matrix, b: Matrix, routes: Routes, out: Tensor, backend: str | None, arch: str | None
 ) -> tuple[launchers.Resize, bool]:
     def again(a: Matrix, b: Matrix, out: Tensor, bias: None, sums: None, routes: Routes) -> None:
-        multiply_groups(a, b, routes, out, backend, arch)
+        _multiply(a, b, routes, out, backend, arch)
 
     return products.bind(describe(a, b, routes, out, arch), a, b, backend, again)
 

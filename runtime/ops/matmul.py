@@ -6,7 +6,7 @@ from torch import Tensor
 from qgen.runtime.core.operand import Matrix, plain
 from qgen.runtime.core.prepared.tensor import unprepared
 from qgen.runtime.core.reordered import ReorderedTensor
-from qgen.runtime.ops import launchers, products
+from qgen.runtime.ops import launchers, products, rotation
 from qgen.runtime.ops.convert import dequantize
 from qgen.runtime.ops.launchers import describe
 from qgen.runtime.ops.library import op
@@ -39,6 +39,7 @@ def matmul(
     if isinstance(b, ReorderedTensor):
         values = a if isinstance(a, Tensor) else dequantize(a, backend=backend, arch=arch)
         a, b = values.index_select(-1, b.order), b.stored
+    a, b = rotation.alike(a, b, batch_invariant, backend, arch)
     _matmul(a, b, bias, code_sums, bool(batch_invariant), backend, arch, out)
     return out
 

@@ -82,7 +82,9 @@ def check_cache(cache: Matrix, name: str, rank: int = 4) -> None:
 
 def static_fields(variant: Variant) -> list[str]:
     """The fields that belong to the whole cache. A scheme that does not fit a cache is refused."""
-    for level in variant.levels:
+    if (book := variant.codebook) and book.level.matrices != ALL:
+        raise ValueError(f"{variant.scheme} does not fit a cache, which can have only one codebook")
+    for level in (*variant.levels, *(field.level for field in variant.fields if field != book)):
         if level not in (HEAD, TENSOR) and level.rows != 1:
             raise ValueError(
                 f"{variant.scheme} does not fit a cache: it shares values per {level}, and a cache can share "
@@ -112,7 +114,7 @@ def cache_operand(cache: Matrix, name: str, device: torch.device) -> Operand:
 def _array(part: Tensor) -> Array:
     size, address = part.element_size(), part.data_ptr() % 16
     if part.ndim == 1:
-        return Array((0, part.stride(0), 1), size, address)
+        return Array((0, part.stride(0), part.stride(0)), size, address)
     block, slot, head, column = part.stride()
     return Array((slot, head * (part.shape[2] > 1), column if part.shape[3] > 1 else 1), size, address, block)
 

@@ -16,7 +16,7 @@ from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.jit import backends, dispatch
 from qgen.runtime.kernels.gemm import method
 from qgen.runtime.kernels.gemm.problem import GemmProblem
-from qgen.runtime.ops.convert import dequantize
+from qgen.runtime.ops.rotation import rotate
 
 Adapter = Callable[[Matrix, PreparedTensor], tuple[Matrix, Matrix]]
 
@@ -78,7 +78,9 @@ def adapter(problem: GemmProblem, backend: str | None) -> Adapter | None:
     def in_aligned_rows(a: Matrix, b: PreparedTensor) -> tuple[Matrix, Matrix]:
         dtype = a.dtype if isinstance(a, Tensor) else torch.bfloat16
         rows = torch.empty((*a.shape[:-1], width), dtype=dtype, device=a.device)[..., : a.shape[-1]]
-        rows.copy_(a.detach()) if isinstance(a, Tensor) else dequantize(a, arch=problem.arch, out=rows)
+        rows.copy_(a.detach()) if isinstance(a, Tensor) else rotate(
+            a, rows, a.variant.rotation, None, problem.arch
+        )
         return rows if rows.ndim > 1 else rows.as_strided((1, problem.k), (width, 1)), b
 
     return in_aligned_rows

@@ -202,7 +202,7 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(source, folder, des
         (["examples", "--overwrite"], "no checkpoint in it"),
         (["out", "--skip", "layers.9"], "matches nothing"),
         (["out", "--skip", "layers"], "no weights to quantize"),
-        (["out", "--scheme", "gguf_q4_k"], "decode-only"),
+        (["out", "--scheme", "longlive_nvfp4"], "decode-only"),
         (["out", "--format", "compressed-tensors"], "nothing like nf4"),
         (["out", "--kv"], "needs --calibrate"),
     ],

@@ -42,11 +42,11 @@ def test_the_figures(command, weights):
 
 def test_the_table_has_a_row_for_each_scheme_that_can_quantize(command, weights):
     outcome = command(
-        "eval", "fp8_group128", "examples/my.yaml", "gguf_q4_k", "--on", "model/model.safetensors"
+        "eval", "fp8_group128", "examples/my.yaml", "longlive_nvfp4", "--on", "model/model.safetensors"
     )
     rows = [line.split()[:2] for line in outcome.out.splitlines()]
     assert ["fp8_group128", "8.250"] in rows and ["my_fp8", "8.500"] in rows
-    assert "cannot evaluate gguf_q4_k" in outcome.err
+    assert "cannot evaluate longlive_nvfp4" in outcome.err
 
 
 def test_a_scheme_that_gives_nan_is_reported_in_valid_json(command):

@@ -27,7 +27,7 @@ def test_each_command_has_help_and_a_section_of_the_manual(command, name):
         ("show fp8_group(size=0)", "size cannot be 0"),
         ("show examples/my.yaml:other", "unknown scheme 'other'"),
         ("show fp8_token --shape 4,8", "--shape needs --target"),
-        ("show gguf_q4_k --target cuda --op quantize", "decode-only"),
+        ("show longlive_nvfp4 --target cuda --op quantize", "decode-only"),
         ("show fp8_token --target cuda --arch gfx942", "use --target triton"),
         ("list no_such", "no built-in scheme has 'no_such'"),
         ("build bad.yaml", "bad.yaml:4:12: qmax 480 is beyond e4m3fn"),
@@ -41,7 +41,7 @@ def test_each_command_has_help_and_a_section_of_the_manual(command, name):
         ("eval fp8_token --on missing.safetensors", "there is no file or folder"),
         ("eval fp8_token --on examples", "has no .safetensors or .gguf file"),
         ("eval fp8_token --on bad.yaml", "not a whole safetensors file"),
-        ("eval gguf_q4_k --on examples", "decode-only"),
+        ("eval longlive_nvfp4 --on examples", "decode-only"),
     ],
 )
 def test_a_mistake_gets_a_message(command, words, message):

@@ -1,6 +1,5 @@
 // Stands in for ampere.cuh and hopper.cuh. Copies and products happen at once, so it cannot show a missing fence.
 
-#define QG_ROLLED
 
 extern "C" {
 extern Dim gridDim;

@@ -4,6 +4,7 @@
 #define QG_FN inline
 #define QG_CONST constexpr
 #define QG_UNROLL
+#define QG_ROLLED
 #define __device__
 #define __global__
 #define __grid_constant__
@@ -31,6 +32,8 @@ inline float __fmul_rn(float a, float b) { return gpu_result(a * b); }
 inline float __fdiv_rn(float a, float b) { return gpu_result(a / b); }
 inline float __fsqrt_rn(float a) { return gpu_result(sqrtf(a)); }
 inline float __fmaf_rn(float a, float b, float c) { return gpu_result(fmaf(a, b, c)); }
+inline double __dadd_rn(double a, double b) { return a + b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline float __int2float_rn(int n) { return float(n); }
 inline int __float2int_rz(float v) { return v != v ? 0 : v >= 0x1p31f ? 0x7fffffff : int(fmaxf(v, -0x1p31f)); }
 inline int __float2int_rn(float v) { return __float2int_rz(rintf(v)); }
@@ -38,6 +41,7 @@ inline int __float2int_rd(float v) { return __float2int_rz(floorf(v)); }
 inline unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
 inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 inline void atomicMax(unsigned* place, unsigned v) { *place = max(*place, v); }
+inline void atomicAdd(unsigned* place, unsigned v) { *place += v; }
 inline void atomicOr(unsigned* place, unsigned v) { *place |= v; }
 
 inline unsigned long long joined(unsigned low, unsigned high) { return (unsigned long long)high << 32 | low; }

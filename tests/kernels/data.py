@@ -3,6 +3,7 @@
 import torch
 
 import qgen
+from qgen.runtime.core.scheme import resolve
 from tests.support import DEVICE, assert_same_bytes, assert_same_parts, randn
 
 
@@ -56,7 +57,12 @@ def random_bytes_like(q, seed=0):
     return qgen.QuantizedTensor(q.scheme, q.shape, scale_layout=q.scale_layout, **parts)
 
 
+def seeded(scheme):
+    return {"seed": 7} if "seed" in resolve(scheme).variants[0].arguments else {}
+
+
 def check_quantize(x, scheme, backend, **options):
+    options = seeded(scheme) | options
     expected = qgen.quantize(x, scheme, backend="torch", **options)
     poisoned = qgen.empty(
         scheme, x.shape, device=x.device, scale_layout=expected.scale_layout, arch=options.get("arch")

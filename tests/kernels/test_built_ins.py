@@ -11,6 +11,7 @@ from tests.kernels.data import (
     check_round_trip,
     edge_rows,
     random_bytes_like,
+    seeded,
 )
 from tests.support import DEVICE, assert_same_bytes, assert_same_parts, randn
 
@@ -24,7 +25,7 @@ def test_backends_agree(name, kernels):
     for x in inputs if name in ENCODING else ():
         check_quantize(x, name, kernels)
     if name in ENCODING:
-        check_dequantize(qgen.quantize(edge_rows(128), name, backend="torch"), kernels)
+        check_dequantize(qgen.quantize(edge_rows(128), name, backend="torch", **seeded(name)), kernels)
     check_dequantize(random_bytes_like(qgen.empty(name, (3, 512), device=DEVICE)), kernels)
 
 
@@ -46,7 +47,7 @@ def test_backends_agree_on_a_million_values(name, kernels):
 @pytest.mark.parametrize("name", ENCODING)
 def test_the_reference_is_the_same_on_cpu_and_gpu(name):
     for x in (randn(64, 512), edge_rows(512), edge_rows(512, finite=False)):
-        on_cpu, on_gpu = qgen.quantize(x.cpu(), name), qgen.quantize(x, name, backend="torch")
+        on_cpu, on_gpu = (qgen.quantize(each, name, backend="torch", **seeded(name)) for each in (x.cpu(), x))
         assert_same_parts(on_gpu, on_cpu)
         assert_same_bytes(qgen.dequantize(on_gpu, backend="torch"), qgen.dequantize(on_cpu))
 

@@ -9,7 +9,6 @@ from tests.kernels.data import (
     check_quantize,
     check_round_trip,
     edge_rows,
-    random_bytes_like,
 )
 from tests.support import DEVICE, assert_same_bytes, assert_same_parts, randn
 
@@ -220,9 +219,6 @@ def test_division_by_any_scale_is_exact(name, scale, kernels):
     ],
 )
 def test_requantize_equals_two_steps(source, target, dtype, backend):
-    if source == "gguf_q6_k":
-        q = random_bytes_like(qgen.empty(source, (13, 256), device=DEVICE))
-    else:
-        q = qgen.quantize(randn(133, 272), scheme(source), backend="torch")
+    q = qgen.quantize(randn(133, 256 if source == "gguf_q6_k" else 272), scheme(source), backend="torch")
     expected = qgen.quantize(qgen.dequantize(q, dtype, backend="torch"), target, backend="torch")
     assert_same_parts(qgen.requantize(q, target, dtype=dtype, backend=backend), expected)

@@ -186,7 +186,7 @@ def gathering(table=((0, 1),), **options):
         (lambda: storing("fp8_block128"), ValueError, "does not fit a cache"),
         (lambda: storing("fp8_column"), ValueError, "does not fit a cache"),
         (lambda: storing(SPEC["unstored"]), ValueError, "statistic per tensor"),
-        (lambda: storing("gguf_iq4_nl"), ValueError, "decode-only"),
+        (lambda: storing("longlive_nvfp4"), ValueError, "decode-only"),
         (lambda: storing("fp8_tensor", scale=2.0), ValueError, "the cache's own"),
         (lambda: storing(torch.zeros(2, 4, 2, 16, dtype=torch.uint8)), TypeError, "wrap quantized bytes"),
         (lambda: storing(randn(2, 4, 32)), ValueError, "key_cache must be"),

@@ -3,11 +3,7 @@
 import torch
 
 import qgen
-from qgen.dsl.ir.formats import Cast
-from qgen.runtime.core import packing
-from qgen.runtime.core.casts import encode
 from tests.matmul.support import operand
-from tests.support import DEVICE
 
 ABSMAX = "scale_rule = absmax; scale_format"
 SPEC = qgen.parse_spec(f"""
@@ -58,7 +54,7 @@ BUILT_IN = [
     "int4_group128", "int4_group128_asym", "ct_int4_g128_asym", "nvfp4", "ct_nvfp4", "mxfp4", "mxfp6_e2m3",
     "mxfp8", "mxfp8_e5m2", "mxint8", "nf4", "fp8_token", "fp8_block128", "int8_token", "int8_token_asym",
     "gguf_q4_0", "gguf_q4_1", "gguf_q5_1", "gguf_q8_0", "gguf_q4_k", "gguf_q6_k", "gguf_iq4_nl",
-    "gguf_mxfp4",
+    "gguf_mxfp4", "gguf_q2_k", "gguf_q3_k", "gguf_q5_k", "gguf_iq4_xs", "gguf_tq1_0", "hqq4", "nf4_double",
 ]  # fmt: skip
 FORMATS = [*BUILT_IN, *SPEC]
 
@@ -68,24 +64,7 @@ def scheme_of(name):
 
 
 def weights(name, *shape, seed=1):
-    scheme = scheme_of(name)
-    if scheme.on(None).quantizer:
-        return qgen.quantize(operand(torch.float32, *shape, seed=seed), scheme, backend="torch")
-    q, chance = qgen.empty(scheme, shape, device=DEVICE), torch.Generator().manual_seed(seed)
-    variant, size = q.variant, (1, *shape)[-3:]
-    bits = {"codes": torch.randint(1 << variant.bits, size, generator=chance)}
-    for field in variant.fields:
-        cells = field.level.cells(*size)
-        small = encode(torch.rand(cells, generator=chance) / 500, Cast.to(field.format))
-        bits[field.name] = (
-            small if field.format.bits > 8 else torch.randint(1 << field.format.bits, cells, generator=chance)
-        )
-    q.codes.copy_(
-        packing.pack(variant, {name: each.cpu() for name, each in bits.items()}, shape[-1]).view(
-            q.codes.shape
-        )
-    )
-    return q
+    return qgen.quantize(operand(torch.float32, *shape, seed=seed), scheme_of(name), backend="torch")
 
 
 def prepared(q, arch="sm90", **options):

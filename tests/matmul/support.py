@@ -6,7 +6,6 @@ import torch
 import qgen
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.operand import Sizes
-from tests.kernels.data import random_bytes_like
 from tests.support import DEVICE, HAS_GPU, error, normal, values
 
 SPEC = qgen.parse_spec("""
@@ -28,10 +27,6 @@ def operand(name, *shape, seed=0, layout="row_major"):
     x = (normal(*shape, seed=seed) + 0.25) * sizes.repeat_interleave(32, -1)[..., : shape[-1]]
     if isinstance(name, torch.dtype):
         return x.to(name)
-    if name == "gguf_q6_k":
-        q = random_bytes_like(qgen.empty(name, shape, device=DEVICE))
-        q.codes.bitwise_and_(0x1F)
-        return q
     return qgen.quantize(x, SPEC[name] if name in SPEC else name, scale_layout=layout, backend="torch")  # noqa: SIM401
 
 

@@ -16,6 +16,7 @@ LARGE, SMALL, MIXED = w8a8.LargeM(), w8a8.SmallM(), mixed_input.MixedInput()
 BF16, F16 = torch.bfloat16, torch.float16
 PAIRS = [
     ("fp8_group128", "fp8_block128", "tma_aligned"),
+    ("fp8_group128", "fp8_group128", "column_major"),
     ("fp8_token", "fp8_token", "row_major"),
     ("int8_token", "int8_token", "row_major"),
     ("int8_group128", "int8_block128", "row_major"),
@@ -46,7 +47,6 @@ def impl_for(a):
         ("fp8_token", "int8_token", {}, "FP8 or INT8 codes"),
         ("fp8_token", "int4_group128", {}, "FP8 or INT8 codes"),
         ("mxfp8", "fp8_token", {}, "multiples of 128"),
-        ("fp8_token", "fp8_group128", {}, "blocks of 128 rows"),
         ("fp8_token", "fp8_token", {"shape": (300, 1000)}, "aligned to 16 bytes"),
         ("fp8_block128", "fp8_token", {"shape": (2, 300, 1024)}, "one matrix"),
         ("fp8_token", "fp8_token", {"n": 500}, "whole, aligned vectors"),

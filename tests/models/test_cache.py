@@ -151,7 +151,7 @@ def test_refusals():
     with pytest.raises(ValueError, match="per column"):
         qgen.QuantizedCache("fp8_token", "fp8_column")
     with pytest.raises(ValueError, match="decode-only"):
-        qgen.QuantizedCache("gguf_q4_k")
+        qgen.QuantizedCache("longlive_nvfp4")
     with pytest.raises(ValueError, match="no keys and values"):
         qgen.QuantizedCache("fp8_token", config=transformers.MambaConfig())
     x = torch.ones(1, 1, 1, 16, requires_grad=True)

@@ -9,6 +9,8 @@ from qgen.runtime.jit import backends
 from qgen.runtime.jit.triton_program import TritonProgram
 from qgen.runtime.kernels.gemm.problem import GemmProblem
 from qgen.runtime.ops import launchers
+from tests.kernels import features as language
+from tests.kernels.data import seeded
 from tests.support import meta
 
 CONVERSIONS = [
@@ -51,7 +53,14 @@ def conversions(arch, **options):
         q = qgen.empty(name, (8, width), scale_layout=layout, arch=arch)
         qgen.dequantize(q, torch.bfloat16, arch=arch, **options)
         if q.variant.quantizer:
-            qgen.quantize(meta(8, width), name, scale_layout=layout, arch=arch, **options)
+            qgen.quantize(meta(8, width), name, scale_layout=layout, arch=arch, **options, **seeded(name))
+    for name in share(language.NAMES, arch):
+        given = language.given_for(name, (8, 1024))
+        given = {key: value.to("meta") if torch.is_tensor(value) else value for key, value in given.items()}
+        q = qgen.quantize(meta(8, 1024), language.SPEC[name], arch=arch, **options, **given)
+        qgen.dequantize(q, arch=arch, **options)
+    if arch in ("sm80", "sm90", "gfx942"):
+        qgen.quantize_with_transpose(meta(256, 1024), "fp8_group128", arch=arch, **options)
     x, slots, table = meta(2, 8, 1024), meta(2, dtype=torch.int64), meta(2, 3, dtype=torch.int32)
     cache, options = stored("fp8_token", arch, 4, 16, 8, 128), options | {"arch": arch}
     qgen.layer_norm_quantize(x, meta(1024), None, "fp8_token", residual=x, valid_rows=slots, **options)

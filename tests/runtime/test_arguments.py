@@ -24,7 +24,7 @@ BAD = [
     (TypeError, "x must be bfloat16, float16 or float32", lambda: qgen.quantize(X.double(), "fp8_token")),
     (TypeError, "scheme must be a name", lambda: qgen.quantize(X, {"fp8_token": 1})),
     (ValueError, "did you mean .?fp8_token", lambda: qgen.quantize(X, "fp8_tokn")),
-    (ValueError, "decode-only", lambda: qgen.quantize(X, "gguf_q4_k")),
+    (ValueError, "decode-only", lambda: qgen.quantize(X, "longlive_nvfp4")),
     (ValueError, "scale_layout must be one of", lambda: qgen.quantize(X, "fp8_token", scale_layout="tma")),
     (ValueError, "needs e8m0", lambda: qgen.quantize(X, "fp8_token", scale_layout="packed_ue8m0")),
     (ValueError, "needs one-byte", lambda: qgen.quantize(X, "fp8_token", scale_layout="swizzled_128x4")),

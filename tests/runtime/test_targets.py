@@ -25,6 +25,7 @@ def test_every_target(family, arch, run):
     ("a", "b", "grouped"),
     [
         ("fp8_group128", "fp8_block128", False),
+        ("fp8_group128", "fp8_group128", False),
         ("int8_token", "int8_token", False),
         (None, "int4_group128_asym(size=32)", False),
         (None, "nvfp4", False),

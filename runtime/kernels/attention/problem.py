@@ -29,7 +29,10 @@ class Columns:
     def arrays(self) -> list[Array]:
         """A value for the whole cache is the same for every head."""
         own = zip(self.cache.arrays, levels_of(self.cache), strict=True)
-        return [replace(array, strides=(0, 0, 1)) if level == TENSOR else array for array, level in own]
+        return [
+            replace(array, strides=(0, 0, array.strides[2])) if level.extents == TENSOR.extents else array
+            for array, level in own
+        ]
 
 
 @dataclass(frozen=True)

@@ -161,10 +161,14 @@ class Arrays:
         for x in self.operands.values():
             if x.scattered if isinstance(x, Plain) else any(layout.row_digits for layout in x.layouts):
                 return False
-            if isinstance(x, Quantized) and any(level.rows != level.matrices for level in x.variant.levels):
+            own = (*x.variant.levels, *levels_of(x)) if isinstance(x, Quantized) else ()
+            if any(level.rows != level.matrices for level in own):
                 return False
         placed = enumerate(zip(levels, self.all, strict=True))
         by_row = [(i, array) for i, (level, array) in placed if array and level.matrices != ALL]
+        if any(levels[i].rows == ALL and array.strides[0] for i, array in by_row):
+            return False
+        by_row = [(i, array) for i, array in by_row if levels[i].rows != ALL]
         if rows > 1:
             return all(array.strides[0] == rows * array.strides[1] for _, array in by_row)
         for i, array in by_row:

@@ -30,15 +30,17 @@ class ConvertArrays(Arrays):
         statistics = (r for v in problem.variants if v.quantizer for r in v.quantizer.statistics)
         in_order = any(reduce.ordered and reduce.level.matrices == ALL for reduce in statistics)
         paged = isinstance(problem.routing, Slots | BlockTable)  # their kernels part each row's number again
-        levels = None if in_order or paged or isinstance(problem.routing, ValidRows) else list(self._levels())
+        apart = in_order or paged or problem.both_ways or isinstance(problem.routing, ValidRows)
+        levels = None if apart else list(self._levels())
         size = (1, matrices * rows, columns) if paged else problem.size
-        super().__init__(problem.arrays, levels, {**dict(read), self._output: problem.output}, size, chunk)
+        operands = {**({} if problem.is_transposed else dict(read)), self._output: problem.output}
+        super().__init__(problem.arrays, levels, operands, size, chunk)
         self.merged |= paged
 
     def input(self) -> Values | Storage | Computed:
         input = self.problem.input
         if not isinstance(input, Produced):
-            return self.placed(0)
+            return Values(0, self.problem.dtype) if self.problem.is_transposed else self.placed(0)
         found = {name: cast(Passed, self.placed(i)) for i, name in enumerate(input.tensors)}
         levels = {declared.name: declared.level for declared in input.producer.inputs}
         found |= {n: self._passed(i, levels[n]) for i, n in enumerate(input.given, len(input.tensors))}

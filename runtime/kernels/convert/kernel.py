@@ -1,8 +1,10 @@
 """A kernel as data: all that is fixed when it is compiled, for either GPU backend to spell."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from qgen.dsl.ir.levels import Level
+from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.kernels.common.reader import Cells, Storage, Tiled, Values
 
@@ -62,6 +64,10 @@ class Kernel(Tiled):
     follows_own: bool
     """It runs right after another kernel of the same op."""
     backwards: bool
+    side: Literal["first", "transposed"] | None
+    """Where one kernel quantizes its input both ways."""
+    undone: Rotation | None
+    applied: Rotation | None
 
     @property
     def produced(self) -> int:

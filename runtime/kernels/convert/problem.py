@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core.operand import Array, Operand, Plain, Quantized
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Variant
@@ -18,6 +19,7 @@ class Produced:
     """The inputs that vary along a row, read in their own dtypes."""
     given: dict[str, Array | None]
     """The others: fp32 arrays, and None for a number."""
+    rotation: None = None
 
     @property
     def arrays(self) -> tuple[Array | None, ...]:
@@ -82,10 +84,16 @@ class ConvertProblem(Problem):
     input: Operand | Produced
     output: Operand
     given: dict[str, Array | None]
-    """fp32 arrays; None for a number."""
+    """fp32 arrays, but for a seed or a codebook; None for a number."""
     routing: ValidRows | Slots | BlockTable | Members | None = None
     paired: "ConvertProblem | None" = None
     """Another with as many matrices, which may share its launch. Its arrays follow these."""
+    is_transposed: bool = False
+    """It is paired with one whose input it has the transpose of."""
+
+    @property
+    def both_ways(self) -> bool:
+        return (self.paired or self).is_transposed
 
     @property
     def pair(self) -> list["ConvertProblem"]:
@@ -103,6 +111,14 @@ class ConvertProblem(Problem):
     @property
     def variants(self) -> list[Variant]:
         return [end.variant for end in (self.input, self.output) if isinstance(end, Quantized)]
+
+    @property
+    def rotations(self) -> tuple[Rotation | None, Rotation | None]:
+        """The input's, which is undone, and the output's. Plain values can stay under the same one."""
+        undone, applied = (
+            end.rotation and end.rotation.within(self.size[2]) for end in (self.input, self.output)
+        )
+        return (None, None) if undone == applied and isinstance(self.output, Plain) else (undone, applied)
 
     @property
     def work(self) -> int:

@@ -4,7 +4,7 @@ A statistic whose cell fits in a tile is reduced in registers. Any other takes a
 input, which runs the same generated producer and quantizer with their stores left out.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -16,10 +16,14 @@ from qgen.runtime.core.operand import Array, Plain, Quantized
 from qgen.runtime.core.scheme import Needs, Quantizer, Reduce
 from qgen.runtime.core.shapes import Triple, ceil_div
 from qgen.runtime.kernels.common.reader import Cells, Storage, common_chunk
-from qgen.runtime.kernels.common.tiling import Style, Tiling, divisor, fit, least_axes
+from qgen.runtime.kernels.common.tiling import Axis, Style, Tiling, ceil_log2, divisor, fit, least_axes
 from qgen.runtime.kernels.convert.arrays import ConvertArrays
 from qgen.runtime.kernels.convert.kernel import Emit, InTile, Kernel
 from qgen.runtime.kernels.convert.problem import BlockTable, ConvertProblem, Members, Produced, Slots
+
+WIDE_GROUP = 4096
+SQUARE = 128
+"""The side of a tile that is quantized both ways."""
 
 
 class Shapes(Protocol):
@@ -33,7 +37,11 @@ class Shapes(Protocol):
 
 
 class Unfusable(Exception):
-    """No chunk suits both ends of a requantization."""
+    """No tile suits both ends of a requantization, or a tensor and its transpose."""
+
+
+class TooLong(ValueError):
+    """A loop needs a statistic of a row that no tile holds."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,10 @@ class _Scheduler:
             self.produced = len(producer.statistics)
             self.quantizer = self.quantizer.after(producer.statistics, producer.needs)
         self.span = output.record.span if output and output.record else 1
+        self.runs = {Level(1, 1, rotation.size) for rotation in problem.rotations if rotation}
+        widths = [self.span, *(level.columns for level in (output.levels if output else ()))]
+        if any(width % run.columns and run.columns % width for width in widths for run in self.runs):
+            raise Unfusable
         self.arrays = ConvertArrays(problem, self._chunk())
         self.chunk, self.size = self.arrays.chunk, self.arrays.size
         self.input, self.output = self.arrays.input(), self.arrays.output()
@@ -126,6 +138,10 @@ class _Scheduler:
         for index in sorted(self._needed(self.quantizer.needs)):
             reduce = self.quantizer.statistics[index]
             if not (self._holds_rows() if index < self.produced else self._fits(reduce.level)):
+                if reduce.in_loop:
+                    raise TooLong(
+                        f"a loop needs a statistic per {reduce.level}, and no tile holds {self.size[2]}"
+                    )
                 stages[index] = 1 + max((stages.get(i, 0) for i in self._needed(reduce.needs)), default=0)
         last = max(stages.values(), default=0)
         if last and isinstance(self.problem.routing, Slots):
@@ -139,6 +155,7 @@ class _Scheduler:
     def _chunk(self) -> int:
         ends = (end for end in (self.problem.input, self.problem.output) if not isinstance(end, Produced))
         chunk = self.launch_shapes.chunk(self.problem, common_chunk(ends))
+        chunk = min(chunk, 16) if self.problem.both_ways else chunk
         if any(v.record is None and chunk * v.bits % 8 for v in self.problem.variants):
             raise Unfusable
         return chunk
@@ -147,8 +164,15 @@ class _Scheduler:
         if level.matrices == ALL or level.rows == ALL:
             return False
         finer = [finer for finer in self.problem.variants[-1].levels if finer.within(level)]
-        down, across = least_axes([*finer, level], self.span, self.size[2])
+        down, across = self._least_axes([*finer, level], self.span)
+        if self.problem.both_ways:
+            return max(across.extent, down.extent) <= SQUARE and level.columns != ALL
         return max(1 << across.bits, self.chunk) << down.bits <= self.launch_shapes.max_slots(self.chunk)
+
+    def _least_axes(self, levels: Iterable[Level], span: int) -> tuple[Axis, Axis]:
+        """A wide group that the whole row lies in takes no more slots than the row."""
+        levels = [ROW if _spans_row(level, self.size[2]) and span == 1 else level for level in levels]
+        return least_axes([*levels, *self.runs], span, self.size[2])
 
     def _holds_rows(self) -> bool:
         """Whether a producer's statistics can be had in the output's own tiles, which may want to be tall."""
@@ -166,9 +190,11 @@ class _Scheduler:
         held = {level for i in local for level in (statistics[i].over, statistics[i].level)}
         if any(index < self.produced for index in emitted) and self._fits(ROW):
             held.add(ROW)  # its sum is then whole, with nothing left to fold
-        down, across = least_axes(held, 1 if gathers else self.span, self.size[2])
+        down, across = self._least_axes(held, 1 if gathers else self.span)
         style = self.launch_shapes.style(self.problem, self.chunk, gathers)
         tiling = fit(down, across, self.size[2], self.chunk, style, self.launch_shapes.max_slots(self.chunk))
+        if self.problem.both_ways:
+            tiling = Tiling(down.grown(ceil_log2(SQUARE)), across.grown(ceil_log2(SQUARE)), self.chunk)
 
         uses: dict[int, InTile | Emit | Cells] = {i: self.fetched[i] for i in needed if i in self.fetched}
         uses |= {i: _in_tile(tiling, statistics[i].level) for i in local}
@@ -228,9 +254,16 @@ class _Scheduler:
             wide=self.arrays.is_wide(shapes.round_up(rows, padding)),
             gathers=after > 0,
             follows_own=before > 0,
-            backwards=after % 2 == 1,  # each pass starts where the last left data in the cache
+            # Each pass starts where the last left data in the cache.
+            backwards=after % 2 == 1 and not self.problem.is_transposed,
+            side="transposed" if self.problem.is_transposed else "first" if self.problem.both_ways else None,
             arch=self.problem.arch,
+            undone=self.problem.rotations[0],
+            applied=self.problem.rotations[1],
         )
+        is_square = tiling.rows == tiling.columns == Axis(ceil_log2(SQUARE)) and SQUARE % padding == 0
+        if self.problem.both_ways and not (is_square and self.chunk >= 8 and not self.arrays.offsets):
+            raise Unfusable
         members = self.problem.routing.count if isinstance(self.problem.routing, Members) else 1
         found = Pass(kernel, tuple(folds), ceil_div(columns, tiling.columns.extent), padding, members)
         if found.tiles(self.size)[1] >= 1 << 30:
@@ -238,7 +271,12 @@ class _Scheduler:
         return found
 
 
+def _spans_row(level: Level, columns: int) -> bool:
+    return level.rows == 1 and level.columns.bit_count() == 1 and level.columns > max(columns, WIDE_GROUP)
+
+
 def _in_tile(tiling: Tiling, level: Level) -> InTile:
-    rows, columns = tiling.rows.bits_of(level.rows), tiling.columns.bits_of(level.columns)
+    width = ALL if _spans_row(level, tiling.columns.extent) else level.columns
+    rows, columns = tiling.rows.bits_of(level.rows), tiling.columns.bits_of(width)
     assert rows is not None and columns is not None
     return InTile(rows, columns)

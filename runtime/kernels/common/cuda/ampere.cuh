@@ -4,8 +4,6 @@
 
 #include "bytes.cuh"
 
-#define QG_ROLLED _Pragma("unroll 1")
-
 namespace qg::ampere {
 
 // Swizzles count from a multiple of 1024.

@@ -81,6 +81,8 @@ QG_LIFT2(operator|, a || b)
 QG_LIFT2(min, hw::min(a, b))
 QG_LIFT2(max, hw::max(a, b))
 
+QG_FN auto turn(int i, double start, double step) { return one(float(__dadd_rn(start, __dmul_rn(i, step)))); }
+
 template <class Truth, class A, class B>
 QG_FN auto where(const Truth& truths, const A& as, const B& bs) {
   return each([](bool truth, decltype(as(0)) a, decltype(as(0)) b) { return truth ? a : b; }, truths, as, bs);

@@ -24,6 +24,7 @@ QG_CONST int multiple(List<Digit<Size, Stride>...>) { return (1 * ... * Size); }
 template <int I, class L, int Bytes, bool Packed = false, class RowDigits = List<>, class ColumnDigits = List<>>
 struct Cells {
   using Level = L;
+  static constexpr int number = I;
 
   template <class Tile>
   static QG_FN u8* address(const Tile& tile, int u, typename Tile::Cell c) {

@@ -60,6 +60,11 @@ struct Float {
     return from_bits(field * ((1u << 23) + (1u << Mantissa)) + (dropped << 23) - ((min_exponent + 127) << Mantissa));
   }
 
+  static QG_FN float binade(float a) { return from_bits(bits_of(fmaxf(a, two_to(min_exponent))) & exponent_bits); }
+
+  // A magnitude plus so many of the steps that the format has there.
+  static QG_FN float shaken(float a, float steps) { return fabsf(__fmaf_rn(steps, from_bits(bits_of(binade(a)) - (Mantissa << 23)), a)); }
+
   // The code of a magnitude within the format's range.
   static QG_FN u32 magnitude_code(float a) {
     if constexpr (by_addition) return bits_of(__fadd_rn(a, magic(a))) & magnitudes;
@@ -100,7 +105,7 @@ struct Float {
   }
 
   template <Operand Known>
-  static QG_FN u32 encode_together(const float* values, float low, float high) {
+  static QG_FN u32 encode_together(const float* values, float low, float high, const float* noises = nullptr) {
     if constexpr (in_hardware) {
       const u32 pair = encode_pair(values[0], values[1], low, high);
       return bits == 16 ? pair : __byte_perm(pair, encode_pair(values[2], values[3], low, high), 0x5410);
@@ -111,7 +116,7 @@ struct Float {
         float v = values[i];
         const float a = clamped_magnitude<Known>(v, low, high);
         u32& half = halves[i / (together / 2)];
-        half = (half << bits) + bits_of(__fadd_rn(a, magic(a)));
+        half = (half << bits) + bits_of(__fadd_rn(noises ? shaken(a, noises[i]) : a, magic(a)));
         signs = __funnelshift_l(bits_of(v), signs, bits);
       }
       return __byte_perm(halves[0], halves[1], 0x5410) | (signs & ~0u / ones(bits) << (bits - 1));

@@ -5,6 +5,7 @@
 #define QG_FN __device__ __forceinline__
 #define QG_CONST __host__ __device__ constexpr
 #define QG_UNROLL _Pragma("unroll")
+#define QG_ROLLED _Pragma("unroll 1")
 
 extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, decltype(sizeof 0));
 

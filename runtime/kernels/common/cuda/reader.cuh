@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "codebook.cuh"
 #include "storage.cuh"
 #include "values.cuh"
 
@@ -24,6 +25,8 @@ struct Decoded {
 
     QG_FN auto codes() const { return Storage::load_codes(tile); }
     template <int F> QG_FN auto field() const { return Storage::template load_field<F>(tile); }
+    template <int F> QG_FN auto codebook() const { return field<F>(); }
+    template <int Rows, int Columns> QG_FN auto index() const { return tile.template index<Rows, Columns>(); }
     template <class Table> QG_FN void prepare() const { Table::prepare(); }
   };
 

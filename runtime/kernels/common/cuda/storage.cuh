@@ -90,6 +90,14 @@ struct Piece {
   QG_CONST static int position(int i) { return position_in<Segments...>(i); }
 };
 
+// Codes in base 3, in the bytes from `First` up to `End`. Their positions count digits, five to a byte.
+template <int First, int End, class... Segments>
+struct Trits {
+  static constexpr int first = First, end = End;
+  QG_CONST static int position(int i) { return position_in<Segments...>(i); }
+  static QG_FN u32 power(u32 exponent) { return __byte_perm(0x1b090301, 81, exponent) & 0xff; }
+};
+
 // Codes or a field within records.
 template <class L, class... Pieces>
 struct Placed { using Level = L; };
@@ -117,6 +125,16 @@ struct Records {
     Many<u32, Tile::unroll, width> values = {};
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) (load_piece<Piece, width, L::columns>(tile, u, values.at[u]), ...);
     return values;
+  }
+
+  template <class Tile, class L, int First, int End, class... Segments>
+  static QG_FN auto load(Placed<L, Trits<First, End, Segments...>>, const Tile& tile) {
+    using P = Trits<First, End, Segments...>;
+    return tabulate<Tile::unroll, Tile::chunk>([&](int u, int v) -> u32 {
+      const u32 digit = P::position(u32(tile.column[u] % Span) + v);
+      const u8* byte = tile.template address<I>(tile.row[u], tile.route[u], tile.column[u] / Span * Size + digit / 5, Tile::aligned ? 1 : tile.template column_stride<I>());
+      return tile.count[u] ? (*byte * P::power(digit % 5) & 0xff) * 3 >> 8 : 0;
+    });
   }
 
   template <class Array, class Tile>
@@ -148,6 +166,24 @@ struct Records {
     QG_UNROLL for (int u = 0; u < Tile::unroll; ++u) {
       if (tile.count[u] && tile.template leads<L>(u)) (stage_piece<Piece, Tile::template width<L>, L::columns>(tile, u, stage, values), ...);
     }
+  }
+
+  // A byte's digits are summed, and then stretched over its range.
+  template <class Tile, class Value, class L, int First, int End, class... Segments>
+  static QG_FN void put(Placed<L, Trits<First, End, Segments...>>, const Tile& tile, u32* stage, const Value& values) {
+    using P = Trits<First, End, Segments...>;
+    QG_UNROLL for (int i = 0; i < Tile::unroll * Tile::chunk; ++i) {
+      const int u = i / Tile::chunk, v = i % Tile::chunk;
+      const u32 row = tile.row[u] - tile.first_row, column = tile.column[u] - tile.first_column, digit = P::position(column % Span + v);
+      const u32 byte = row * row_bytes<Tile> + column / Span * Size + digit / 5;
+      if (v < tile.count[u]) atomicAdd(stage + byte / 4, values(u, v) * P::power(4 - digit % 5) << byte % 4 * 8);
+    }
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < Tile::tile_rows * row_bytes<Tile> / Size * (End - First); i += blockDim.x) {
+      u8& byte = reinterpret_cast<u8*>(stage)[i / (End - First) * Size + First + i % (End - First)];
+      byte = (byte * 256 + 242) / 243;
+    }
+    __syncthreads();
   }
 
   template <class Array, class Tile, class Value>

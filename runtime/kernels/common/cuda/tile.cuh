@@ -101,6 +101,11 @@ struct Tile {
     return (L::rows == all || c.row * L::rows < rows) && (L::columns == all || c.column * L::columns < columns);
   }
 
+  // Each element's place in its block.
+  template <int Rows, int Columns> QG_FN auto index() const {
+    return tabulate<unroll, chunk>([&](int u, int v) { return float(u32(row[u] % Rows * Columns + (column[u] + v) % Columns)); });
+  }
+
   // Whether this element is the first of its cell.
   template <class L> QG_FN bool leads(int u, int v = 0) const {
     const Cell c = cell<L>(u, v);

@@ -52,6 +52,8 @@ def storage_type(storage: Storage, chunk: int) -> str:
     for field, cells in zip(variant.fields, storage.fields, strict=True):
         if cells is None:
             fields.append(_placed(storage, field.name, field.level, chunk))
+        elif field == variant.codebook:
+            fields.append(instance("Entries", cells_type(cells)))
         elif field.format.bits < 8 * cells.itemsize:
             fields.append(
                 instance("Narrow", cells_type(cells), field.format.bits, is_signed_integer(field.format))
@@ -71,13 +73,16 @@ def _placed(storage: Storage, source: str, level: Level, chunk: int) -> str:
     record, pieces = storage.variant.record, []
     assert record is not None
     for piece in record.pieces_of(source):
-        found = placement.pattern(piece, chunk - 1 if level.columns == 1 else 0)
-        assert found is not None
-        unit = placement.load_unit(found, record, storage.alignment)
         segments = (
             instance("Segment", each.start, each.base, *(instance("Term", *term) for term in each.terms))
             for each in reversed(placement.segments(piece.positions))
         )
+        if piece.base == 3:
+            pieces.append("\n        " + instance("Trits", piece.bytes.start, piece.bytes.stop, *segments))
+            continue
+        found = placement.pattern(piece, chunk - 1 if level.columns == 1 else 0)
+        assert found is not None
+        unit = placement.load_unit(found, record, storage.alignment)
         shape = piece.low, piece.width, found.lead, found.extent, found.max_shift, unit
         pieces.append("\n        " + instance("Piece", *shape, *segments))
     return instance("Placed", level_type(level), *pieces)

@@ -29,6 +29,12 @@ def number_of_bits(BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def turn(i: tl.tensor, START: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    product = (tl.zeros((1, 1, 1), tl.int32) + i).to(tl.float64) * tl.full((1, 1, 1), STEP, tl.float64)
+    return (tl.full((1, 1, 1), START, tl.float64) + product).to(tl.float32)
+
+
+@triton.jit
 def infinity() -> tl.tensor:
     return number_of_bits(0x7F800000)
 

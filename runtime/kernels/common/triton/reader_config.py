@@ -96,8 +96,12 @@ def _axis(axis: Axis, unit: int) -> Config:
     return Config(gaps=tuple(gaps), **inner)
 
 
-def _bytes_of(pieces: Iterable[Piece]) -> set[int]:
-    return {(at + bit) // 8 for piece in pieces for at in piece.positions for bit in range(piece.width)}
+def _bytes_of(pieces: Sequence[Piece]) -> set[int]:
+    ternary = {byte for piece in pieces if piece.base == 3 for byte in piece.bytes}
+    binary = (piece for piece in pieces if piece.base == 2)
+    return ternary | {
+        (at + bit) // 8 for piece in binary for at in piece.positions for bit in range(piece.width)
+    }
 
 
 def _stretches(places: set[int]) -> tuple[tuple[int, int], ...]:
@@ -162,7 +166,8 @@ class Spelling:
             array=cells.array,
             level=self.stored(cells.level) if format else self.level(cells.level),
             packed=cells.packed,
-            stays=cells.level.matrices == ALL and _routing(self.kernel).is_paged,  # a cache's own are given
+            # A cache's own are given, and the host copies a codebook.
+            stays=cells.level.entries > 1 or (cells.level.matrices == ALL and _routing(self.kernel).is_paged),
             bits=format.bits if format else 32,
             extends_sign=format is not None
             and is_signed_integer(format)
@@ -218,7 +223,9 @@ class Spelling:
         assert end.variant.record is not None
         columns = self.tiling.columns
         gapless = min([1 << columns.bits, *(extent & -extent for _, extent in columns.gaps)])
-        runs = placement.runs(piece, math.gcd(end.alignment, end.variant.record.size))
+        runs = (
+            placement.runs(piece, math.gcd(end.alignment, end.variant.record.size)) if piece.base == 2 else ()
+        )
         return next((r for r in runs if r.count * r.step <= (gapless if piece.source == CODES else 1)), None)
 
     def _piece(self, end: Storage, piece: Piece) -> Config:
@@ -229,6 +236,7 @@ class Spelling:
         return Config(
             source=source,
             level=self.level(level),
+            base=piece.base,
             low=piece.low,
             width=piece.width,
             count=len(piece.positions),

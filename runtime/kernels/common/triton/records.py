@@ -81,10 +81,26 @@ def load_piece(tile: tl.tuple, RECORDS: tl.constexpr, PIECE: tl.constexpr, CONFI
 
 
 @triton.jit
+def power_of_three(exponent: tl.tensor) -> tl.tensor:
+    return tl.where(exponent == 4, 81, 0x1B090301 >> 8 * (exponent & 3) & 0xFF)
+
+
+@triton.jit
+def load_trits(tile: tl.tuple, RECORDS: tl.constexpr, PIECE: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    row, column, _ = places(tile, CONFIG.element, CONFIG)
+    digit = position((column % RECORDS.span).to(tl.int32), PIECE)
+    found, exists = record_byte(tile, RECORDS, row, column, digit // 5, CONFIG)
+    return (tl.load(found, exists, 0).to(tl.int32) * power_of_three(digit % 5) & 0xFF) * 3 >> 8
+
+
+@triton.jit
 def load_placed(
     tile: tl.tuple, RECORDS: tl.constexpr, PLACED: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    bits = load_piece(tile, RECORDS, PLACED.pieces[0], CONFIG)
+    if PLACED.pieces[0].base == 3:
+        bits = load_trits(tile, RECORDS, PLACED.pieces[0], CONFIG)
+    else:
+        bits = load_piece(tile, RECORDS, PLACED.pieces[0], CONFIG)
     for i in tl.static_range(1, len(PLACED.pieces)):
         bits |= load_piece(tile, RECORDS, PLACED.pieces[i], CONFIG)
     return bits
@@ -154,9 +170,16 @@ def share_of_byte(
     held = tl.broadcast_to(tl.minimum(held, WIDTH - 1), (parts.shape[0], RECORDS.slots, PIECE.slots))
     flat = tl.reshape(held, (parts.shape[0], RECORDS.slots * PIECE.slots))
     parts = tl.reshape(tl.gather(tl.reshape(parts, (parts.shape[0], WIDTH)), flat, 1), held.shape)
-    shift = position(index, PIECE) - 8 * byte
-    moved = parts.to(tl.uint32, bitcast=True).to(tl.int64) << 8 >> tl.minimum(tl.maximum(8 - shift, 0), 63)
-    return tl.sum(tl.where(index < PIECE.count, moved.to(tl.int32) & 0xFF, 0), 2, keep_dims=True)
+    if PIECE.base == 3:
+        digit = position(index, PIECE)
+        own = tl.where((index < PIECE.count) & (digit // 5 == byte), parts * power_of_three(4 - digit % 5), 0)
+        return (tl.sum(own, 2, keep_dims=True) * 256 + 242) // 243
+    else:
+        shift = position(index, PIECE) - 8 * byte
+        moved = (
+            parts.to(tl.uint32, bitcast=True).to(tl.int64) << 8 >> tl.minimum(tl.maximum(8 - shift, 0), 63)
+        )
+        return tl.sum(tl.where(index < PIECE.count, moved.to(tl.int32) & 0xFF, 0), 2, keep_dims=True)
 
 
 @triton.jit

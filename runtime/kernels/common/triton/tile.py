@@ -113,6 +113,25 @@ def cells(tile: tl.tuple, LEVEL: tl.constexpr, CONFIG: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
+def index_in(tile: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """Each element's place in its block."""
+    row, column, _ = places(tile, CONFIG.element, CONFIG)
+    index = column % COLUMNS
+    if ROWS > 1:
+        index += row % ROWS * COLUMNS
+    return index.to(tl.float32)
+
+
+@triton.jit
+def carried(v: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """What a loop carries has the shape of its level, whatever its value varies with."""
+    DOWN: tl.constexpr = CONFIG.element.shape[0] if ROWS % CONFIG.rows else 1
+    ACROSS: tl.constexpr = CONFIG.element.shape[1] if COLUMNS % CONFIG.columns else 1
+    LAST: tl.constexpr = CONFIG.chunk if COLUMNS == 1 else 1
+    return tl.broadcast_to(v, (DOWN, ACROSS, LAST))
+
+
+@triton.jit
 def row_width(tile: tl.tuple) -> tl.tensor:
     return (tl.zeros((1, 1, 1), tl.int32) + tile.columns).to(tl.float32)
 

@@ -4,7 +4,9 @@
 #pragma once
 
 #include "kernels/common/cuda/reader.cuh"
+#include "noise.cuh"
 #include "producing.cuh"
+#include "rotation.cuh"
 
 namespace qg {
 
@@ -54,6 +56,13 @@ struct Encoded {
     QG_FN auto round_input(const Value& v) const { return round<Format>(v, -infinity(), infinity()); }
 
     template <class Table> QG_FN void prepare() const { Table::prepare(); }
+    template <int Rows, int Columns> QG_FN auto index() const { return tile.template index<Rows, Columns>(); }
+    template <int I, int Stream> QG_FN auto noise() const { return At<I, Given>::template noise<Stream>(tile); }
+    template <int I> QG_FN auto codebook() const { return At<I, Given>::load(tile); }
+
+    // What a loop carries has one type, whatever its value varies with.
+    template <bool ByColumn, class Value>
+    QG_FN auto carried(const Value& value) const { return tabulate<Tile::unroll, ByColumn ? Tile::chunk : 1>(value); }
 
     template <class... Value>
     QG_FN void store(const Value&... codes_then_fields) const { Storage::store(tile, codes_then_fields...); }

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from qgen.dsl.ir.formats import f32_bits
 from qgen.runtime.core import storage
 from qgen.runtime.core.layouts import Buffer
 from qgen.runtime.core.operand import Sizes
@@ -25,7 +24,7 @@ from qgen.runtime.kernels.convert.schedule import page_sizes
 
 
 def unsupported(problem: ConvertProblem) -> str | None:
-    return None
+    return passes.unsupported(problem, shapes)
 
 
 def programs(problem: ConvertProblem) -> list[CudaProgram]:
@@ -80,14 +79,14 @@ def launcher(*parts: Part) -> Launcher:
 
     if not problem.paired or len(parts) == 1:
         return sized
-    resize_second, own = _resizer(parts[1], described.second), len(problem.arrays)
+    resize_second, own = _resizer(parts[1], described.second), len(parts[0].schedule.arrays)
 
     def both_sized(sizes: Sizes) -> Run:
         filled = copy(described)
         second = filled.second.sizes
         more = resize_second(second, (sizes.size[0], *parts[1].problem.size[1:]), ())
-        blocks = resize(filled.first.sizes, *sizes) + more
-        second.share = ceil_div(more << 32, blocks)
+        blocks = resize(filled.first.sizes, *sizes) + (0 if problem.both_ways else more)
+        second.share = 0 if problem.both_ways else ceil_div(more << 32, blocks)
 
         def run_both(arrays: list[Any]) -> None:
             arguments, found = copy(filled), pointers(arrays)
@@ -123,7 +122,6 @@ def _resizer(part: Part, arguments: Any) -> Callable[[Any, Triple, Sequence[int]
 
 
 def _pointers(parts: Sequence[Part]) -> Callable[[list[Any]], list[int]]:
-    """A number travels as its bits."""
     problem, kernel, address = parts[0].problem, parts[0].each.kernel, torch.Tensor.data_ptr
     if kernel.routing and isinstance(problem.routing, Members):
         lists, unused = len(problem.input.arrays), [0] * (kernel.routing.capacity - problem.routing.count)
@@ -134,7 +132,9 @@ def _pointers(parts: Sequence[Part]) -> Callable[[list[Any]], list[int]]:
         ]
     if all(all(part.each.kernel.arrays) for part in parts):
         return lambda arrays: list(map(address, arrays))
-    return lambda arrays: [f32_bits(v) if isinstance(v, float) else v.data_ptr() for v in arrays]
+    return lambda arrays: [
+        passes.number_bits(v) if isinstance(v, (float, int)) else address(v) for v in arrays
+    ]
 
 
 def keys(problem: ConvertProblem) -> Callable[[int, bool], torch.Tensor]:

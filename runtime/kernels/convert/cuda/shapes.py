@@ -24,6 +24,7 @@ SHAPES = {
 }
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
+BOTH_WAYS_THREADS = 256
 GROWTH = ((128, 32), (256, 64))
 """Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
 REGISTERS = 64
@@ -60,7 +61,7 @@ def chunk(problem: ConvertProblem, most: int) -> int:
     for variant in problem.variants:
         levels = {field.name: field.level for field in variant.fields} | {CODES: ELEMENT}
         for piece in variant.record.pieces if variant.record else ():
-            if levels[piece.source].columns == 1:
+            if levels[piece.source].columns == 1 and piece.base == 2:
                 most = placement.widest_chunk(piece, most)
     return most
 
@@ -75,6 +76,8 @@ def style(problem: ConvertProblem, chunk: int, gathers: bool) -> Style:
 
 
 def unroll(problem: ConvertProblem, tiling: Tiling, gathers: bool) -> int:
+    if problem.both_ways:
+        return tiling.slots // tiling.chunk // BOTH_WAYS_THREADS
     chunks, each = tiling.slots // tiling.chunk, _chunks_each(problem, tiling.chunk, gathers)
     for threads, held in (
         GROWTH if problem.work <= LIGHT and not isinstance(problem.input, Produced) else GROWTH[:1]

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import torch
 
+from qgen.dsl.ir.formats import f32_bits
+from qgen.dsl.ir.program import Field, Input
+from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.scheme import Reduce
 from qgen.runtime.jit import headers
@@ -27,6 +30,7 @@ from qgen.runtime.kernels.convert.cuda import shapes
 from qgen.runtime.kernels.convert.kernel import Computed, Emit, InTile, Kernel, Passed
 
 TEMPLATE, CLEAR = Path(__file__).with_name("convert.cuh"), Path(__file__).with_name("clear.cuh")
+BOTH_WAYS = Path(__file__).with_name("transposing.cuh")
 CLEAR_THREADS = 256
 
 Shaped = tuple[Kernel, int]
@@ -43,10 +47,11 @@ def program(launched: int, shaped: tuple[Shaped, ...], arch: str | None) -> Cuda
     declared = [_traits(name, *each) for name, each in zip(names, shaped, strict=True)]
     counts = [n for kernel in kernels for n in (len(kernel.arrays), pointer_count(kernel))]
     kind = "Convert" if len(kernels) == 1 else "ConvertPair"
+    main = instance("ConvertBothWays" if kernels[0].side else kind, *names)
     return CudaProgram(
         name=kernels[0].name,
-        includes=(TEMPLATE, *generated),
-        declarations="\n".join([*declared, f"using Kernel = {instance(kind, *names)};"]),
+        includes=(BOTH_WAYS if kernels[0].side else TEMPLATE, *generated),
+        declarations="\n".join([*declared, f"using Kernel = {main};"]),
         arguments=headers.struct(TEMPLATE, f"{kind}Arguments", *counts),
         threads=launched,
         resident_blocks=min(shapes.resident_blocks(k, threads(*shaped[0]), launched) for k in kernels),
@@ -79,15 +84,30 @@ def _traits(name: str, kernel: Kernel, unroll: int) -> str:
         unroll,
         {"Input": _input(kernel), "Output": _output(kernel)},
         backwards=kernel.backwards,
-        reads_ahead=plain and (kernel.follows_own or kernel.gathers),
+        reads_ahead=plain and kernel.side != "transposed" and (kernel.follows_own or kernel.gathers),
         follows_pass=kernel.follows_own,
     )
 
 
 def _input(kernel: Kernel) -> str:
+    rounding = kernel.dtype if isinstance(kernel.output, Storage) else torch.float32
+    found = _loaded(kernel, torch.float32 if kernel.undone else rounding)
+    if kernel.undone:
+        found = instance("Unrotated", found, _rotation(kernel.undone), FORMATS[rounding])
+    return instance("Rotated", found, _rotation(kernel.applied)) if kernel.applied else found
+
+
+def _rotation(rotation: Rotation) -> str:
+    words = (hex(rotation.flips >> first & 0xFFFFFFFF) for first in range(0, rotation.size, 32))
+    return instance("Rotation", rotation.size, hex(f32_bits(rotation.factor)), *words)
+
+
+def _loaded(kernel: Kernel, rounding: torch.dtype) -> str:
+    if kernel.side == "transposed":
+        return instance("Transposed", 0, FORMATS[kernel.dtype])
     if not isinstance(input := kernel.input, Computed):
-        rounding = kernel.dtype if isinstance(kernel.output, Storage) else torch.float32
-        return input_type(input, kernel.tiling.chunk, rounding)
+        found = input_type(input, kernel.tiling.chunk, rounding)
+        return instance("Staged", found) if kernel.side else found
     return _nested(
         "Produced",
         f"producer_{input.producer.digest}::Arithmetic",
@@ -108,13 +128,23 @@ def _output(kernel: Kernel) -> str:
         scheme_type(output.variant),
         "Nowhere" if kernel.gathers else storage_type(output, kernel.tiling.chunk),
         FORMATS[kernel.dtype],
-        instance("List", *map(_given, kernel.given)),
+        instance("List", *map(_argument, kernel.given, output.variant.arguments.values())),
         instance("List", *map(_statistic, uses, output.variant.quantizer.statistics)),
     )
 
 
 def _nested(name: str, *parts: str) -> str:
     return instance(name, ",".join(f"\n      {part}" for part in parts))
+
+
+def _argument(given: Passed, argument: Input | Field) -> str:
+    if given and isinstance(argument, Input) and argument.is_seed:
+        return instance("Seed", given.array, isinstance(given, Cells))
+    return (
+        instance("Entries", cells_type(given))
+        if isinstance(given, Cells) and given.level.entries > 1
+        else _given(given)
+    )
 
 
 def _given(given: Passed) -> str:
@@ -128,7 +158,7 @@ def _given(given: Passed) -> str:
 def _statistic(use: InTile | Emit | Cells | None, reduce: Reduce) -> str:
     match use:
         case InTile():
-            return instance("InTile", level_type(reduce.over), use.row_bits, use.column_bits)
+            return instance("InTile", level_type(reduce.over), use.row_bits, use.column_bits, reduce.in_loop)
         case Emit():
             return instance("Emit", _statistic(use.within, reduce), level_type(use.patch), cells_type(use.to))
         case Cells():

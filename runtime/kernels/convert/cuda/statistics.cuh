@@ -167,10 +167,12 @@ struct Skip {
   static QG_FN auto apply(const Tile&, const Value&) { return one(0.0f); }
 };
 
-template <class Over, int RowBits, int ColumnBits>
+template <class Over, int RowBits, int ColumnBits, bool InLoop>
 struct InTile {
   template <int Id, class Op, class Tile, class Value>
   static QG_FN auto apply(const Tile& tile, const Value& value) {
+    constexpr bool joins_warps = ((ones(ColumnBits) | ones(RowBits) << Tile::column_bits) / Tile::chunk / 32 / Tile::unroll) != 0;
+    if constexpr (InLoop && joins_warps) __syncthreads();  // all have read what the turn before shared
     return reduce_patches<Id, Op, Over, RowBits, ColumnBits>(tile, value);
   }
 };

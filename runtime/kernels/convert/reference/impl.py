@@ -11,7 +11,7 @@ from torch import Tensor
 from qgen.dsl.ir.formats import Cast
 from qgen.dsl.ir.levels import ALL, COLUMN, Level
 from qgen.dsl.ir.records import CODES
-from qgen.runtime.core import casts, packing, shapes
+from qgen.runtime.core import arithmetic, casts, packing, randomness, shapes
 from qgen.runtime.core.dtypes import VALUE_FORMATS
 from qgen.runtime.core.grid import Grid
 from qgen.runtime.core.operand import Array, Quantized
@@ -81,10 +81,16 @@ def _move(
     if isinstance(problem.input, Produced):
         values = _produce(problem, problem.input, input, written)
     elif isinstance(problem.input, Quantized):
-        values = _stored_as(decode(problem.input, input, problem.size), problem.dtype)
+        values = decode(problem.input, input, problem.size)
     else:
         values = input[0].detach().reshape(problem.size)
+    undone, applied = problem.rotations
+    if undone:
+        values = arithmetic.rotate(values.float().expand(problem.size), undone, undo=True)
+    if isinstance(problem.input, Quantized) and (isinstance(problem.output, Quantized) or not applied):
+        values = _stored_as(values, problem.dtype)
     values = (values if read is None else torch.where(read, values, 0)).expand(problem.size)
+    values = arithmetic.rotate(values.float(), applied) if applied else values
     if isinstance(problem.output, Quantized):
         _write(
             problem.output,
@@ -130,10 +136,13 @@ def _passed(
 ) -> dict[str, Tensor]:
     found = {}
     for (name, array), value in zip(given.items(), values, strict=True):
-        if array is None:
+        if isinstance(value, int) or (array and array.itemsize == 8):
+            key = randomness.seed_key(value.reshape(())) if array else value
+            found[name] = torch.zeros((), dtype=torch.int64, device=problem.device) + key
+        elif array is None:
             found[name] = Grid(problem.size, problem.device).constant(value)
         elif 0 not in (cells := levels[name].cells(*problem.size)):
-            found[name] = value.detach().as_strided(cells, array.strides)
+            found[name] = value.detach().as_strided(cells, array.strides).float()
     return found
 
 
@@ -154,7 +163,7 @@ def run_empty(problem: ConvertProblem) -> Run:
         for field, layout, part in zip(
             output.variant.separate_fields, output.layouts, parts[1:], strict=True
         ):
-            if 0 not in (cells := field.level.cells(*problem.size)):
+            if 0 not in (cells := field.level.cells(*problem.size)) and field != output.variant.codebook:
                 packing.write_field(part, field, layout, found[field.name].expand(cells))
 
     return run
@@ -199,4 +208,5 @@ def _write(
         bits, level = whole[field.name], field.level
         if written is not None and ALL not in (level.matrices, level.rows):
             bits = bits.where(written[:, :: level.rows], packing.read_field(part, field, layout, size))
-        packing.write_field(part, field, layout, bits)
+        if field != variant.codebook:
+            packing.write_field(part, field, layout, bits)

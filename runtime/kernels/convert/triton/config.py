@@ -6,6 +6,7 @@ from typing import Any
 
 from qgen.dsl.ir.formats import f32_bits
 from qgen.dsl.ir.levels import ELEMENT
+from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core.arithmetic import IDENTITY
 from qgen.runtime.core.dtypes import VALUE_FORMATS
 from qgen.runtime.core.scheme import Reduce
@@ -28,6 +29,7 @@ def config_of(kernel: Kernel, target: str | None, dependent_launch: bool) -> Con
     tensors = input.tensors if isinstance(input, Computed) else [input] * isinstance(input, Values)
     early = [] if shared["routing"].masks_input or kernel.follows_own else tensors
     uses = kernel.statistics[kernel.produced :]
+    alike = isinstance(input, Values) and isinstance(output, Values) and input.dtype == output.dtype
     return Config(
         **shared,
         schemes=tuple(end.variant.key for end in (input, output) if isinstance(end, Storage)),
@@ -36,11 +38,25 @@ def config_of(kernel: Kernel, target: str | None, dependent_launch: bool) -> Con
         prefetched=tuple(
             spelling.end(t, False) for t in early if isinstance(t, Values) and t.offsets is None
         ),
-        copies=isinstance(input, Values) and isinstance(output, Values) and input.dtype == output.dtype,
+        copies=alike and not (kernel.undone or kernel.applied),
+        undone=kernel.undone and _rotation(kernel.undone, kernel.tiling.slots),
+        applied=kernel.applied and _rotation(kernel.applied, kernel.tiling.slots),
         input=spelling.produced(input, shared) if isinstance(input, Computed) else spelling.end(input, False),
         output=spelling.end(output, stores=True),
         given=tuple(map(spelling.given, kernel.given)),
         statistics=tuple(map(spelling.statistic, uses, quantizer.statistics if quantizer else ())),
+    )
+
+
+def _rotation(rotation: Rotation, slots: int) -> Config:
+    """Its `tree` has an axis for each bit of a place in a run, and `axes` has the shape of each."""
+    bits, firsts = ceil_log2(rotation.size), range(0, rotation.size if rotation.flips else 0, 16)
+    return Config(
+        bits=bits,
+        factor=f32_bits(rotation.factor),
+        flips=tuple(rotation.flips >> first & 0xFFFF for first in firsts),
+        tree=(slots >> bits, *[2] * bits),
+        axes=tuple((*[1] * (bits - bit), 2, *[1] * bit) for bit in range(bits)),
     )
 
 

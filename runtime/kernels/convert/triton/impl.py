@@ -15,7 +15,6 @@ from qgen.runtime.jit.triton_program import I32, Scalar, TritonProgram
 from qgen.runtime.kernels.common.reader import Values
 from qgen.runtime.kernels.common.tiling import divisor
 from qgen.runtime.kernels.common.triton.arguments import Divisor, Listed, Pages
-from qgen.runtime.kernels.common.triton.format_config import signed_bits
 from qgen.runtime.kernels.common.triton.reader_config import array_strides, array_types, generated
 from qgen.runtime.kernels.convert import passes
 from qgen.runtime.kernels.convert.kernel import Computed, Emit, Kernel
@@ -24,13 +23,18 @@ from qgen.runtime.kernels.convert.problem import ConvertProblem
 from qgen.runtime.kernels.convert.schedule import page_sizes
 from qgen.runtime.kernels.convert.triton import shapes, source
 from qgen.runtime.kernels.convert.triton.config import config_of
-from qgen.runtime.kernels.convert.triton.kernel import Conversion, move_tile, move_tile_of_either
+from qgen.runtime.kernels.convert.triton.kernel import (
+    Conversion,
+    move_tile,
+    move_tile_both_ways,
+    move_tile_of_either,
+)
 
 DIVISOR = Divisor(I32, Scalar("u32"), I32)
 
 
 def unsupported(problem: ConvertProblem) -> str | None:
-    return None
+    return passes.unsupported(problem, shapes)
 
 
 def programs(problem: ConvertProblem) -> list[TritonProgram]:
@@ -78,6 +82,7 @@ def _program(kernels: tuple[Kernel, ...], threads: int, target: str | None, over
         extra["maxnreg"] = most
     arguments: dict[str, Any] = dict(zip(("problem", "other"), map(_types, kernels), strict=False))
     entry, more = (move_tile, {}) if len(kernels) == 1 else (move_tile_of_either, {"tiles": I32})
+    entry = move_tile_both_ways if first.side else entry
     return TritonProgram(
         first.name, entry, arguments | more, constants, target, threads, overlaps, tuple(extra.items())
     )
@@ -89,7 +94,8 @@ def _types(kernel: Kernel) -> Conversion:
         *(use.to if isinstance(use, Emit) else use for use in kernel.statistics),
     ]
     ends = [each for each in ends if not isinstance(each, Values)]
-    ends += *(kernel.input.tensors if isinstance(kernel.input, Computed) else [kernel.input]), kernel.output
+    inputs = kernel.input.tensors if isinstance(kernel.input, Computed) else [kernel.input]
+    ends += *(() if kernel.side == "transposed" else inputs), kernel.output
     (arrays, strides, columns), routing = array_types(kernel, ends), kernel.routing
     sizes: Any = Pages(DIVISOR, DIVISOR, DIVISOR, I32) if routing else I32
     if routing and routing.kind == "members":
@@ -120,7 +126,9 @@ def _resizer(part: Part) -> Callable[[Triple, Sequence[int]], tuple[int, Callabl
                     [t[0] for t in lists] + arrays[len(lists) :],
                     Listed(divisor(size[0]), tuple(offsets)),
                 )
-            passed = tuple([signed_bits(v) if isinstance(v, float) else address(v) for v in arrays])
+            passed = tuple(
+                [passes.number_bits(v) if isinstance(v, (float, int)) else address(v) for v in arrays]
+            )
             return Conversion(passed, *fixed, sizes)
 
         return blocks, argument
@@ -137,6 +145,7 @@ def launcher(*parts: Part) -> Launcher:
         if not paired:
             return lambda arrays: launch(blocks, first(arrays))
         more, second = paired[0]((sizes.size[0], *parts[1].problem.size[1:]), ())
+        more = 0 if parts[0].problem.both_ways else more
         return lambda arrays: launch(blocks + more, first(arrays[:own]), second(arrays[own:]), blocks)
 
     return sized

@@ -16,7 +16,8 @@ from qgen.runtime.kernels.common.triton.formats import decode, encode, round_to
 from qgen.runtime.kernels.common.triton.reader import follow_stream, whole_tile
 from qgen.runtime.kernels.common.triton.records import store_records
 from qgen.runtime.kernels.common.triton.routing import check_slots, divided, if_read, route
-from qgen.runtime.kernels.common.triton.tile import places, store_cells
+from qgen.runtime.kernels.common.triton.tile import as_elements, places, store_cells
+from qgen.runtime.kernels.convert.triton.rotation import flipped, mixed
 
 
 class Conversion(NamedTuple):
@@ -27,6 +28,13 @@ class Conversion(NamedTuple):
     tiles_down: Any
     tiles_across: Any
     routing: Any
+
+
+@triton.jit
+def store_quantized(x: tl.tensor, tile: tl.tuple, QUANTIZE: tl.constexpr, CONFIG: tl.constexpr) -> None:
+    results = QUANTIZE(x, tile, CONFIG)
+    if not CONFIG.gathers:
+        store_parts(tile, results, CONFIG)
 
 
 @triton.jit
@@ -43,22 +51,30 @@ def store_parts(tile: tl.tuple, results: tl.tuple, CONFIG: tl.constexpr) -> None
 @triton.jit
 def load_input(tile: tl.tuple, INPUT: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
     if CONFIG.input.kind == "values":
-        return decode(load_values(tile, CONFIG.input, CONFIG), CONFIG.input.cast.format, CONFIG)
+        x = decode(load_values(tile, CONFIG.input, CONFIG), CONFIG.input.cast.format, CONFIG)
+    elif CONFIG.input.kind == "produced":
+        results = INPUT(tile, CONFIG.input.config)
+        x = results[0]
+        if CONFIG.input.written is not None:
+            residual = encode(whole_tile(results[1], CONFIG), CONFIG.dtype, CONFIG)
+            store_values(tile, CONFIG.input.written, residual, CONFIG)
     else:
-        if CONFIG.input.kind == "produced":
-            results = INPUT(tile, CONFIG.input.config)
-            x = results[0]
-            if CONFIG.input.written is not None:
-                residual = encode(whole_tile(results[1], CONFIG), CONFIG.dtype, CONFIG)
-                store_values(tile, CONFIG.input.written, residual, CONFIG)
-        else:
-            x = INPUT(tile, CONFIG)
-            if CONFIG.output.kind != "values":
-                x = round_to(x, CONFIG.dtype, CONFIG)
-        if CONFIG.routing.masks_input:
-            row, _, real = places(tile, CONFIG.element, CONFIG)
-            x = tl.where(if_read(real, tile, row, CONFIG), x, 0.0)
-        return whole_tile(x, CONFIG)
+        x = INPUT(tile, CONFIG)
+    if CONFIG.undone is not None:
+        x = flipped(mixed(whole_tile(x, CONFIG), CONFIG.undone, CONFIG), tile, CONFIG.undone, CONFIG)
+    if CONFIG.input.kind == "quantized" and CONFIG.output.kind != "values":
+        x = round_to(x, CONFIG.dtype, CONFIG)
+    if CONFIG.input.kind != "values" and CONFIG.routing.masks_input:
+        row, _, real = places(tile, CONFIG.element, CONFIG)
+        x = tl.where(if_read(real, tile, row, CONFIG), x, 0.0)
+    return rotated(whole_tile(x, CONFIG), tile, CONFIG)
+
+
+@triton.jit
+def rotated(x: tl.tensor, tile: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
+    if CONFIG.applied is not None:
+        x = mixed(flipped(x, tile, CONFIG.applied, CONFIG), CONFIG.applied, CONFIG)
+    return x
 
 
 @triton.jit
@@ -70,15 +86,11 @@ def move(tile: tl.tuple, INPUT: tl.constexpr, QUANTIZE: tl.constexpr, CONFIG: tl
             tile, CONFIG.output, encode(load_input(tile, INPUT, CONFIG), CONFIG.output.cast, CONFIG), CONFIG
         )
     else:
-        results = QUANTIZE(load_input(tile, INPUT, CONFIG), tile, CONFIG)
-        if not CONFIG.gathers:
-            store_parts(tile, results, CONFIG)
+        store_quantized(load_input(tile, INPUT, CONFIG), tile, QUANTIZE, CONFIG)
 
 
 @triton.jit
-def run(
-    index: tl.tensor, problem: tl.tuple, INPUT: tl.constexpr, QUANTIZE: tl.constexpr, CONFIG: tl.constexpr
-) -> None:
+def tile_at(index: tl.tensor, problem: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
     index, across = divided(index, problem.tiles_across)
     matrix, down = divided(index, problem.tiles_down)
     member = matrix
@@ -86,7 +98,7 @@ def run(
         member, matrix = divided(matrix, problem.routing.matrices)
     INDEX: tl.constexpr = tl.int64 if CONFIG.wide else tl.int32
     first_row, first_column = down.to(INDEX) * CONFIG.rows, across.to(INDEX) * CONFIG.columns
-    tile = Tile(
+    return Tile(
         problem.arrays,
         problem.strides,
         matrix,
@@ -97,6 +109,13 @@ def run(
         problem.routing,
         member,
     )
+
+
+@triton.jit
+def run(
+    index: tl.tensor, problem: tl.tuple, INPUT: tl.constexpr, QUANTIZE: tl.constexpr, CONFIG: tl.constexpr
+) -> None:
+    tile = tile_at(index, problem, CONFIG)
     if CONFIG.dependent_launch:  # noqa: SIM102 - only the first is constant
         if tl.program_id(0) < CONFIG.early_tiles:
             for i in tl.static_range(len(CONFIG.prefetched)):
@@ -105,7 +124,7 @@ def run(
     if CONFIG.routing.kind == "slots":
         check_slots(tile, CONFIG)
     if CONFIG.routing.skips_tiles:
-        if (first_row == 0) | route(tile, first_row, CONFIG)[0]:
+        if (tile.first_row == 0) | route(tile, tile.first_row, CONFIG)[0]:
             move(tile, INPUT, QUANTIZE, CONFIG)
     else:
         move(tile, INPUT, QUANTIZE, CONFIG)
@@ -134,3 +153,28 @@ def move_tile_of_either(
         run(tl.program_id(0), problem, INPUT, QUANTIZE, CONFIG)
     else:
         run(tl.program_id(0) - tiles, other, OTHER_INPUT, OTHER_QUANTIZE, OTHER_CONFIG)
+
+
+@triton.jit
+def move_tile_both_ways(
+    problem: tl.tuple,
+    other: tl.tuple,
+    tiles: tl.tensor,
+    INPUT: tl.constexpr,
+    QUANTIZE: tl.constexpr,
+    CONFIG: tl.constexpr,
+    OTHER_INPUT: tl.constexpr,
+    OTHER_QUANTIZE: tl.constexpr,
+    OTHER_CONFIG: tl.constexpr,
+) -> None:
+    """A square tile, and its transpose."""
+    tile = tile_at(tiles - 1 - tl.program_id(0) if CONFIG.backwards else tl.program_id(0), problem, CONFIG)
+    follow_stream(CONFIG.dependent_launch)
+    bits = load_values(tile, CONFIG.input, CONFIG)
+    store_quantized(rotated(decode(bits, CONFIG.dtype.format, CONFIG), tile, CONFIG), tile, QUANTIZE, CONFIG)
+    bits = tl.reshape(bits.to(tl.int16) if CONFIG.input.bits == 16 else bits, (CONFIG.rows, CONFIG.columns))
+    x = decode(as_elements(tl.trans(bits), OTHER_CONFIG).to(tl.int32), CONFIG.dtype.format, CONFIG)
+    down = tile.matrix * problem.tiles_across.number + (tile.first_column // CONFIG.columns).to(tl.int32)
+    index = down * problem.tiles_down.number + (tile.first_row // CONFIG.rows).to(tl.int32)
+    mirrored = tile_at(index, other, OTHER_CONFIG)
+    store_quantized(rotated(x, mirrored, OTHER_CONFIG), mirrored, OTHER_QUANTIZE, OTHER_CONFIG)

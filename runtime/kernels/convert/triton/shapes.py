@@ -55,6 +55,8 @@ def run(kernel: Kernel) -> int:
 
 
 def threads(problem: ConvertProblem, tiling: Tiling, gathers: bool) -> int:
+    if problem.both_ways:
+        return MAX_THREADS
     slots, _, each = _shape(problem, gathers)
     holds_more = tiling.slots > slots and (problem.work <= LIGHT or tiling.slots >= MAX_THREADS * each)
     held = HELD if holds_more and not isinstance(problem.input, Produced) else each
@@ -67,6 +69,10 @@ def registers(kernel: Kernel, threads: int) -> int | None:
     wanted = kernel.input.written is None if isinstance(kernel.input, Computed) else held == HELD
     return (
         2 * held
-        if wanted and 32 <= held <= HELD and not kernel.gathers and kernel.dtype.itemsize == 2
+        if wanted
+        and not kernel.side
+        and 32 <= held <= HELD
+        and not kernel.gathers
+        and kernel.dtype.itemsize == 2
         else None
     )

@@ -14,8 +14,8 @@ from qgen.runtime.kernels.common.tiling import ceil_log2, divisor
 from qgen.runtime.kernels.common.triton.constexpr import Config
 
 TEMPLATE = {
-    "common": "constexpr arguments arithmetic formats routing tile dense records reader",
-    "convert": "statistics given kernel",
+    "common": "constexpr arguments arithmetic formats routing tile dense records reader codebook",
+    "convert": "statistics given noise rotation kernel",
 }
 
 

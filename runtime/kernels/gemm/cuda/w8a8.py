@@ -5,6 +5,7 @@ from qgen.dsl.ir.levels import ALL
 from qgen.runtime.core.operand import Prepared, Quantized
 from qgen.runtime.core.shapes import ceil_div
 from qgen.runtime.kernels.common.cuda.traits import instance
+from qgen.runtime.kernels.common.reader import Storage
 from qgen.runtime.kernels.gemm import method as methods
 from qgen.runtime.kernels.gemm.costs import Grid
 from qgen.runtime.kernels.gemm.cuda.template import (
@@ -34,10 +35,15 @@ def _unsupported(problem: GemmProblem) -> str | None:
             return "it needs FP8 or INT8 codes in both operands, and no zero point"
         if side.format.bits != 8 or side.group % BLOCK_K or methods.has_table_field(stored.variant):
             return f"it needs codes of one family, and scales shared by multiples of {BLOCK_K} along K"
-    assert isinstance(problem.b, Quantized)
-    if method.b.group != ALL and any(field.level.rows % SCALE_ROWS for field in problem.b.variant.fields):
-        return f"b may have scales along K only for blocks of {SCALE_ROWS} rows"
     return None
+
+
+def _is_by_row(kernel: GemmKernel) -> bool:
+    """Whether b's scales along K differ within a tile."""
+    assert isinstance(kernel.b.input, Storage)
+    return kernel.method.b.group != ALL and any(
+        f.level.rows % SCALE_ROWS for f in kernel.b.input.variant.fields
+    )
 
 
 def _pipeline_bytes(kernel: GemmKernel) -> int:
@@ -45,6 +51,7 @@ def _pipeline_bytes(kernel: GemmKernel) -> int:
     config, method = kernel.config, kernel.method
     chunks = 3 if method.b.group != ALL and config.block_n == 192 else 1
     scales = 0 if method.a.group == method.b.group == ALL else 4 * config.block_m * chunks
+    scales = 4 * (config.block_m + config.block_n) if _is_by_row(kernel) else scales
     return config.stages * ((config.block_m + config.block_n) * BLOCK_K + scales + 16)
 
 
@@ -53,8 +60,9 @@ def _operands(kernel: GemmKernel) -> str:
     formats = (side.format for side in ((b, a) if config.swap_ab else (a, b)))
     types = ".".join(f"e{f.exponent}m{f.mantissa}" if isinstance(f, FloatFormat) else "s8" for f in formats)
     family = "INTEGER" if a.format == methods.INT8 else "FLOAT"
+    scales = instance("Scales", "TraitsB", b.group != ALL)
     return f"""using A = {instance("Scales", "TraitsA", a.group != ALL)};
-using B = {instance("Scales", "TraitsB", b.group != ALL)};
+using B = {instance("ByRow", scales) if _is_by_row(kernel) else scales};
 QG_{family}_MMA(Mma, {config.block_m if config.swap_ab else config.block_n}, "{types}")
 """
 

@@ -100,8 +100,17 @@ struct W8A8LargeM {
           }
           if (early && wave + 1 == Live && steps > 1) pipeline.full().wait(pipeline.parity);
           hopper::await_products(), hopper::pin(sums);
-          if (wave + 1 == Live) release(now);
-          QG_UNROLL for (u32 i = 0; i < held; ++i) totals[wave][i] = __fmaf_rn(float(sums[i]), scales[i / 32][i / 2 % 2], totals[wave][i]);
+          if constexpr (is_by_row<B>) {
+            const Unit<8>* pairs = reinterpret_cast<const Unit<8>*>(reinterpret_cast<const StepScales*>(now.scales())->of_b()) + threadIdx.x % 4;
+            QG_UNROLL for (u32 first = 0; first < held; first += 4) {
+              const Unit<8> pair = pairs[first];
+              QG_UNROLL for (u32 i = first; i < first + 4; ++i) totals[wave][i] = __fmaf_rn(float(sums[i]), scales[0][i / 2 % 2] * from_bits(pair.at[i % 2]), totals[wave][i]);
+            }
+            if (wave + 1 == Live) release(now);
+          } else {
+            if (wave + 1 == Live) release(now);
+            QG_UNROLL for (u32 i = 0; i < held; ++i) totals[wave][i] = __fmaf_rn(float(sums[i]), scales[i / 32][i / 2 % 2], totals[wave][i]);
+          }
         } else {
           start_step<Mma>(totals[wave], now, left, rows, true);
           if (wave + 1 < Live) continue;

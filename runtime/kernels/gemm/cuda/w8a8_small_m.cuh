@@ -32,7 +32,8 @@ struct W8A8Mainloop {
       hopper::await_products(), hopper::pin(sums);
       const auto& scales = *reinterpret_cast<const StepScales*>(pipeline.scales());
       QG_UNROLL for (u32 i = 0; i < rows / 2 * Promotes; ++i) {
-        totals[i] = __fmaf_rn(float(sums[i]), scales.at(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, first_column), totals[i]);
+        const float of_b = is_by_row<B> ? scales.of_b()[threadIdx.x / 32 * 16 + i / 2 % 2 * 8 + threadIdx.x % 32 / 4] : 1.0f;
+        totals[i] = __fmaf_rn(float(sums[i]), scales.at(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, first_column) * of_b, totals[i]);
       }
       pipeline.empty().arrive();
     }

@@ -1,0 +1,49 @@
+"""Rotated, stochastic and tabled schemes in a paged cache."""
+
+import pytest
+import torch
+
+import qgen
+from qgen import kv
+from tests.kernels.features import book, scheme_of
+from tests.kv.attention import Pages, dense
+from tests.support import DEVICE, assert_same_parts, error, normal
+
+
+def filled(name, backend, width=64):
+    pages, scheme = Pages([21, 5]), scheme_of(name)
+    static = {"book": book(16)} if "book" in name else {}
+    caches = [kv.allocate(scheme, (pages.blocks, 16, 2, width), device=DEVICE, **static) for _ in "kv"]
+    tokens = [normal(26, 2, width, seed=seed) for seed in (1, 2)]
+    kv.store(*tokens, *caches, pages.slots, backend=backend, **({"seed": 3} if "dither" in name else {}))
+    return pages, caches, tokens
+
+
+@pytest.mark.parametrize("name", ["turboquant3", "dithered(int4)", "clipped", "booked(tensor)"])
+def test_backends_store_the_same(name, kernels):
+    for found, expected in zip(filled(name, kernels)[1], filled(name, "torch")[1], strict=True):
+        assert_same_parts(found, expected)
+
+
+@pytest.mark.parametrize(("name", "distortion"), [("turboquant3", 0.03454), ("turboquant4", 0.009497)])
+def test_turboquant_has_lloyd_and_maxs_error_whatever_the_outliers(name, distortion):
+    """The figures are those of Max's table for a normal distribution."""
+    x = normal(512, 128).float()
+    x[:, 5] *= 8
+    assert error(qgen.dequantize(qgen.quantize(x, name)), x.double()) ** 2 < 1.02 * distortion
+
+
+@pytest.mark.parametrize("name", ["turboquant4", "mxfp4_hadamard"])
+def test_attention_rotates_the_query_and_the_result(name, backend):
+    pages, caches, _ = filled(name, "torch", 128)
+    query, batch = normal(2, 4, 128, seed=3), (pages.table, pages.seq_lens)
+    expected = dense(query, *kv.gather(*caches, *batch, dtype=torch.float32), pages.lengths, [1, 1])[0]
+    # The rotated query and result are each rounded to bf16 once more than the plain ones.
+    assert error(kv.attend(query, *caches, *batch, backend=backend, arch="sm90"), expected) < 2.0**-7
+
+
+def test_attention_with_a_codebook():
+    pages, caches, _ = filled("booked(tensor)", "torch")
+    query, batch = normal(2, 4, 64, seed=3), (pages.table, pages.seq_lens)
+    expected = dense(query, *kv.gather(*caches, *batch, dtype=torch.float32), pages.lengths, [1, 1])[0]
+    assert error(kv.attend(query, *caches, *batch, backend="triton"), expected) < 2.0**-8
