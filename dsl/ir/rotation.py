@@ -8,7 +8,7 @@ from qgen.dsl.ir.formats import f32
 
 @dataclass(frozen=True)
 class Rotation:
-    """Of each run along a row: the signs, then butterflies from the nearest neighbours out, then `factor`."""
+    """Of each run along a row: the signs, `factor`, then butterflies from the nearest neighbours out."""
 
     size: int
     flips: int = 0

@@ -38,11 +38,8 @@ def _branch(variant: model.Variant) -> Branch:
         if isinstance(d, model.Input) and d.name in read
     )
     if any(node.op == "noise" for node in nodes):
-        if SEED in (
-            *(each.name for each in inputs),
-            *(each.name for each in fields),
-            getattr(variant.codebook, "name", None),
-        ):
+        named: list[Input | Field | model.Codebook | None] = [*inputs, *fields, variant.codebook]
+        if any(each and each.name == SEED for each in named):
             raise SpecError(f"{SEED} is what stochastic rounding takes", variant.at, "rename the spec's own")
         inputs += (Input(SEED, TENSOR, None, is_seed=True),)
     used = {variant.block, *(each.level for each in (*fields, variant.codebook) if each)}

@@ -69,11 +69,10 @@ def pow2_ceil(v: Tensor) -> Tensor:
 def rotate(v: Tensor, rotation: Rotation, undo: bool = False) -> Tensor:
     """Along the last dimension. Undoing it puts the signs last."""
     runs, signs = v.unflatten(-1, (-1, rotation.size)), _signs(rotation, v.device)
-    runs = runs if undo else runs * signs
+    runs = (runs if undo else runs * signs) * rotation.factor  # first, so that no sum overflows early
     for bit in range(rotation.size.bit_length() - 1):
         a, b = runs.unflatten(-1, (-1, 2, 1 << bit)).unbind(-2)
         runs = torch.stack([a + b, a - b], -2).flatten(-3)
-    runs = runs * rotation.factor
     return (runs * signs if undo else runs).flatten(-2)
 
 

@@ -159,13 +159,13 @@ def gguf_file(kinds):
 
 def test_gguf_decodes_as_its_package_does():
     kinds = ["F32", "F16", "BF16", *(name[5:].upper() for name in qgen.schemes() if name.startswith("gguf_"))]
-    found = load(gguf_file([*kinds, "Q2_K"]))
+    found = load(gguf_file([*kinds, "IQ2_XS"]))
     for tensor in gguf.GGUFReader("model.gguf").tensors[:-1]:
         ours = found[tensor.name]
         ours = ours.float() if isinstance(ours, torch.Tensor) else qgen.dequantize(ours)
         assert_same_bytes(ours, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)), tensor.name)
-    with pytest.raises(CheckpointError, match=r"Q2_K\.weight: its type, Q2_K, has no spec"):
-        found["Q2_K.weight"]
+    with pytest.raises(CheckpointError, match=r"IQ2_XS\.weight: its type, IQ2_XS, has no spec"):
+        found["IQ2_XS.weight"]
 
 
 def test_a_cut_off_file_names_the_tensor():

@@ -81,12 +81,14 @@ def test_a_closed_pipe_ends_a_command_quietly():
 
 
 def test_list(command):
-    rows = {line.split()[0]: line.split()[1:] for line in command("list").out.splitlines() if line}
+    rows = {line.split()[0]: line.split()[1:] for line in command("list", "--all").out.splitlines() if line}
     assert set(qgen.schemes()) <= set(rows)
     assert rows["gguf_q4_0"][:3] == ["4.50", "uint4", "group(32)"]
     assert rows["silu_mul"][:2] == ["gate,", "up"]
     assert rows["int8"][0] == "level"
     assert "int8_token" not in command("list", "mxfp").out
+    usual = command("list").out
+    assert "gguf_q4_k" in usual and "vllm_int8_token" not in usual
 
 
 def test_doctor_runs_each_backend_and_reports_one_that_fails(command, monkeypatch):

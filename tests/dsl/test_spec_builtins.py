@@ -3,9 +3,12 @@
 import math
 
 import pytest
+import torch
 
+import qgen
 from qgen.dsl.library import builtins
 from tests.dsl.support import branch, builtin, quantize, read_back
+from tests.kernels.data import seeded
 
 DIALECTS = ("ct_", "fouroversix_", "gguf_", "sglang_", "torchao_", "vllm_")
 QUANTIZERS = [name for name in builtins().names if builtin(name).quantize]
@@ -13,26 +16,35 @@ OWN = [name for name in QUANTIZERS if not name.startswith(DIALECTS)]
 OWN += [f"mxfp4(rule={rule})" for rule in ("ceil", "even", "rceil")] + ["mxint8(rule=rceil)"]
 
 
+def through(name, x):
+    return qgen.dequantize(qgen.quantize(torch.tensor([x]).float(), name, **seeded(name)))[0].tolist()
+
+
+def near(name, x):
+    """Two values rotate to one and a zero, and TurboQuant's tables have no zero."""
+    return pytest.approx(x, rel=0.3 if name.startswith("turboquant") else 0.08)
+
+
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_zero_tiny_and_constant_blocks(name):
-    scheme = builtin(name)
-    assert read_back(scheme, [0.0, 0.0]) == [0, 0]
+    assert through(name, [0, 0]) == [0, 0]
     for x in ([0.0, 0.0], [2.0**-123, 0.0]):
-        assert all(math.isfinite(value) for row in quantize(scheme, x).values() for value in row)
-        assert all(abs(value) < 1e-30 for value in read_back(scheme, x))
-    assert read_back(scheme, [3, 3]) == pytest.approx([3, 3], rel=0.08)
+        fields = qgen.quantize(torch.tensor([x]), name, **seeded(name)).parts.values()
+        assert all(field.float().isfinite().all() for field in fields)
+        assert all(abs(value) < 1e-30 for value in through(name, x))
+    assert through(name, [3, 3]) == near(name, [3, 3])
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", [name for name in OWN if name != "hqq4"])  # whose scale is an f16
 def test_huge_values(name):
     x = [2.0**126, -(2.0**126)]
-    assert read_back(builtin(name), x) == pytest.approx(x, rel=0.08)
+    assert through(name, x) == near(name, x)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("name", OWN)
 def test_bad_values_read_back_as_nan(name, bad):
-    assert math.isnan(read_back(builtin(name), [bad, 1])[0])
+    assert math.isnan(through(name, [bad, 1])[0])
 
 
 @pytest.mark.parametrize(("name", "given"), [("mxfp4", {}), ("mxint8", {}), ("nvfp4", {"global_scale": 1})])

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from qgen.dsl.ir.formats import F32, Cast, IntFormat, f32
-from qgen.dsl.ir.levels import ELEMENT, ROW, TENSOR, Level
+from qgen.dsl.ir.levels import COLUMN, ELEMENT, ROW, TENSOR, Level
 from qgen.dsl.ir.program import Input
 from qgen.dsl.library import builtins, load
 from qgen.dsl.lower.scheme import lower
@@ -38,10 +38,10 @@ def test_builtin_programs_keep_the_contract(name):
             for position, node in enumerate(nodes):
                 args = [nodes[arg] for arg in node.args]
                 assert all(arg < position for arg in node.args)
-                assert node.level in (ELEMENT, *scheme.levels, TENSOR)
+                assert node.level in (ELEMENT, COLUMN, *scheme.levels, TENSOR)
                 assert node.file.endswith(".qg") and "/" not in node.file and node.line > 0
-                if args and node.op not in ("reduce", "input", "given"):
-                    assert node.level in [arg.level for arg in args]
+                if args and node.op not in ("reduce", "input", "given", "carried", "loop", "final"):
+                    assert node.level in [arg.level for arg in args] or COLUMN in [arg.level for arg in args]
                     assert all(node.level.within(arg.level) for arg in args)
                     assert any(arg.op != "const" for arg in args)
 

@@ -12,6 +12,7 @@ from qgen.dsl.ir.formats import FloatFormat, IntFormat, TableFormat
 from qgen.dsl.parse.vocabulary import MODES
 from tests.dsl.support import branch, quantize, spec
 
+EXACT_MODES = [mode for mode in MODES if mode != "stochastic"]
 FORMATS = [
     "e4m3fn", "e5m2", "e4m3fnuz", "e2m1", "e8m0", "bf16", "f16", "int4", "uint3", "nf4",
     "table(3, -1, 0.5, -4, 1)", "float(3, 0)", "float(2, 1, bias=-20)", "float(3, 2, signed=false)",
@@ -51,7 +52,7 @@ def expected(format, codes, values, number, mode):
     return above if mode == "up" or (mode == "toward_zero" and number < 0) else below
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EXACT_MODES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_at_and_beside_every_boundary(name, mode):
     format, rounded = rounder(name, mode)
@@ -67,7 +68,7 @@ def test_at_and_beside_every_boundary(name, mode):
     assert rounded(numbers) == [expected(format, codes, values, number, mode) for number in numbers]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EXACT_MODES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_values_that_are_not_finite(name, mode):
     format, rounded = rounder(name, mode)
@@ -80,7 +81,7 @@ def test_values_that_are_not_finite(name, mode):
         assert math.isnan(nan)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EXACT_MODES)
 def test_the_sign_of_zero(mode):
     for name, sign in [("e4m3fn", -1), ("e4m3fnuz", 1), ("int4", 1)]:
         assert math.copysign(1, rounder(name, mode)[1]([-0.0])[0]) == sign

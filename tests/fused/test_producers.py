@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import qgen
 from tests.fused import oracle
-from tests.kernels.data import ENCODING
+from tests.kernels.data import ENCODING, seeded
 from tests.support import DEVICE, HAS_GPU, assert_same_bytes, assert_same_parts, normal, randn
 
 SPEC = qgen.parse_spec("""
@@ -97,7 +97,8 @@ def test_each_producer(dtype, backend):
 def test_every_built_in_scheme(name):
     """Without a GPU only the reference runs, as the cases above cover each skeleton."""
     x, weight = normal(260 if HAS_GPU else 8, 512), normal(512)
-    oracle.assert_close(qgen.rms_norm_quantize(x, weight, name), oracle.rms_norm(x, weight))
+    found = qgen.rms_norm_quantize(x, weight, name, **seeded(name))
+    oracle.assert_close(found, oracle.rms_norm(x, weight), **seeded(name))
 
 
 def test_layer_norm_keeps_a_small_spread_on_a_large_mean(backend):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qgen
+from tests.kernels.data import seeded
 from tests.support import DEVICE, assert_same_bytes, assert_same_parts, randn, raw
 
 OWN = [name for name in qgen.schemes() if name.startswith(("fp8", "int", "mx", "nv", "nf"))]
@@ -26,7 +27,7 @@ def hex_of(tensor):
 @pytest.mark.parametrize("name", OWN)
 def test_zero_tiny_and_huge_blocks_stay_finite(name):
     for x in (row(width=128), row(2.0**-123, width=128), row(2.0**126, -(2.0**126), width=128)):
-        q = qgen.quantize(x, name)
+        q = qgen.quantize(x, name, **seeded(name))
         values = qgen.dequantize(q)
         assert q.scale.float().isfinite().all() and values.isfinite().all()
         assert x.any() or not values.any()

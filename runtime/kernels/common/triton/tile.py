@@ -183,11 +183,23 @@ def load_cells(tile: tl.tuple, CELLS: tl.constexpr, CONFIG: tl.constexpr) -> tl.
 
 
 @triton.jit
+def load_columns(tile: tl.tuple, ARRAY: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """A column's word for each element. Loaded once a column, it would pull the tile into its own layout."""
+    row, column, _ = places(tile, CONFIG.runs, CONFIG)
+    column += tl.arange(0, CONFIG.runs.run)[None, :, None]
+    found = address(tile, ARRAY, tile.matrix, row * 0, column, False, CONFIG)
+    return as_elements(tl.load(found, column < tile.columns, 0).to(tl.int32), CONFIG)
+
+
+@triton.jit
 def store_cells(tile: tl.tuple, CELLS: tl.constexpr, bits: tl.tensor, CONFIG: tl.constexpr) -> None:
     """Also zeroes the padding that completes the layout's digits."""
     LEVEL: tl.constexpr = CELLS.level
     matrix, row, column, exists, leads = cells(tile, LEVEL, CONFIG)
     bits = at_places(bits, LEVEL, CONFIG)
+    if LEVEL.columns == 1 and LEVEL.shape[0] == 1:  # what comes of load_columns has every row
+        row += tl.zeros((bits.shape[0], 1, 1), tl.int32)
+        leads &= tl.arange(0, bits.shape[0])[:, None, None] == 0
     if CELLS.extends_sign:
         bits = bits << (32 - CELLS.bits) >> (32 - CELLS.bits)
     wanted = (

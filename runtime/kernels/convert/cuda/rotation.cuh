@@ -43,7 +43,7 @@ struct Rotation {
   }
 
   template <class Tile, class Value>
-  static QG_FN auto mixed(const Value& x) { return butterflies<1, Tile>(tabulate<Tile::unroll, Tile::chunk>(x)) * one(from_bits(FactorBits)); }
+  static QG_FN auto mixed(const Value& x) { return butterflies<1, Tile>(tabulate<Tile::unroll, Tile::chunk>(x) * one(from_bits(FactorBits))); }
 };
 
 template <class Input, class Rotation>

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from qgen.dsl.ir.formats import f32_bits
-from qgen.dsl.ir.levels import ELEMENT
+from qgen.dsl.ir.levels import COLUMN, ELEMENT
 from qgen.dsl.ir.rotation import Rotation
 from qgen.runtime.core.arithmetic import IDENTITY
 from qgen.runtime.core.dtypes import VALUE_FORMATS
@@ -79,6 +79,9 @@ class _Spelling(Spelling):
         if isinstance(given, Values):
             return self.values(given, stores=False)
         if isinstance(given, Cells):
+            output = self.kernel.output
+            if given.level == COLUMN and isinstance(output, Storage) and COLUMN not in output.variant.levels:
+                return Config(kind="columns", array=given.array)
             return self.cells(given)
         return Config(kind="number", array=given.array) if given else Config(kind="absent")
 

@@ -21,10 +21,10 @@ def flipped(x: tl.tensor, tile: tl.tuple, ROTATION: tl.constexpr, CONFIG: tl.con
 @triton.jit
 def mixed(x: tl.tensor, ROTATION: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
     """A value's partner is what the sum of their bits lacks, wherever the two are held."""
-    runs = tl.reshape(x, tl.constexpr(ROTATION.tree))
+    runs = tl.reshape(x * number_of_bits(ROTATION.factor), tl.constexpr(ROTATION.tree))
     for i in tl.static_range(tl.constexpr(ROTATION.bits)):
         bits = bits_of(runs)
         partners = from_bits(tl.sum(bits, ROTATION.bits - i, keep_dims=True).to(tl.int32) - bits)
         is_second = tl.reshape(tl.arange(0, 2), tl.constexpr(ROTATION.axes[i])) == 1
         runs = tl.fma(runs, tl.where(is_second, -1.0, 1.0), partners)
-    return tl.reshape(runs, x.shape) * number_of_bits(ROTATION.factor)
+    return tl.reshape(runs, x.shape)

@@ -47,31 +47,31 @@ def fold_axis(v: tl.tensor, AXIS: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_pairs(v: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
-    """Along the last axis but one, of size 2. The sum of two numbers is the one whose order cannot vary."""
+def add_pairs(v: tl.tensor, AXIS: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """Along an axis of size 2. The sum of two numbers is the one whose order cannot vary."""
+    total = tl.sum(v, AXIS, keep_dims=True)
     if CONFIG.interpreted:  # whose sum starts from +0
-        first, second = tl.split(tl.trans(v))
-        return first + second
-    else:
-        return tl.sum(v, len(v.shape) - 2)
+        total = tl.where(tl.max(bits_of(v), AXIS, keep_dims=True) == -(1 << 31), negated(total), total)
+    return total
 
 
 @triton.jit
 def fold(v: tl.tensor, FOLD: tl.constexpr, HOW: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
     """Reduces runs of 2^bits along one axis. The result broadcasts back to where its terms were."""
-    if FOLD.whole and HOW != "sum":
+    if HOW == "sum":  # one reshape for the whole tree, as a chain of them takes minutes to compile
+        runs = tl.reshape(v, tl.constexpr(FOLD.tree))
+        for i in tl.static_range(tl.constexpr(FOLD.bits)):
+            runs = add_pairs(runs, FOLD.bits - i, CONFIG)
+        # Going back the same way keeps the tile's layout, where a reshape would give each thread all of it.
+        v = tl.reshape(tl.broadcast_to(runs, tl.constexpr(FOLD.tree)), v.shape)
+        if FOLD.whole:
+            v = from_bits(fold_axis(bits_of(v), FOLD.axis, "key"))
+        return v
+    elif FOLD.whole:
         return fold_axis(v, FOLD.axis, HOW)
     else:
-        if HOW == "sum":  # one reshape for the whole tree, as a chain of them takes minutes to compile
-            runs = tl.reshape(v, tl.constexpr(FOLD.tree))
-            for _ in tl.static_range(tl.constexpr(FOLD.bits)):
-                runs = add_pairs(runs, CONFIG)
-            runs = runs[:, None, :]
-        else:
-            runs = fold_axis(tl.reshape(v, (FOLD.outer, 1 << FOLD.bits, FOLD.inner)), 1, HOW)
-        if not FOLD.whole:
-            runs = tl.broadcast_to(runs, (FOLD.outer, 1 << FOLD.bits, FOLD.inner))
-        return tl.reshape(runs, (FOLD.shape[0], FOLD.shape[1], FOLD.shape[2]))
+        runs = fold_axis(tl.reshape(v, (FOLD.outer, 1 << FOLD.bits, FOLD.inner)), 1, HOW)
+        return tl.reshape(tl.broadcast_to(runs, (FOLD.outer, 1 << FOLD.bits, FOLD.inner)), v.shape)
 
 
 @triton.jit
