@@ -93,3 +93,10 @@ def one_rank(rank, store):
 
 def test_two_processes_shards_equal_the_whole(tmp_path):
     assert torch.multiprocessing.spawn(one_rank, (tmp_path / "store",), nprocs=2, join=True) is None
+
+
+def test_a_cut_through_a_rotated_run_is_refused():
+    q = qgen.quantize(randn(4, 128), "turboquant4")
+    assert_same_bytes(qgen.dequantize(qgen.split(q, 2, 0)[1]), qgen.dequantize(q)[2:])
+    with pytest.raises(ValueError, match="rotat"):
+        qgen.split(q, 64, 1)

@@ -24,7 +24,7 @@ SHAPES = {
 }
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
-BOTH_WAYS_THREADS = 256
+BOTH_WAYS_THREADS, BOTH_WAYS_BLOCKS = 256, 3
 GROWTH = ((128, 32), (256, 64))
 """Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
 REGISTERS = 64
@@ -90,6 +90,8 @@ def unroll(problem: ConvertProblem, tiling: Tiling, gathers: bool) -> int:
 
 def resident_blocks(kernel: Kernel, threads: int, launched: int) -> int:
     """How many blocks must fit a multiprocessor. Unbounded, the compiler spends registers on rare paths."""
+    if kernel.side:
+        return BOTH_WAYS_BLOCKS
     held = kernel.tiling.slots // threads * kernel.dtype.itemsize // 4
     least = REGISTERS
     if isinstance(kernel.input, Computed) and kernel.produced:
