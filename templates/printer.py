@@ -59,13 +59,18 @@ class Printer(ABC):
     prints_terms: ClassVar[bool] = True
 
     def __init__(
-        self, program: Program, symbols: Symbols, arguments: Sequence[str], fields: Sequence[Field] = ()
+        self,
+        program: Program,
+        symbols: Symbols,
+        arguments: Sequence[str],
+        fields: Sequence[Field] = (),
+        role: str = "produce",
     ) -> None:
         """`arguments` names what a caller may pass, in the order that the runtime numbers it."""
         self.program, self.symbols, self.arguments, self.fields = program, symbols, arguments, fields
-        self.analysis = Analysis(program)
+        self.role, self.analysis = role, Analysis(program)
         self.statistics = statistics(program)
-        self.decodes = any(node.op == "codes" for node in program.nodes)
+        self.decodes = role in ("dequantize", "terms")
 
     def function(self) -> Function:
         nodes, namer, within = self.program.nodes, Namer(), enclosing(self.program)

@@ -40,7 +40,7 @@ class ReferencePrinter(Printer):
         )
 
     def result(self, text: str, node: Node, place: int) -> str:
-        if self.fields and all(each.level != ELEMENT for each in self.program.nodes):  # a decoding's terms
+        if self.role == "terms":
             return self._spread(text, node.level, finest(each.level for each in self.program.nodes))
         return self._spread(
             text, node.level, self.fields[place - 1].level if place and self.fields else ELEMENT

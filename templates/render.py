@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any
 
@@ -15,7 +15,7 @@ from qgen.dsl.passes.affine import affine
 from qgen.dsl.passes.analysis import Analysis
 from qgen.dsl.passes.linearity import linearity
 from qgen.dsl.passes.needs import dependencies
-from qgen.templates import cuda, names, triton
+from qgen.templates import cpu, cuda, names, triton
 from qgen.templates.printer import Printer, givable
 from qgen.templates.reference import ReferencePrinter
 
@@ -53,7 +53,12 @@ def render(lowered: Unit) -> dict[str, str]:
         package = text("__init__.py", _package(lowered))
     else:
         package = text("producer.py", _producer_package(lowered))
-    targets = {"kernels.cuh": _cuda, "triton_kernels.py": _triton, "reference.py": _reference}
+    targets: dict[str, Callable[[Unit], dict[str, Any]]] = {
+        "kernels.cuh": _cxx,
+        "kernels.hpp": functools.partial(_cxx, printer=cpu.CpuPrinter),
+        "triton_kernels.py": _triton,
+        "reference.py": _reference,
+    }
     return {"__init__.py": package} | {name: text(name, made(lowered)) for name, made in targets.items()}
 
 
@@ -82,7 +87,7 @@ def _printers(lowered: Unit, printer: type[Printer], symbols: names.Symbols) -> 
         if printer.prints_terms and (split := affine(branch.dequantize)):
             programs["terms"] = split[1]
         printers = {
-            n: printer(each, symbols, arguments, branch.fields) for n, each in programs.items() if each
+            n: printer(each, symbols, arguments, branch.fields, n) for n, each in programs.items() if each
         }
         branches.append(printed(names.suffix(branch), printers))
     return branches
@@ -99,9 +104,9 @@ def _definitions(symbols: names.Symbols) -> list[tuple[str, str]]:
     return [(name, symbols.python(thing, define=True)) for name, thing in symbols.defined]
 
 
-def _cuda(lowered: Unit) -> dict[str, Any]:
+def _cxx(lowered: Unit, printer: type[Printer] = cuda.CudaPrinter) -> dict[str, Any]:
     symbols = names.Symbols()
-    branches = _printers(lowered, cuda.CudaPrinter, symbols)
+    branches = _printers(lowered, printer, symbols)
     formats: list[tuple[str, Any]] = symbols.defined
     return {
         "branches": branches,

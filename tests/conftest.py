@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from qgen.bench import timing
+from tests.fixtures import backends
 from tests.support import DEVICE, HAS_GPU
 
 os.environ.setdefault("QGEN_CACHE_DIR", str(Path(tempfile.gettempdir(), f"qgen-tests-{os.getuid()}")))
+os.environ["QGEN_CXX"] = "none"  # a call that names no backend is a test's oracle, and compiles nothing
 gc.set_threshold(50_000)  # each full collection walks all of torch and transformers
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -27,12 +30,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
-def _present(name):
-    if name == "triton":
-        pytest.importorskip("triton")
-    if name == "cuda" and not HAS_GPU and shutil.which("g++") is None:
-        pytest.skip("needs a GPU, or g++ to run CUDA kernels on the host")
-    return name
+@pytest.fixture
+def cpu():
+    """Makes the compiled backend the CPU's default, as it is for users."""
+    if HAS_GPU or shutil.which("g++") is None:
+        pytest.skip("needs g++, and runs where the tests' tensors are on the CPU")
+    with timing.environment(QGEN_CXX=os.environ.get("CXX", "g++")):
+        yield
 
 
 @pytest.fixture
@@ -40,12 +44,5 @@ def device():
     return DEVICE
 
 
-@pytest.fixture(params=["torch", "cuda", "triton"])
-def backend(request):
-    return _present(request.param)
-
-
-@pytest.fixture(params=["cuda", "triton"])
-def kernels(request):
-    """A backend other than the reference."""
-    return _present(request.param)
+backend = backends("torch", "cuda", "triton", "cpu")
+kernels = backends("cuda", "triton", "cpu")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import qgen
+from qgen.runtime.core.archs import as_option
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.shapes import cells_shape
@@ -46,7 +47,7 @@ class _Calls:
     """Integer tensors have the dtypes that engines give them."""
 
     def __init__(self, scheme: Scheme, use: Use, arch: str) -> None:
-        self.scheme, self.use, self.arch = scheme, use, arch
+        self.scheme, self.use, self.arch = scheme, use, as_option(arch)
         self.x = torch.empty(TOKENS, use.width, dtype=use.dtype)
 
     def _empty(self, *shape: int, layout: str = "row_major") -> qgen.QuantizedTensor:

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from qgen.runtime.core.archs import TARGETS, capability, check_arch
+from qgen.runtime.core.archs import CPU, TARGETS, capability, check_arch
 
 SCHEME_HELP = 'a built-in name, "name(size=64)", a spec file for all its schemes, or FILE:NAME for one'
 
@@ -23,10 +23,11 @@ def arch(word: str) -> str:
 
 
 def archs(word: str) -> tuple[str, ...]:
-    """An argument type: architectures between commas, or "all", or "none"."""
+    """An argument type: architectures between commas, or "all", or "none". "cpu" is this machine's."""
     if word in ("all", "none"):
         return TARGETS if word == "all" else ()
-    return tuple(dict.fromkeys(arch(each.strip()) for each in word.split(",")))
+    words = (each.strip() for each in word.split(","))
+    return tuple(dict.fromkeys(each if each == CPU else arch(each) for each in words))
 
 
 def positive(word: str) -> int:

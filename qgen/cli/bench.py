@@ -1,4 +1,4 @@
-"""Time schemes on the GPU, beside the memory limit and the installed peers. Results are checked first."""
+"""Time schemes beside the memory limit and the installed peers. Results are checked first."""
 
 import argparse
 import dataclasses
@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from qgen.bench import attention, cases, decoding, experts, llama, matmuls, prepared, training
+from qgen.bench import attention, cases, cpu, decoding, experts, llama, matmuls, prepared, training
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, new_row_counts, overheads
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive
 from qgen.cli.output import progress, say, table
 from qgen.compiler.named import schemes_from
 from qgen.runtime.core.layouts import LAYOUTS
+from qgen.runtime.jit import backends, cxx
 
 OURS = ("cuda", "triton", "qgen")
 MEASURED = {
@@ -35,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--suite",
         action="append",
-        choices=[*cases.SUITES, *MEASURED, "overheads"],
-        help="a fixed set of cases; with no schemes the default is peers",
+        choices=[*cases.SUITES, *MEASURED, "overheads", "cpu"],
+        help="a fixed set of cases; with no schemes the default is peers, or cpu without a GPU",
     )
     parser.add_argument("--rows", type=positive, nargs="+", default=cases.LARGE, help="for the named schemes")
     parser.add_argument("--columns", type=positive, nargs="+", default=[cases.WIDTH], help="likewise")
@@ -49,9 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     named = [cases.Case(scheme, scale_layout=args.scale_layout) for scheme in schemes_from(args.schemes)]
     device = device_from(args.device)
-    if device.type != "cuda":
-        raise ValueError("bench times kernels on a GPU, and there is none to use; qgen eval runs anywhere")
-    suites = args.suite or ([] if named else ["peers"])
+    suites = args.suite or ([] if named else ["peers" if device.type == "cuda" else "cpu"])
+    if "cpu" in suites or device.type != "cuda":
+        return _run_on_cpu(args, suites, named)
     wanted = cases.at(cases.both_ways(named), args.rows, args.columns)
     wanted += [case for suite in suites if suite in cases.SUITES for case in cases.SUITES[suite]()]
     first_calls = [case for case in cases.peers() if case.shape[0] == 4096] if "overheads" in suites else []
@@ -86,6 +87,24 @@ def run(args: argparse.Namespace) -> int:
         headings = ["call", "new row count, host us", "repeated"]
         say()
         table(headings, [[name, *(f"{t:.1f}" for t in own)] for name, own in new_rows.items()], headings[1:])
+    return 0
+
+
+def _run_on_cpu(args: argparse.Namespace, suites: list[str], named: list[cases.Case]) -> int:
+    if others := [suite for suite in suites if suite != "cpu"]:
+        raise ValueError(f"the suite {others[0]} needs a GPU, and cannot run with the suite cpu")
+    backends.check("cpu", device := torch.device("cpu"))
+    wanted, results = [*(cpu.Case(case.scheme) for case in named), *(cpu.cases() if suites else ())], []
+    with progress(len(wanted)) as advance:
+        for case in wanted:
+            results.append(cpu.measure(case, device, not args.no_peers))
+            advance(case.label, 1)
+    name = f"{cxx.instructions()} on {cxx.threads()} threads"
+    if args.json:
+        print(json.dumps({"device": name, "results": results}, default=dataclasses.asdict, indent=1))
+    else:
+        say(f"{name}, torch {torch.__version__}, random input")
+        print_times(results)
     return 0
 
 

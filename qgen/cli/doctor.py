@@ -11,7 +11,7 @@ import qgen
 from qgen.cli import arguments
 from qgen.cli.output import say
 from qgen.runtime.core.archs import arch_of
-from qgen.runtime.jit import backends, cache, nvrtc
+from qgen.runtime.jit import backends, cache, cxx, nvrtc
 from qgen.runtime.kernels import attention, convert, gemm, moe
 from qgen.verify import compiling
 
@@ -31,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
         "torch": f"{torch.__version__}, {_torch_build()}",
         "Triton": _version("triton") or compiling.cannot_compile("triton") or "installed",
         "NVRTC": nvrtc.unavailable() or nvrtc.version(),
+        "C++": cxx.cannot_compile()
+        or f"{cxx.compiler()}, for {cxx.instructions()} on {cxx.threads()} threads",
         "cache": _cache(),
     }
     for label, text in about.items():

@@ -10,13 +10,13 @@ from qgen.cli import arguments, facts, saving, standalone
 from qgen.cli.output import say, warn
 from qgen.compiler.named import producer_from, schemes_from
 from qgen.dsl.ir.program import Field
-from qgen.runtime.core.archs import arch_of
+from qgen.runtime.core.archs import CPU, arch_of
 from qgen.runtime.core.layouts import LAYOUTS
 from qgen.runtime.core.scheme import Scheme, Variant
 from qgen.runtime.jit import backends
 from qgen.verify import compiling
 
-SUFFIXES = {"cuda": ".cu", "triton": ".py", "torch": ".py"}
+SUFFIXES = {"cuda": ".cu", "triton": ".py", "cpu": ".cpp", "torch": ".py"}
 DEFAULT_ARCH = "sm90"
 MOST_VALUES = 2**48
 
@@ -71,14 +71,18 @@ def run(args: argparse.Namespace) -> int:
 def _files(scheme: Scheme, args: argparse.Namespace) -> dict[str, str]:
     stem = re.sub(r"\W+", "_", scheme.name).strip("_")
     if args.producer and (args.target == "torch" or args.op == "dequantize"):
-        raise ValueError("--producer needs a CUDA or Triton quantizer")
+        raise ValueError("--producer needs a CUDA, Triton or CPU quantizer")
     if args.target == "torch":  # one file serves both ops and every dtype, shape and branch
         return {f"{stem}_torch.py": standalone.reference(scheme)}
     if reason := compiling.cannot_compile("triton") if args.target == "triton" else None:
         raise ValueError(f"cannot write a Triton kernel: {reason}")
     present = arch_of(arguments.device_from(None))
     arch = args.arch or (present if present and args.target in backends.preference(present) else DEFAULT_ARCH)
-    if args.target not in backends.preference(arch):
+    if args.target == CPU and args.arch:
+        raise ValueError("--arch names a GPU, and so does not go with --target cpu")
+    if args.target == CPU:
+        arch = CPU
+    elif args.target not in backends.preference(arch):
         raise ValueError(f"there are no {args.target} kernels for {arch}; use --target triton")
     op = args.op or ("quantize" if scheme.on(arch).quantizer else "dequantize")
     shape, dtype = args.shape or compiling.SHAPE, arguments.DTYPES[args.dtype or "bf16"]

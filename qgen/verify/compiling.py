@@ -9,6 +9,7 @@ import torch
 
 from qgen.compiler.named import Named
 from qgen.dsl.ir.levels import COLUMN, ELEMENT
+from qgen.runtime.core.archs import as_option
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Scheme, Variant
 from qgen.runtime.core.tensor import empty
@@ -37,7 +38,7 @@ def targets(archs: Iterable[str]) -> list[Target]:
     return [
         Target(name, arch)
         for arch in archs
-        for name in backends.preference(arch)
+        for name in backends.preference(as_option(arch))
         if BACKENDS[name].cannot_compile
     ]
 
@@ -77,7 +78,7 @@ def dry_run(
     layout: str = "row_major",
 ) -> Noted:
     """What "quantize", "dequantize" or a producer with all its inputs would run, for values of `shape`."""
-    options: dict[str, Any] = {"backend": target.backend, "arch": target.arch}
+    options: dict[str, Any] = {"backend": target.backend, "arch": as_option(target.arch)}
     with launchers.dry_run() as noted:
         x, given = torch.empty(shape, dtype=dtype), required_inputs(scheme.on(target.arch))
         if isinstance(op, Producer):
@@ -86,7 +87,7 @@ def dry_run(
         elif op == "quantize":
             quantize(x, scheme, scale_layout=layout, **options, **given)
         else:
-            dequantize(empty(scheme, shape, scale_layout=layout, arch=target.arch), dtype, **options)
+            dequantize(empty(scheme, shape, scale_layout=layout, arch=options["arch"]), dtype, **options)
     return noted[0]
 
 

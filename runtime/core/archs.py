@@ -9,6 +9,8 @@ import torch
 
 TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942", "gfx950")
 """The architectures that qgen's kernels are compiled for in its tests."""
+CPU = "cpu"
+"""In a list of what to compile for. To an op, the CPU's architecture is None."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ def check_arch(arch: str | None) -> str | None:
     if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm\d{2,3}|gfx[0-9a-f]{3,4}", arch)):
         raise ValueError(f"arch must be a name such as {', '.join(TARGETS)}; not {arch!r}")
     return arch
+
+
+def as_option(target: str) -> str | None:
+    return None if target == CPU else target
 
 
 def capability(arch: str | None) -> int:

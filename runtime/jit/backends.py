@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from qgen.runtime.core.archs import arch_of, capability, features
-from qgen.runtime.jit import cache, nvrtc
+from qgen.runtime.jit import cache, cxx, nvrtc
 
 
 class Backend(NamedTuple):
@@ -41,6 +41,12 @@ def _without_triton(device: torch.device) -> str | None:
     return None
 
 
+def _without_cpu(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return "it needs a tensor on the CPU"
+    return None if cache.built_folders() else cxx.cannot_compile()
+
+
 @functools.cache
 def triton_cannot_compile(arch: str | None) -> str | None:
     """Asked beforehand, since LLVM ends the process where it does not know a GPU."""
@@ -64,6 +70,7 @@ BACKENDS = {
     "triton": Backend(
         lambda arch: features(arch).ptx or str(arch).startswith("gfx"), _without_triton, triton_cannot_compile
     ),
+    "cpu": Backend(lambda arch: arch is None, _without_cpu, cxx.cannot_compile),
     "torch": Backend(lambda arch: True, lambda device: None),
 }
 """Fastest first."""

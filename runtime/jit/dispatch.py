@@ -119,7 +119,9 @@ def select(impls: Sequence[Impl], problem: Problem, backend: str | None = None) 
     reasons, found = list[tuple[Impl, str]](), False
     for impl in (each for each in impls if each.backend in allowed):
         missing = None if dry else backends.BACKENDS[impl.backend].unavailable(problem.device)
-        if reason := Avoidable(missing) if missing else impl.unsupported(problem):
+        if missing and arch_of(problem.device):  # a GPU is expected to have its compilers
+            missing = Avoidable(missing)
+        if reason := missing or impl.unsupported(problem):
             reasons.append((impl, reason))
             continue
         avoidable = dict.fromkeys(

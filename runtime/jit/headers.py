@@ -1,4 +1,4 @@
-"""CUDA headers: joining them into one file, and reading the structs that the host fills."""
+"""CUDA and C++ headers: joining them into one file, and reading the structs that the host fills."""
 
 import ctypes
 import functools
@@ -15,6 +15,7 @@ SCALARS: dict[str, Any] = {
     "TensorMap": TensorMap,
     "u32": ctypes.c_uint32,
     "u64": ctypes.c_uint64,
+    "i64": ctypes.c_int64,
     "float": ctypes.c_float,
     "Argument": ctypes.c_uint64,
 }

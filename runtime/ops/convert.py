@@ -37,7 +37,7 @@ def quantize(
     Args:
         scheme: a built-in name, with arguments if it takes any, or a scheme from `load_spec`.
         scale_layout: "row_major", "column_major", "tma_aligned", "packed_ue8m0" or "swizzled_128x4".
-        backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
+        backend: "cuda", "triton", "cpu" or "torch"; by default the fastest that the device has.
         arch: use this architecture's branch of the scheme and its casts, such as "sm80" or "gfx942".
         out: the tensor to fill and return, in its own layout. It may have more rows than `x`.
         valid_rows: how many rows of each matrix count. The others read as zero, and are not written:
@@ -84,7 +84,7 @@ def dequantize(
 
     Args:
         dtype: bf16, fp16 or fp32; by default that of `out`, or else fp32.
-        backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
+        backend: "cuda", "triton", "cpu" or "torch"; by default the fastest that the device has.
         arch: use this architecture's casts. The formats are always those that `q` was made with.
         out: the tensor to fill and return, with any strides.
     """

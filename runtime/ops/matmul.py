@@ -32,7 +32,7 @@ def matmul(
         out_dtype: by default that of `out`, or of a plain `a`, or else bf16.
         batch_invariant: keep each row's bits independent of the other rows and their number.
         code_sums: `b.codes.sum(1)`, which spares an INT8 product with zero points from finding them.
-        backend: "cuda", "triton" or "torch"; by default the fastest that the device has.
+        backend: "cuda", "triton", "cpu" or "torch"; by default the fastest that the device has.
         arch: multiply as this architecture would, without the formats that it lacks.
     """
     out = products.result(a, products.result_shape(a, b), out_dtype, out)

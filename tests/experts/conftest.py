@@ -1,10 +1,5 @@
 """The backends that run any expert layer."""
 
-import pytest
+from tests.fixtures import backends
 
-
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    if request.param == "triton":
-        pytest.importorskip("triton")
-    return request.param
+backend = backends("torch", "triton", "cpu")

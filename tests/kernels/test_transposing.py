@@ -31,6 +31,7 @@ def test_both_casts(first, second, shape, layout, backend):
         )
 
 
+@pytest.mark.parametrize("kernels", ["cuda", "triton"], indirect=True)
 def test_it_is_one_kernel(kernels):
     with launchers.dry_run() as noted:
         qgen.quantize_with_transpose(meta(256, 256), "fp8_group128", backend=kernels, arch="sm90")

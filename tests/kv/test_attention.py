@@ -7,9 +7,11 @@ import torch
 
 import qgen
 from qgen.runtime.kernels.attention import splitting
+from tests.fixtures import backends
 from tests.kv.attention import Pages, assert_attention, dense, poisoned, starts_of
 from tests.support import DEVICE, HAS_GPU, assert_same_bytes, normal
 
+backend, kernels = backends("torch", "cuda", "triton"), backends("cuda", "triton")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 

@@ -33,6 +33,7 @@ def test_turboquant_has_lloyd_and_maxs_error_whatever_the_outliers(name, distort
     assert error(qgen.dequantize(qgen.quantize(x, name)), x.double()) ** 2 < 1.02 * distortion
 
 
+@pytest.mark.parametrize("backend", ["torch", "cuda", "triton"], indirect=True)
 @pytest.mark.parametrize("name", ["turboquant4", "mxfp4_hadamard"])
 def test_attention_rotates_the_query_and_the_result(name, backend):
     pages, caches, _ = filled(name, "torch", 128)

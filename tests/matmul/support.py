@@ -63,6 +63,8 @@ def assert_grouped(found, a, b, counts, tolerance, factors=1):
 
 
 def check(a, b, backend, tolerance, **options):
+    if backend == "cpu":  # many rows are summed in fp32, where the GPU sums INT8 exactly
+        tolerance = max(tolerance, 5e-7)
     assert_matmul(qgen.matmul(a, b, out_dtype=torch.float32, backend=backend, **options), a, b, tolerance)
 
 

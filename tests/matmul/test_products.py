@@ -4,17 +4,11 @@ import pytest
 import torch
 
 import qgen
+from tests.fixtures import backends
 from tests.matmul.support import BF16_WEIGHTS, F16_WEIGHTS, FP8_SUMS, check, operand
 from tests.support import DEVICE, HAS_GPU, assert_same_bytes, normal, values
 
-
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    if request.param == "triton":
-        pytest.importorskip("triton")
-    return request.param
-
-
+backend = backends("torch", "triton", "cpu")
 PAIRS = [
     ("fp8_group128", "fp8_block128", FP8_SUMS),
     ("fp8_token", "fp8_token", FP8_SUMS),

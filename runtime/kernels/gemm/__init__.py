@@ -7,5 +7,6 @@ IMPLS = (
     Impl("cuda", f"{__name__}.cuda.w8a8:impl"),
     Impl("cuda", f"{__name__}.cuda.mixed_input:impl"),
     Impl("triton", f"{__name__}.triton.impl"),
+    Impl("cpu", f"{__name__}.cpu.impl"),
     Impl("torch", f"{__name__}.reference"),
 )

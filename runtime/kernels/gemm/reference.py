@@ -39,9 +39,14 @@ def _multiply(
         return _multiply_groups(values_of(a), b, routes, out)
     exact = values_of(a) @ values_of(b).mT
     if sums is not None and a.shape[-1]:
-        assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
-        exact += _of_code(a, 0) * (_of_code(b, 1).flatten() * (sums - b.codes.sum(1)))
+        exact += correction(a, b, sums)
     out.copy_(exact if bias is None else exact + bias)
+
+
+def correction(a: Matrix, b: Matrix, sums: Tensor) -> Tensor:
+    """What it adds that the caller's sums of b's codes are not the true ones."""
+    assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
+    return _of_code(a, 0) * (_of_code(b, 1).flatten() * (sums - b.codes.sum(1)))
 
 
 def _multiply_groups(x: Tensor, b: Matrix, routes: Routes, out: Tensor) -> None:

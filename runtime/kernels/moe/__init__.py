@@ -2,4 +2,8 @@
 
 from qgen.runtime.jit.dispatch import Impl
 
-IMPLS = (Impl("triton", f"{__name__}.triton.impl"), Impl("torch", f"{__name__}.reference"))
+IMPLS = (
+    Impl("triton", f"{__name__}.triton.impl"),
+    Impl("cpu", f"{__name__}.reference"),
+    Impl("torch", f"{__name__}.reference"),
+)

@@ -38,10 +38,11 @@ def programs(problem: ConvertProblem) -> list[Program]:
 
 
 def bind(problem: ConvertProblem) -> Launcher:
-    def launcher(own: ConvertProblem) -> Launcher:
-        return lambda sizes: functools.partial(_run, replace(own, size=sizes.size))
+    return passes.in_turn(problem, list(map(bind_one, problem.pair)))
 
-    return passes.in_turn(problem, list(map(launcher, problem.pair)))
+
+def bind_one(problem: ConvertProblem) -> Launcher:
+    return lambda sizes: functools.partial(_run, replace(problem, size=sizes.size))
 
 
 @torch.no_grad()

@@ -37,19 +37,23 @@ def scatter(problem: ConvertProblem, dense: list[Tensor], cache: list[Tensor], s
             part[slots // block_size, slots % block_size] = torch.where(live.any(), rows[tokens], part[0, 0])
 
 
-def gather(
-    problem: ConvertProblem, cache: list[Tensor], table: Tensor, lengths: Tensor | None = None
-) -> tuple[list[Tensor], Tensor]:
-    """The dense parts, and which of their matrices are live."""
-    assert isinstance(problem.routing, BlockTable)
-    block_size, position = (
-        problem.routing.block_size,
-        torch.arange(problem.routing.length, device=table.device),
-    )
-    blocks = table[:, position // block_size].long()
-    live = (blocks >= 0) & (blocks < problem.routing.blocks)
+def places_of(
+    routing: BlockTable, table: Tensor, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's block, its place there, and whether it is live."""
+    position = torch.arange(routing.length, device=table.device)
+    blocks = table[:, position // routing.block_size].long()
+    live = (blocks >= 0) & (blocks < routing.blocks)
     if lengths is not None:
         live &= position < lengths[:, None]
-    places = torch.where(live, blocks, 0), position % block_size
-    dense = [_bits(part)[places].flatten(0, 1).view(part.dtype) if part.ndim > 1 else part for part in cache]
+    return torch.where(live, blocks, 0), position % routing.block_size, live
+
+
+def gather(problem: ConvertProblem, cache: list[Tensor], *table: Tensor) -> tuple[list[Tensor], Tensor]:
+    """The dense parts, and which of their matrices are live."""
+    assert isinstance(problem.routing, BlockTable)
+    block, place, live = places_of(problem.routing, *table)
+    dense = [
+        _bits(part)[block, place].flatten(0, 1).view(part.dtype) if part.ndim > 1 else part for part in cache
+    ]
     return dense, live.reshape(-1, 1, 1)

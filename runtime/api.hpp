@@ -1,0 +1,5 @@
+// All that generated C++ may use.
+
+#pragma once
+
+#include "kernels/convert/cpu/convert.hpp"

@@ -1,0 +1,1 @@
+"""Conversions in C++, with vector instructions and on the threads of torch."""
