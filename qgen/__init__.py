@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from qgen import checkpoints, experts, kv, pickles
+from qgen.calibrated import quantize_calibrated
 from qgen.compiler.catalog import Spec, load_spec, parse_spec, producer, producers, scheme, schemes
 from qgen.dsl.errors import SpecError
 from qgen.experts import moe
@@ -71,6 +72,7 @@ __all__ = [
     "producer",
     "producers",
     "quantize",
+    "quantize_calibrated",
     "quantize_model",
     "quantize_with_transpose",
     "requantize",

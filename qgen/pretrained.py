@@ -24,6 +24,7 @@ def quantize_model(
     activations: Scheme | str | None = None,
     *,
     calibration: Calibration | None = None,
+    batches: Iterable[Any] | None = None,
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
 ) -> Model:
@@ -34,6 +35,7 @@ def quantize_model(
             so the model's own may be on the meta device.
         activations: the scheme of the layers' inputs; by default none, or what the checkpoint says.
         calibration: static input scales, from `qgen.calibrate`.
+        batches: inputs of the model, as for `qgen.calibrate`, for which the weights' rounding is calibrated.
         skip: patterns such as "*.down_proj", for layers to leave beside heads and routers.
         include: patterns for heads and routers to quantize after all.
     """
@@ -41,15 +43,15 @@ def quantize_model(
     if calibration is not None and inputs is None:
         raise ValueError("calibration needs activations, the scheme that it is for")
     if isinstance(weights, Checkpoint):
-        if skip or include:
+        if skip or include or batches is not None:
             raise ValueError(
-                "skip and include are for a scheme: a checkpoint says itself which layers are quantized"
+                "batches, skip and include are for a scheme: a checkpoint says itself how it is quantized"
             )
         if plugin:
             plugin.load_into(model, weights, inputs, calibration)
             return model
         return load_layers(model, weights, inputs, calibration)
-    model = quantize_layers(model, weights, inputs, calibration, skip, include)
+    model = quantize_layers(model, weights, inputs, calibration, skip, include, batches)
     if plugin:
         plugin.attach(model)
     return model
@@ -89,8 +91,12 @@ def model_and_windows(
 ) -> tuple[Any, list[Tensor]]:
     """Both on `device`, ready to run."""
     batches = [each.to(device) for each in windows(checkpoint, text, length)]
-    dtype = torch.float32 if device.type == "cpu" else None  # most CPUs are slow in 16 bits
-    return load_model(checkpoint, dtype=dtype, device=device), batches
+    return load_model(checkpoint, dtype=dtype_on(device), device=device), batches
+
+
+def dtype_on(device: torch.device) -> torch.dtype | None:
+    """Most CPUs are slow in 16 bits. None is the checkpoint's own."""
+    return torch.float32 if device.type == "cpu" else None
 
 
 def read_text(file: str | os.PathLike[str]) -> str:

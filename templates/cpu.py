@@ -152,8 +152,8 @@ class CpuPrinter(Printer):
             first, served = stage[0], sorted(set[int]().union(*(step.serves for step in stage)))
             guard = f"if constexpr (Tile::needs({', '.join(map(str, served))}))"
             if isinstance(detail := self.nodes[first.index].detail, Reduction) and first.kind == "reduce":
-                call = f"reduce<{served[0]}, {detail.statistic.capitalize()}>({first.reads[0].name}, {first.name})"
-                yield f"tile.template {call};"
+                called = f"reduce<{served[0]}, {detail.statistic.capitalize()}>"
+                yield f"tile.template {called}({first.reads[0].name}, {first.name});"
             elif first.kind == "loop":
                 yield from self._repeat(first, guard)
             else:

@@ -167,7 +167,8 @@ def _package(lowered: Lowered) -> dict[str, Any]:
             parts["statistics"] = [symbols.python(arguments) for arguments in found.statistics]
             parts["givable"] = [(name, symbols.python(needs)) for name, needs in found.givable.items()]
             parts["needs"] = symbols.python(found.results)
-            parts["work"] = Analysis(branch.quantize).work
+            analysis = Analysis(branch.quantize)
+            parts |= {"work": analysis.work, "unused": analysis.unused_codes}
         variants.append(parts)
     arguments: dict[str, Input | Field] = {}
     for branch in lowered.branches:

@@ -70,6 +70,18 @@ class Analysis:
             if node.level == ELEMENT and node.op != "x"
         )
 
+    @cached_property
+    def unused_codes(self) -> tuple[int, ...]:
+        """Those of a quantizer's numbers that lie beyond the bounds of some cast to its codes."""
+        found, waiting = set[int](), [self.nodes[self.results[0]]]
+        for node in waiting:
+            if node.op == "where":
+                waiting += (self.nodes[each] for each in node.args[1:])
+            elif isinstance(cast := node.detail, Cast):
+                values = enumerate(map(cast.format.value, range(1 << cast.format.bits)))
+                found |= {code for code, value in values if value < cast.low or value > cast.high}
+        return tuple(sorted(found))
+
     def _blind(self, only_integers: bool) -> set[int]:
         return self._seen_only_by(
             lambda user, _: _is_narrow_cast(user, only_integers),

@@ -60,6 +60,7 @@ SCHEME = _scheme = Scheme(
                 givable={"scale": (0,)},
                 needs=("scale",),
                 work=2,
+                unused=(124, 252),
             ),
             linear=Linear(0.0, ("scale",)),
             decoding=Decoding(tables=(E5M2_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),

@@ -91,6 +91,7 @@ SCHEME = _scheme = Scheme(
                 givable={"scale": (0,)},
                 needs=("scale",),
                 work=2,
+                unused=(127, 255),
             ),
             linear=Linear(0.0, ("scale",)),
             decoding=Decoding(tables=(E4M3FNUZ_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),

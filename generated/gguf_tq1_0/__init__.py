@@ -69,6 +69,7 @@ SCHEME = _scheme = Scheme(
                 givable={},
                 needs=(0,),
                 work=4,
+                unused=(3,),
             ),
             linear=Linear(1.0, ("scale",)),
             decoding=Decoding(tables=((-1.0, 0.0, 1.0, 2.0),), level=GROUP_256_, fields=("scale",), scale_bits=11, offset=None, shifts=False),

@@ -60,6 +60,7 @@ SCHEME = _scheme = Scheme(
                 givable={"scale": (0,)},
                 needs=("scale",),
                 work=2,
+                unused=(128,),
             ),
             linear=Linear(0.0, ("scale",)),
             decoding=Decoding(tables=(INT8_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False),

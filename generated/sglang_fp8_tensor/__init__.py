@@ -89,6 +89,7 @@ SCHEME = _scheme = Scheme(
                 givable={"scale": (0,)},
                 needs=("scale",),
                 work=2,
+                unused=(127, 255),
             ),
             linear=Linear(0.0, ("scale",)),
             decoding=Decoding(tables=(E4M3FNUZ_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ def convert(
     *,
     activations: Scheme | str | None = None,
     calibration: "Calibration | Callable[[], Calibration] | None" = None,
+    refine: Callable[[Plan, Ranks], AbstractContextManager[Any]] | None = None,
     skip: Iterable[str] = (),
     format: Format = "auto",
     shard_bytes: int = SHARD_BYTES,
@@ -59,6 +61,7 @@ def convert(
         dest: a folder, or a .safetensors file, which has qgen's own format.
         activations: the scheme of those layers' inputs.
         calibration: static scales from `qgen.calibrate`, or a function that the first rank calls for them.
+        refine: for `qgen convert`, which gives the plan a mix or calibrated weights while it is written.
         skip: patterns such as "*.down_proj", for weights to leave beside embeddings, heads and routers.
         format: "auto" is compressed-tensors where the schemes have such a form.
         overwrite: replace an earlier result at `dest`, if it holds only what qgen wrote.
@@ -91,7 +94,22 @@ def convert(
     planned.notes += [f"{name} is not copied, as it is too large for a companion file." for name in large]
     if calibration is not None:
         _calibrate(planned, ranks.first(calibration) if callable(calibration) else calibration)
-    shards = plan.shards(planned, math.inf if alone else shard_bytes)
+    with refine(planned, ranks) if refine else nullcontext():
+        shards = plan.shards(planned, math.inf if alone else shard_bytes)
+        return _write(planned, shards, dest, copies, check, ranks, torch.device(device), advance)
+
+
+def _write(
+    planned: Plan,
+    shards: list[list[str]],
+    dest: Path,
+    copies: dict[str, Path],
+    check: Callable[[], None],
+    ranks: Ranks,
+    device: torch.device,
+    advance: Callable[[str, float], None],
+) -> Converted:
+    alone = dest.suffix == ".safetensors"
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     names = [dest.name if alone else files.SINGLE] if len(shards) == 1 else names
     own = list(zip(names, shards, strict=True))[ranks.rank :: ranks.count]
@@ -100,7 +118,7 @@ def convert(
     def write(file: str, shard: list[str]) -> dict[str, tuple[str, int]]:
         tensors = {}
         for name in shard:
-            tensors[name] = planned.converted(name, torch.device(device))
+            tensors[name] = planned.converted(name, device)
             advance(name, (planned.size(name) + 1) / work)
         flat, metadata = planned.flatten(tensors)
         write_file(flat, metadata, draft if alone else draft / file)

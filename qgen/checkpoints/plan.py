@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -50,6 +50,10 @@ class Plan:
     """KV scales, by the names that they are saved under."""
     inputs: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     """Static fields, by weight."""
+    schemes: dict[str, Scheme] = field(default_factory=dict)
+    """Those of a mix, by weight."""
+    rounded: Mapping[str, QuantizedTensor] = field(default_factory=dict)
+    """The weights that are quantized already."""
     _joined: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     """The fields that fused layers share, by the first of them."""
 
@@ -59,13 +63,16 @@ class Plan:
         replaced = INPUT_FIELD if not self.extra else re.compile(f"{INPUT_FIELD.pattern}|{KV_SCALE.pattern}")
         return [name for name in self.weights.roles if not replaced.search(name)] + list(self.extra)
 
+    def scheme_of(self, name: str) -> Scheme:
+        return self.schemes.get(name, self.scheme)
+
     def size(self, name: str) -> int:
         """In bytes, nearly."""
         if name in self.extra:
             return self.extra[name].nbytes
         x, shape = self.source.meta(self.weights.origin(name)), self.weights.shape(name)
         if name in self.quantized:
-            return empty(self.scheme, shape, device="meta").nbytes
+            return empty(self.scheme_of(name), shape, device="meta").nbytes
         return shape.numel() * (x.dtype if isinstance(x, Tensor) else self.source.dtype).itemsize
 
     def converted(self, name: str, device: torch.device) -> Matrix:
@@ -73,17 +80,19 @@ class Plan:
             return self.extra[name]
         if name not in self.quantized:
             return self.weights.plain(name)
+        if name in self.rounded:
+            return self.rounded[name]
         x = self.weights.matrix(name).to(device)
-        q = slabs.quantized(x, self.scheme, given=self._shared(name, device)).to("cpu")
+        q = slabs.quantized(x, self.scheme_of(name), given=self.shared(name, device)).to("cpu")
         if not all(end.isfinite() for slab in slabs.slabs(x) for end in slab.aminmax()):
             raise ValueError(f"{name} holds NaN or Inf: mend it, or skip it")
         if bad := non_finite_field(q):
             raise ValueError(
-                f"{name}: {self.scheme} gives it a {bad} that is not finite; `qgen verify` may say why"
+                f"{name}: {q.scheme} gives it a {bad} that is not finite; `qgen verify` may say why"
             )
         return q
 
-    def _shared(self, name: str, device: torch.device) -> dict[str, Tensor]:
+    def shared(self, name: str, device: torch.device) -> dict[str, Tensor]:
         parent, _, own = name.removesuffix(".weight").rpartition(".")
         siblings = [f"{parent}.{each}.weight" for names in FUSED if own in names for each in names]
         if (

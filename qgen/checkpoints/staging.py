@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from filelock import FileLock
 
@@ -46,6 +47,13 @@ class Ranks:
         if failed := [(rank, text) for rank, (_, text) in enumerate(outcomes) if text is not None]:
             raise ValueError("rank {} failed: {}".format(*failed[0]))
         return [result for result, _ in outcomes]
+
+    def total(self, own: torch.Tensor) -> torch.Tensor:
+        """The sum of every rank's, which may overwrite `own`."""
+        if self.group is None:
+            return own
+        dist.all_reduce(summed := own.cpu().contiguous(), group=self.group)
+        return summed.to(own.device)
 
     def first(self, work: Callable[[], Result]) -> Result:
         """The first rank does it, for all."""

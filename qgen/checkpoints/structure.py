@@ -95,8 +95,21 @@ def _by_name(source: Checkpoint) -> dict[str, Role]:
     return {name: role(name) for name in source}
 
 
-def _skeleton(source: Checkpoint, kind: str) -> Any:
-    """The model on the meta device, or None if transformers has none of this type. No foreign code is run."""
+def hollow(source: Checkpoint, dtype: torch.dtype | None) -> nn.Module:
+    """The model with its parameters on the meta device, and the buffers that it computes for itself."""
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
+        model = _skeleton(source, str(source.config.get("model_type")), "cpu", dtype=dtype or source.dtype)
+    if model is None:
+        raise ValueError(f"transformers has no model for {source.source.name}, which a text needs")
+    return model  # type: ignore[no-any-return]
+
+
+def _skeleton(source: Checkpoint, kind: str, device: str = "meta", **options: Any) -> Any:
+    """None if transformers has no model of this type. No foreign code is run."""
     library = extra("transformers", "models")
     if kind not in library.CONFIG_MAPPING:
         return None
@@ -104,8 +117,8 @@ def _skeleton(source: Checkpoint, kind: str) -> Any:
     named = [getattr(library, name) for name in config.architectures or () if hasattr(library, name)]
     tables = (library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_MAPPING)
     build = named[0] if named else next(table[type(config)] for table in tables if type(config) in table)
-    with torch.device("meta"):
-        return build._from_config(config, attn_implementation="eager")
+    with torch.device(device):
+        return build._from_config(config, **options or {"attn_implementation": "eager"})
 
 
 def _weights_to_quantize(model: Any) -> dict[str, bool]:

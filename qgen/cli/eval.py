@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a Hugging Face name, a folder, or a safetensors or GGUF file",
     )
     add("--text", metavar="FILE", help="also measure perplexity and KL divergence on this text")
+    add("--calibrate", metavar="FILE", help="with --text, calibrate the weights' rounding on this other text")
     add("--activations", metavar="SCHEME", help="with --text, quantize the linear layers' inputs too")
     add(
         "--kv",
@@ -78,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
         why := activations.on(arch_of(device)).cannot_quantize if args.text else "it needs --text"
     ):
         raise ValueError(f"cannot evaluate --activations {activations}: {why}")
+    if args.calibrate and not args.text:
+        raise ValueError("--calibrate needs --text, on which its result is judged")
     if args.plot:
         plot.check(args.plot)
     judge = args.text and _judge(args, device)
@@ -92,40 +95,44 @@ def run(args: argparse.Namespace) -> int:
     quantized = any(not isinstance(weights.meta(name), torch.Tensor) for name in weights)
     setting["quantized_as"] = weights.method if quantized else None
     qualities: Qualities = {}
+    nearest: Qualities = {}
     if judge:
-        with progress((len(schemes) + 1) * len(judge.windows)) as advance:
+        passes = (len(schemes) * (1 + bool(args.calibrate)) + 1) * len(judge.windows)
+        with progress(passes + len(schemes) * len(judge.calibration)) as advance:
             for each in (None, *schemes):
-                qualities[each] = judge.judge(
-                    each, activations, functools.partial(advance, str(each or "unquantized"), 1)
-                )
+                tick = functools.partial(advance, str(each or "unquantized"))
+                qualities[each] = judge.judge(each, activations, tick)
+                if each and args.calibrate:
+                    nearest[each] = judge.judge(each, activations, tick, calibrates=False)
         setting |= {
             "text": args.text,
+            "calibrated_on": args.calibrate,
             "tokens": judge.tokens,
             "activations": activations and activations.name,
         }
         setting["unquantized_perplexity"] = _finite(qualities[None].perplexity)
     rows = eval_kv.judged(judge, caches, schemes, activations) if caches else []
     if args.json:
-        found = setting | _as_json(result, left_out, qualities) | _caches_as_json(rows)
+        found = setting | _as_json(result, left_out, qualities, nearest) | _caches_as_json(rows)
         print(json.dumps(found, indent=2, allow_nan=False))
     else:
-        _print(result, qualities, setting)
+        _print(result, qualities, nearest, setting)
         if rows:
             eval_kv.show(rows)
     if args.plot:
-        _plot(result, qualities, setting, args.plot)
+        _plot(result, qualities, nearest, setting, args.plot)
     return 0
 
 
 def _caches_alone(args: argparse.Namespace, caches: list[Scheme], device: torch.device) -> int:
     if not caches:
         raise ValueError("name a scheme for the weights, or one for the KV cache with --kv")
-    for option in ("activations", "plot", "backend"):
+    for option in ("activations", "plot", "backend", "calibrate"):
         if getattr(args, option):
             raise ValueError(f"--{option} needs a scheme for the weights")
     judge, where = _judge(args, device), arguments.device_name(device)
     rows = eval_kv.judged(judge, caches, [], None)
-    plain = judge.judge(None, None, lambda: None).perplexity
+    plain = judge.judge(None, None, lambda _: None).perplexity
     if args.json:
         setting = {"model": args.on, "device": where, "text": args.text, "tokens": judge.tokens}
         found = setting | {"unquantized_perplexity": _finite(plain)} | _caches_as_json(rows)
@@ -138,15 +145,23 @@ def _caches_alone(args: argparse.Namespace, caches: list[Scheme], device: torch.
 
 
 def _judge(args: argparse.Namespace, device: torch.device) -> Judge:
-    text, source = pretrained.read_text(args.text), checkpoints.load(args.on)
+    text, other = (pretrained.read_text(each) if each else None for each in (args.text, args.calibrate))
+    source = checkpoints.load(args.on)
     if source.method and args.schemes:
         raise ValueError(
             f"--text compares with the unquantized model, but {args.on} is quantized ({source.method})"
         )
-    return Judge(*pretrained.model_and_windows(source, text, args.context, device), args.backend)
+    calibration = (
+        [] if other is None else [w.to(device) for w in pretrained.windows(source, other, args.context)]
+    )
+    return Judge(
+        *pretrained.model_and_windows(source, text or "", args.context, device), args.backend, calibration
+    )
 
 
-def _plot(result: Evaluation, qualities: Qualities, setting: dict[str, Any], path: Path) -> None:
+def _plot(
+    result: Evaluation, qualities: Qualities, nearest: Qualities, setting: dict[str, Any], path: Path
+) -> None:
     points = [
         (
             s.scheme.name,
@@ -159,18 +174,26 @@ def _plot(result: Evaluation, qualities: Qualities, setting: dict[str, Any], pat
         f", with activations in {setting['activations']}" if setting.get("activations") else ""
     )
     plot.draw(
-        points, title, "KL divergence, nats a token" if qualities else "SQNR, dB", bool(qualities), path
+        points,
+        title,
+        "KL divergence, nats a token" if qualities else "SQNR, dB",
+        bool(qualities),
+        path,
+        [each.kl_divergence for each in nearest.values()],
     )
     warn(f"Plotted in {path}.")
 
 
-def _print(result: Evaluation, qualities: Qualities, setting: dict[str, Any]) -> None:
+def _print(result: Evaluation, qualities: Qualities, nearest: Qualities, setting: dict[str, Any]) -> None:
     first = result.scores[0]
     size = f"{counted(len(first.tensors), 'tensor')}, {counted(first.total.values, 'value')}"
     say("{model}: {size}, on {device} with the {backend} backend\n".format(size=size, **setting))
     headings = ["scheme", "bits/value", "SQNR dB", "worst dB", "worst tensor", "GB/s"]
     headings += ["perplexity", "KL"] if qualities else []
-    rows = (_row(score, qualities.get(score.scheme)) for score in result.scores)
+    rows = [_row(score, qualities.get(score.scheme)) for score in result.scores]
+    for row, own in zip(rows, nearest.values(), strict=False):
+        row.append(eval_kv.cells(own)[1])
+    headings += ["KL, nearest"] if nearest else []
     table(headings, rows, numeric={*headings} - {"scheme", "worst tensor"})
     say(f"\nGB/s: {THROUGHPUT}.")
     if setting["quantized_as"]:
@@ -180,6 +203,10 @@ def _print(result: Evaluation, qualities: Qualities, setting: dict[str, Any]) ->
     if qualities:
         inputs = f", and their inputs to {setting['activations']}" if setting["activations"] else ""
         say(f"Perplexity and KL: over {setting['tokens']:,} tokens, with linear layers rounded{inputs}.")
+        if nearest:
+            say(
+                f"Their rounding is calibrated on {setting['calibrated_on']}. SQNR is of rounding to nearest."
+            )
         say(f"Unquantized, the perplexity is {qualities[None].perplexity:.3f}.")
     for line in _skipped(result):
         say(line)
@@ -209,7 +236,9 @@ def _skipped(result: Evaluation) -> list[str]:
     ]
 
 
-def _as_json(result: Evaluation, left_out: dict[str, str], qualities: Qualities) -> dict[str, Any]:
+def _as_json(
+    result: Evaluation, left_out: dict[str, str], qualities: Qualities, nearest: Qualities
+) -> dict[str, Any]:
     return {
         "throughput_counts": THROUGHPUT,
         "schemes": [
@@ -217,6 +246,7 @@ def _as_json(result: Evaluation, left_out: dict[str, str], qualities: Qualities)
                 "name": score.scheme.name,
                 **_figures(score.total),
                 **(_quality(qualities[score.scheme]) if qualities else {}),
+                **({"nearest": _quality(nearest[score.scheme])} if nearest else {}),
                 "worst_tensor": {"name": score.worst.name, **_figures(score.worst)},
                 "tensors": [{"name": each.name, **_figures(each)} for each in score.tensors],
             }

@@ -36,7 +36,7 @@ def judged(
     with progress((len(schemes) + 1) * len(caches) * len(judge.windows)) as advance:
         for weights in (None, *schemes):
             for cache in caches:
-                step = functools.partial(advance, f"{cache} cache", 1)
+                step = functools.partial(advance, f"{cache} cache")
                 rows.append(Row(weights, cache, bits[cache], judge.judge(weights, activations, step, cache)))
     return rows
 

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from qgen.extras import extra
@@ -24,14 +25,29 @@ def check(path: Path) -> None:
         raise ValueError(f"{path} was not made by qgen eval: move it, or give --plot another name")
 
 
-def draw(points: list[Point], title: str, measure: str, logarithmic: bool, path: Path) -> None:
-    """Points without a finite place are left out. Labels move apart, with a line to their points."""
+def draw(
+    points: list[Point],
+    title: str,
+    measure: str,
+    logarithmic: bool,
+    path: Path,
+    nearest: Sequence[float] = (),
+) -> None:
+    """Points without a finite place are left out. Labels move apart, with a line to their points.
+
+    With `nearest`, the points are of calibrated rounding, and each has that figure beside it.
+    """
     shown = [point for point in points if math.isfinite(point[2]) and (point[2] > 0 or not logarithmic)]
     figure = extra("matplotlib.figure", "plot").Figure(figsize=(8, 5.5))
     axes = figure.subplots()
     axes.set(xlabel="bits per value", ylabel=measure, yscale="log" if logarithmic else "linear")
     axes.set_title(title, parse_math=False)
-    axes.scatter([x for _, x, _ in shown], [y for _, _, y in shown], zorder=3)
+    axes.scatter([x for _, x, _ in shown], [y for _, _, y in shown], zorder=3, label="calibrated")
+    if nearest:
+        bits = [x for _, x, _ in points]
+        axes.vlines(bits, [y for _, _, y in points], nearest, "0.8", linewidth=0.8)
+        axes.scatter(bits, nearest, facecolors="white", edgecolors="0.5", zorder=2, label="to nearest")
+        axes.legend(title="rounding")
     axes.margins(0.08, 0.16), axes.grid(alpha=0.3)
     low, high = axes.get_xlim()
     axes.set_xlim(low, high + (high - low) * 0.25), axes.get_ylim()

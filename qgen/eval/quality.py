@@ -1,9 +1,8 @@
 """What a scheme does to a language model's predictions."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +11,11 @@ from torch import Tensor, nn
 
 from qgen import slabs
 from qgen.fake import fake_quantize
-from qgen.models.attention import call_layers, with_forward
+from qgen.models.blockwise import rounded_weights
 from qgen.models.calibration import cache_argument
+from qgen.models.products import Multiply, intercepted, parameters, weight_named
 from qgen.nn import offload
-from qgen.nn.experts import plain_product, run_experts
-from qgen.nn.structure import targets, weight_of
+from qgen.nn.structure import targets
 from qgen.runtime.core.scheme import Scheme
 
 KEPT_BYTES = 2 << 30
@@ -33,23 +32,27 @@ class Quality:
 class Judge:
     """Rounds what `quantize_model` would quantize through schemes, and leaves the model as it was."""
 
-    def __init__(self, model: nn.Module, windows: Sequence[Tensor], backend: str | None = None) -> None:
-        self.model, self.windows, self.backend = model, windows, backend
+    def __init__(
+        self,
+        model: nn.Module,
+        windows: Sequence[Tensor],
+        backend: str | None = None,
+        calibration: Sequence[Tensor] = (),
+    ) -> None:
+        """With windows for `calibration`, the weights' rounding is calibrated."""
+        self.model, self.windows, self.backend, self.calibration = model, windows, backend, calibration
         self.tokens, self._kept = sum(window.shape[1] - 1 for window in windows), list[Tensor]()
-
-    @functools.cached_property
-    def layers(self) -> dict[nn.Module, tuple[str, ...]]:
-        return {self.model.get_submodule(name): own for name, own in targets(self.model).items()}
 
     @torch.no_grad()
     def judge(
         self,
         scheme: Scheme | None,
         activations: Scheme | None,
-        advance: Callable[[], None],
+        advance: Callable[[float], None],
         kv: Scheme | None = None,
+        calibrates: bool = True,
     ) -> Quality:
-        weights = {layer: self._rounded(layer, scheme) for layer in self.layers} if scheme else {}
+        weights = self._rounded(scheme, self.calibration if calibrates else (), advance) if scheme else {}
         surprise = divergence = 0.0
         for number, window in enumerate(self.windows):
             found = exact = self._exact(number)
@@ -59,7 +62,7 @@ class Judge:
             surprise -= found.gather(1, window[0, 1:, None]).sum(dtype=torch.float64).item()
             terms = (exact.exp() * (exact - found)).masked_fill(exact == -math.inf, 0)
             divergence += terms.sum(1).sum(dtype=torch.float64).item()
-            advance()
+            advance(1)
         mean = surprise / self.tokens
         return Quality(math.inf if mean > 700 else math.exp(mean), divergence / self.tokens)
 
@@ -88,32 +91,30 @@ class Judge:
             self._kept.append(found.cpu())
         return found
 
-    def _rounded(self, layer: nn.Module, scheme: Scheme) -> dict[str, Tensor]:
-        with offload.onloaded(layer):
-            weights = {name: weight_of(layer, name) for name in self.layers[layer]}
-        rounded = {n: slabs.values(slabs.quantized(w, scheme, None), w.dtype) for n, w in weights.items()}
-        return {name: w.cpu() for name, w in rounded.items()} if offload.is_offloaded(layer) else rounded
+    def _rounded(
+        self, scheme: Scheme, text: Sequence[Tensor], advance: Callable[[float], None]
+    ) -> dict[str, Tensor]:
+        chosen, found = targets(self.model), {}
+        done = (
+            rounded_weights(self.model, text, chosen, scheme, lambda _, share: advance(share * len(text)))
+            if text
+            else {}
+        )
+        for name in parameters(chosen):
+            with offload.onloaded(layer := self.model.get_submodule(name.rpartition(".")[0])):
+                weight = weight_named(self.model, name)
+            values = slabs.values(
+                done.pop(name) if name in done else slabs.quantized(weight, scheme, None), weight.dtype
+            )
+            found[name] = values.cpu() if offload.is_offloaded(layer) else values
+        return found
 
-    @contextlib.contextmanager
     def _quantized(
-        self, weights: dict[nn.Module, dict[str, Tensor]], activations: Scheme | None
-    ) -> Iterator[None]:
-        def round_input(x: Tensor) -> Tensor:
-            return fake_quantize(x, activations, backend=self.backend) if activations else x
+        self, weights: dict[str, Tensor], activations: Scheme | None
+    ) -> AbstractContextManager[None]:
+        def product(name: str, x: Tensor, counts: Tensor | None, by: Multiply) -> Tensor:
+            return by(
+                weights[name], fake_quantize(x, activations, backend=self.backend) if activations else x
+            )
 
-        def linear(layer: nn.Module, x: Tensor) -> Tensor:
-            weight = weights[layer]["weight"].to(x.device)
-            return nn.functional.linear(round_input(x), weight, layer._parameters.get("bias"))
-
-        def grouped(layer: nn.Module, name: str, rows: Tensor, counts: Tensor) -> Tensor:
-            return plain_product(round_input(rows), weights[layer][name].to(rows.device), counts)
-
-        with contextlib.ExitStack() as stack:
-            for layer, own in weights.items():
-                experts = functools.partial(
-                    run_experts, layer, type(layer), functools.partial(grouped, layer)
-                )
-                forward = functools.partial(linear, layer) if "weight" in own else experts
-                stack.enter_context(with_forward(layer, forward))
-            stack.enter_context(call_layers(self.model, weights))
-            yield
+        return intercepted(self.model, targets(self.model) if weights else {}, product)

@@ -21,8 +21,9 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 GPU_REPEATS = 10
 """One call on a GPU can take less time than waiting for it does."""
 
-CHUNK = 1 << 22
-"""Values whose error is summed at once. That is done in fp64, where no square overflows."""
+CHUNK = 1 << 16
+"""Values whose error is summed at once. That is done in fp64, where no square overflows.
+A CPU keeps so many in its cache, and a GPU takes 64 times as many."""
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,10 @@ def _measure(name: str, x: torch.Tensor, scheme: Scheme, backend: str | None) ->
     q, seconds = _timed(lambda: quantize(x, scheme, backend=backend), x.device)
     signal = noise = 0.0
     y = dequantize(q, backend=backend)
-    for before, after in zip(x.flatten().split(CHUNK), y.flatten().split(CHUNK), strict=True):
+    chunk = CHUNK << 6 * x.is_cuda
+    for before, after in zip(x.flatten().split(chunk), y.flatten().split(chunk), strict=True):
         exact = before.double()
-        error = exact - after
+        error = after.double().sub_(exact)
         signal += exact.dot(exact).item()
         noise += error.dot(error).item()
     return Measurement(name, x.numel(), x.nbytes, q.nbytes, signal, noise, seconds)

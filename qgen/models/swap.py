@@ -1,13 +1,14 @@
 """Replacing a model's linear layers and experts with quantized ones."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from qgen import slabs
 from qgen.checkpoints.checkpoint import Checkpoint
+from qgen.models import blockwise
 from qgen.models.attention import call_layers
 from qgen.models.calibration import Calibration
 from qgen.nn import offload
@@ -33,9 +34,11 @@ def quantize_layers(
     calibration: Calibration | None,
     skip: Iterable[str],
     include: Iterable[str],
+    batches: Iterable[Any] | None = None,
 ) -> Model:
     scheme, chosen = resolve(weights), targets(model, skip, include)
     static = {name: calibrated(name, own, inputs, calibration) for name, own in chosen.items()}
+    rounded = {} if batches is None else blockwise.rounded_weights(model, batches, chosen, scheme)
     made: dict[tuple[nn.Module, tuple[str, ...]], QuantizedModule] = {}
     layers = {}
     for name, own in chosen.items():
@@ -45,7 +48,11 @@ def quantize_layers(
                     raise ValueError(
                         f"{name} has no values: it is on the meta device, or offloaded with its parent"
                     )
-                found = {weight: slabs.quantized(weight_of(module, weight), scheme, None) for weight in own}
+                found = {
+                    w: rounded.get(f"{name}.{w}".lstrip("."))
+                    or slabs.quantized(weight_of(module, w), scheme, None)
+                    for w in own
+                }
                 made[key] = replacement(module, found, static[name])
         layers[name] = made[key]
     return swap(model, layers)

@@ -45,6 +45,8 @@ class Quantizer:
     needs: Needs
     work: int = 0
     """Roughly how many operations it spends on each element."""
+    unused: tuple[int, ...] = ()
+    """The codes that lie beyond its bounds."""
 
     def behind(self, needs: Needs, given: Collection[str], known: Collection[int] = ()) -> set[int]:
         """The statistics that `needs` takes, but not those behind a given field or a known statistic."""

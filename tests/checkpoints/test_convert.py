@@ -131,7 +131,17 @@ def test_any_other_scheme_from_a_quantized_source(command, llama):
 def test_calibrated_scales_are_saved(command, llama, text, scheme, field):
     inputs = "int8_tensor_asym" if scheme == "nf4" else scheme
     command(
-        "convert", str(llama), "out", "--scheme", scheme, "--activations", inputs, "--calibrate", text, "--kv"
+        "convert",
+        str(llama),
+        "out",
+        "--scheme",
+        scheme,
+        "--activations",
+        inputs,
+        "--calibrate",
+        text,
+        "--kv",
+        "--nearest",
     )
     model, found = qgen.load_model(llama, dtype=torch.float32), load("out")
     output = model(torch.tensor([list(Path(text).read_bytes())]), output_hidden_states=True)

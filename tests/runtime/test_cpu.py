@@ -1,4 +1,4 @@
-"""What is particular to the CPU backend: threads, processes, instruction sets, memory and its dot products."""
+"""The CPU backend's threads, processes, instruction sets, memory and dot products."""
 
 import logging
 import platform

@@ -1,9 +1,11 @@
-"""Launch shapes of the CUDA kernels, as measured on an H100."""
+"""Launch shapes of the CUDA kernels, as measured on an H100 and an H200."""
 
 from qgen.dsl.ir.levels import ELEMENT
 from qgen.dsl.ir.records import CODES
+from qgen.runtime.core.archs import features
 from qgen.runtime.core.operand import Plain
 from qgen.runtime.kernels.common import placement
+from qgen.runtime.kernels.common.reader import Storage, Values
 from qgen.runtime.kernels.common.tiling import Style, Tiling
 from qgen.runtime.kernels.convert.kernel import Computed, Kernel
 from qgen.runtime.kernels.convert.problem import BlockTable, ConvertProblem, Produced
@@ -25,9 +27,11 @@ SHAPES = {
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
 BOTH_WAYS_THREADS, BOTH_WAYS_BLOCKS = 256, 3
-GROWTH = ((128, 32), (256, 64))
+GROWTH = ((128, 32), (128, 64))
 """Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
 REGISTERS = 64
+FEWER_REGISTERS = {16: 32, 32: 48}
+"""For a light quantizer, by a thread's elements. Faster memory needs more blocks to keep it busy."""
 NORM_REGISTERS = (56, 72)
 """For a producer with statistics, whose barriers want more blocks: without a residual to write, and with."""
 LIGHT, HEAVY = 4, 10
@@ -88,12 +92,29 @@ def unroll(problem: ConvertProblem, tiling: Tiling, gathers: bool) -> int:
     return each
 
 
+def _is_light(kernel: Kernel) -> bool:
+    """Whether it does little to whole chunks of plain values."""
+    output = kernel.output
+    if not (isinstance(kernel.input, Values) and isinstance(output, Storage) and output.variant.quantizer):
+        return False
+    is_usual = kernel.aligned and features(kernel.arch).fp8_casts and not (kernel.gathers or kernel.routing)
+    wanted = 16 if output.variant.bits == 8 else 32
+    return (
+        is_usual
+        and output.variant.quantizer.work <= LIGHT
+        and not kernel.applied
+        and kernel.tiling.chunk == wanted
+    )
+
+
 def resident_blocks(kernel: Kernel, threads: int, launched: int) -> int:
     """How many blocks must fit a multiprocessor. Unbounded, the compiler spends registers on rare paths."""
     if kernel.side:
         return BOTH_WAYS_BLOCKS
     held = kernel.tiling.slots // threads * kernel.dtype.itemsize // 4
     least = REGISTERS
+    if _is_light(kernel) and kernel.tiling.slots // threads == kernel.tiling.chunk:
+        least = FEWER_REGISTERS.get(kernel.tiling.slots // threads, least)
     if isinstance(kernel.input, Computed) and kernel.produced:
         least = NORM_REGISTERS[kernel.input.written is not None]
     return max(1, min(16, 65536 // (launched * max(least, (3 if kernel.gathers else 2) * held))))
