@@ -18,7 +18,7 @@ from qgen.checkpoints.resuming import Progress
 from qgen.checkpoints.staging import Ranks
 from qgen.models import blockwise, mixing, sensitivity
 from qgen.models.hessians import Hessians
-from qgen.models.products import Chosen, weight_named
+from qgen.models.products import Chosen, parameters, weight_named
 from qgen.nn.structure import is_transposed, weight_names
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.tensor import QuantizedTensor, empty
@@ -54,6 +54,7 @@ def mix(
     plan: Plan,
     schemes: Sequence[Scheme],
     bits: float,
+    calibrates: bool,
     windows: list[Tensor],
     device: torch.device,
     ranks: Ranks,
@@ -69,11 +70,22 @@ def mix(
     if (least := 8 * sum(map(min, sizes)) / values) > bits:
         raise ValueError(f"no mix of these schemes fits {bits:g} bits: the smallest takes {least:.3f}")
     model = pretrained.load_model(plan.source, dtype=pretrained.dtype_on(device), device=device)
-    own = [each.to(device) for each in windows[:SENSITIVITY_WINDOWS][ranks.rank :: ranks.count]]
-    tick = functools.partial(advance, "sensitivity", 0)
+    own, chosen = [each.to(device) for each in windows[ranks.rank :: ranks.count]], _chosen(model, plan)
     damage = Counter[tuple[str, Scheme]]()
-    for found in ranks.each(lambda: sensitivity.measure(model, own, _chosen(model, plan), schemes, tick)):
-        damage.update(found)  # type: ignore[arg-type]
+    for (
+        scheme
+    ) in schemes:  # rounded as it will be, since error feedback helps some layers far more than others
+        weights = (
+            blockwise.rounded_weights(model, own, chosen, scheme, total=ranks.total) if calibrates else {}
+        )
+        weights |= {
+            p: slabs.quantized(weight_named(model, p), scheme) for p in parameters(chosen) if p not in weights
+        }
+        for found in ranks.each(
+            functools.partial(sensitivity.measure, model, own[:SENSITIVITY_WINDOWS], chosen, weights)
+        ):
+            damage.update({(name, scheme): cost for name, cost in found.items()})  # type: ignore[misc]
+        advance(str(scheme), 1)
     parameter = {name: target for target, names in tensors.items() for name in names}
     damages = [
         [sum(damage[p, s] for p in {parameter[name] for name in own}) for s in schemes] for own in groups

@@ -108,7 +108,8 @@ def run(args: argparse.Namespace) -> int:
         _ranks() as group,
         _interruptible(),
         progress(
-            1 + bool(args.calibrate and not args.nearest), quiet=group is not None and dist.get_rank() > 0
+            1 + bool(args.calibrate and not args.nearest) + len(schemes) * bool(args.bits),
+            quiet=group is not None and dist.get_rank() > 0,
         ) as advance,
     ):
         done = checkpoints.convert(
@@ -134,7 +135,9 @@ def run(args: argparse.Namespace) -> int:
     if first:
         weights = counted(len(done.quantized), "weight")
         files = f"{done.size / 1e6:,.1f} MB in {counted(len(done.files), 'file')}"
-        say(f"Wrote {args.dest}: {weights} in {' and '.join(map(str, schemes))}, {files}, as {done.format}.")
+        say(
+            f"Wrote {args.dest}: {weights} in {'a mix' if args.bits else schemes[0]}, {files}, as {done.format}."
+        )
         for note in done.notes:
             say(note)
     return 0
@@ -152,7 +155,7 @@ def _refined(
 ) -> Iterator[None]:
     windows = pretrained.windows(plan.source, text, args.context)
     if args.bits is not None:
-        converting.mix(plan, schemes, args.bits, windows, device, ranks, advance)
+        converting.mix(plan, schemes, args.bits, not args.nearest, windows, device, ranks, advance)
     dest = Path(args.dest).expanduser()
     with (
         contextlib.nullcontext()

@@ -69,11 +69,10 @@ def rounded_weights(
     chosen: Chosen,
     scheme: Scheme,
     advance: Advance = lambda name, share: None,
+    total: Total = lambda own: own,
 ) -> dict[str, QuantizedTensor]:
     """By parameter, for those in the model's blocks."""
-    if not (batches := list(batches)):
-        raise ValueError("there was nothing to calibrate on: give batches")
-    calibrate_blocks(model, batches, chosen, rounder := _InMemory(model, scheme), advance)
+    calibrate_blocks(model, batches, chosen, rounder := _InMemory(model, scheme), advance, total)
     if rounder.fallbacks:
         warnings.warn(fallback_note(rounder.fallbacks), stacklevel=2)
     return rounder.found

@@ -11,7 +11,7 @@ from qgen.models.products import Multiply
 Total = Callable[[Tensor], Tensor]
 """Sums over the ranks that share the text."""
 
-PRIOR = 0.1
+PRIOR = 0.5
 """The share of the mean diagonal that is added to it, at one token for each column. Few tokens say little."""
 
 

@@ -38,6 +38,8 @@ def quantize_layers(
 ) -> Model:
     scheme, chosen = resolve(weights), targets(model, skip, include)
     static = {name: calibrated(name, own, inputs, calibration) for name, own in chosen.items()}
+    if batches is not None and not (batches := list(batches)):
+        raise ValueError("there was nothing to calibrate on: give batches")
     rounded = {} if batches is None else blockwise.rounded_weights(model, batches, chosen, scheme)
     made: dict[tuple[nn.Module, tuple[str, ...]], QuantizedModule] = {}
     layers = {}
