@@ -28,7 +28,7 @@ SENSITIVITY_WINDOWS = 16
 
 
 def _by_parameter(plan: Plan) -> dict[str, list[str]]:
-    """The tensors that make up each of the model's parameters. Experts' are by expert, and then gate first."""
+    """The tensors that make up each of the model's parameters: by expert, and then the gate first."""
 
     def place(name: str) -> tuple[int, bool]:
         match = EXPERT.search(name)

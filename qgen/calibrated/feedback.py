@@ -1,7 +1,7 @@
 """Rounding the columns in turn, each aiming to make up for the errors of those before it.
 
-With the Hessian as `V @ V.T` and `V` upper triangular, the loss is the norm of `errors @ V`, whose each column
-has the errors only up to its own. That needs no inverse. The columns that matter most go first.
+With the Hessian as `V @ V.T` and `V` upper triangular, the loss is the norm of `errors @ V`. A column of
+that has the errors only up to its own, so no inverse is needed. The columns that matter most go first.
 """
 
 import torch
@@ -63,7 +63,7 @@ def sweep(weight: Tensor, hessian: Tensor, frozen: Frozen, matrix: int) -> bool:
 def in_turn(
     columns: Tensor, aims: Tensor, values: Tensor, shares: Tensor, errors: Tensor, codes: Tensor
 ) -> None:
-    """Fills `errors` and `codes`. `values` is [columns, codes, rows], `shares` square, and the rest [columns, rows]."""
+    """Fills `errors` and `codes`. `values` is [columns, codes, rows], and all but `shares` [columns, rows]."""
     for j, (column, table) in enumerate(zip(columns, values, strict=True)):
         nearest = (table - aims[j]).abs_().min(0, keepdim=True).indices
         codes[j] = nearest[0]

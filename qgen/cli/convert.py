@@ -135,9 +135,8 @@ def run(args: argparse.Namespace) -> int:
     if first:
         weights = counted(len(done.quantized), "weight")
         files = f"{done.size / 1e6:,.1f} MB in {counted(len(done.files), 'file')}"
-        say(
-            f"Wrote {args.dest}: {weights} in {'a mix' if args.bits else schemes[0]}, {files}, as {done.format}."
-        )
+        scheme = "a mix" if args.bits else schemes[0]
+        say(f"Wrote {args.dest}: {weights} in {scheme}, {files}, as {done.format}.")
         for note in done.notes:
             say(note)
     return 0
