@@ -31,6 +31,8 @@ def quantize_calibrated(
     check_tensor(hessian, "hessian")
     if weight.ndim not in (2, 3):
         raise ValueError(f"weight must be [N, K] or [experts, N, K], not {list(weight.shape)}")
+    if unfit := sorted({"out", "valid_rows"} & set(options)):
+        raise TypeError(f"quantize_calibrated takes no {unfit[0]}")
     square = (weight.shape[-1],) * 2
     if hessian.shape not in (square, (*weight.shape[:-2], *square)) or not hessian.is_floating_point():
         wanted = f"floats of shape {list(square)} for a weight of {list(weight.shape)}"

@@ -63,7 +63,7 @@ def sweep(weight: Tensor, hessian: Tensor, frozen: Frozen, matrix: int) -> bool:
 def in_turn(
     columns: Tensor, aims: Tensor, values: Tensor, shares: Tensor, errors: Tensor, codes: Tensor
 ) -> None:
-    """Fills `errors` and `codes`. `values` is [columns, codes, rows], and all but `shares` [columns, rows]."""
+    """Fills `errors` and `codes`, of [columns, rows]. `values` is [columns, codes, rows]."""
     for j, (column, table) in enumerate(zip(columns, values, strict=True)):
         nearest = (table - aims[j]).abs_().min(0, keepdim=True).indices
         codes[j] = nearest[0]

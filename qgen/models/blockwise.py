@@ -92,9 +92,10 @@ def fallback_note(count: int) -> str:
 
 
 def blocks_of(model: nn.Module, chosen: Chosen) -> list[str]:
-    """The members of the list that has most of the layers. With no list, the model is one block."""
+    """The members of the list that has most of the weights. With no list, the model is one block."""
+    sizes = {name: weight_named(model, name).numel() for name in parameters(chosen)}
     lists = {
-        name: sum(layer.startswith(f"{name}.") for layer in chosen)
+        name: sum(size for layer, size in sizes.items() if layer.startswith(f"{name}."))
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and all(map(_has_forward, module))
     }

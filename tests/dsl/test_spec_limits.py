@@ -78,7 +78,7 @@ def test_ten_times_the_schemes_are_at_most_ten_times_the_work(name, scheme, tmp_
         return calls(lambda: build.write(build.spec_files([path]), tmp_path / str(count)))
 
     work(1)
-    assert work(100) <= 10 * work(10)
+    assert work(100) <= 10.1 * work(10)  # a constant of more digits takes a few more calls to print
 
 
 @pytest.mark.parametrize("yaml", [False, True])

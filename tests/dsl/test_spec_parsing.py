@@ -117,4 +117,13 @@ def test_the_examples_in_the_reference_load():
     page = (Path(__file__).parents[2] / "docs" / "language.md").read_text("utf-8")
     examples = re.findall(r"```(qg|yaml)\n(.*?)```", page, re.DOTALL)
     names = [name for language, text in examples for name in loads(text, yaml=language == "yaml").names]
-    assert names == ["my_fp8", "my_int3", "roomy_fp8", "int_or_float", "my_q5", "my_fp4", "my_lut"]
+    assert names == [
+        "my_fp8",
+        "my_int3",
+        "roomy_fp8",
+        "int_or_float",
+        "refitted",
+        "my_q5",
+        "my_fp4",
+        "my_lut",
+    ]

@@ -27,7 +27,7 @@ SHAPES = {
 MAX_SLOTS = 32768
 MAX_UNROLL = 8
 BOTH_WAYS_THREADS, BOTH_WAYS_BLOCKS = 256, 3
-GROWTH = ((128, 32), (128, 64))
+GROWTH = ((128, 32), (256, 64))
 """Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
 REGISTERS = 64
 FEWER_REGISTERS = {16: 32, 32: 48}
