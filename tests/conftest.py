@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from qgen.bench import timing
+from qgen.runtime.jit import cxx
 from tests.fixtures import backends
 from tests.support import DEVICE, HAS_GPU
 
@@ -24,6 +25,9 @@ if not HAS_GPU:
     interpreter.install()
     host.install()
 
+OPTIMIZED = ("test_cpu.py", "test_features.py")
+"""The others' CPU kernels compile in half the time without it. Setting CXX optimizes all."""
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
@@ -31,10 +35,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def cpu():
+def cpu(request, monkeypatch):
     """Makes the compiled backend the CPU's default, as it is for users."""
     if HAS_GPU or shutil.which("g++") is None:
         pytest.skip("needs g++, and runs where the tests' tensors are on the CPU")
+    if request.path.name not in OPTIMIZED and "CXX" not in os.environ:
+        monkeypatch.setattr(cxx, "OPTIONS", (*cxx.OPTIONS, "-Og", "-fno-use-linker-plugin"))
     with timing.environment(QGEN_CXX=os.environ.get("CXX", "g++")):
         yield
 

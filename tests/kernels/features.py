@@ -1,9 +1,11 @@
 """A user's schemes that between them use each of the language's loops, inputs and tables."""
 
+import math
+
 import torch
 
 import qgen
-from tests.support import DEVICE, normal
+from tests.support import DEVICE
 
 SPEC = qgen.parse_spec("""
 scheme rotated(size, signs = 0, format = int8) {
@@ -78,7 +80,7 @@ def scheme_of(name):
 
 
 def book(*shape):
-    return normal(*shape, dtype=torch.float16, seed=3).clamp(-1, 1)
+    return torch.arange(math.prod(shape), device=DEVICE).view(shape).mul(2.4).sin().half()
 
 
 def given_for(name, shape):

@@ -44,7 +44,7 @@ def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(folde
 
     digests = race(8, folder)
     entries = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    assert len(entries) == 5
+    assert len(entries) == 6
     for path in entries:
         path.write_bytes(path.read_bytes()[:100])
     # Beneath a file nothing can be written, even by root.
