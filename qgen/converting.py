@@ -27,15 +27,17 @@ EXPERT = re.compile(r"\.(\d+)\.(\w+)\.weight$")
 SENSITIVITY_WINDOWS = 16
 
 
+def _place(name: str) -> tuple[int, bool]:
+    """A tensor's expert, and whether it follows that expert's gate."""
+    match = EXPERT.search(name)
+    return (int(match[1]), match[2] in ("up_proj", "w3")) if match else (0, False)
+
+
 def _by_parameter(plan: Plan) -> dict[str, list[str]]:
     """The tensors that make up each of the model's parameters: by expert, and then the gate first."""
 
-    def place(name: str) -> tuple[int, bool]:
-        match = EXPERT.search(name)
-        return (int(match[1]), match[2] in ("up_proj", "w3")) if match else (0, False)
-
     found: dict[str, list[str]] = {}
-    for name in sorted(plan.weights.roles, key=place):
+    for name in sorted(plan.weights.roles, key=_place):
         found.setdefault(plan.structure.roles[plan.weights.origin(name)].target, []).append(name)
     return found
 
@@ -43,9 +45,8 @@ def _by_parameter(plan: Plan) -> dict[str, list[str]]:
 def _chosen(model: nn.Module, plan: Plan) -> Chosen:
     tensors, found = _by_parameter(plan), dict[str, tuple[str, ...]]()
     for name, module in model.named_modules():
-        if own := tuple(
-            w for w in weight_names(module) if set(tensors.get(f"{name}.{w}", ())) & set(plan.quantized)
-        ):
+        held = {weight: tensors.get(f"{name}.{weight}", ()) for weight in weight_names(module)}
+        if own := tuple(w for w, names in held.items() if any(each in plan.quantized for each in names)):
             found[name] = own
     return found
 
@@ -72,9 +73,8 @@ def mix(
     model = pretrained.load_model(plan.source, dtype=pretrained.dtype_on(device), device=device)
     own, chosen = [each.to(device) for each in windows[ranks.rank :: ranks.count]], _chosen(model, plan)
     damage = Counter[tuple[str, Scheme]]()
-    for (
-        scheme
-    ) in schemes:  # rounded as it will be, since error feedback helps some layers far more than others
+    # Rounded as it will be, since error feedback helps some layers far more than others.
+    for scheme in schemes:
         weights = (
             blockwise.rounded_weights(model, own, chosen, scheme, total=ranks.total) if calibrates else {}
         )
@@ -189,11 +189,7 @@ class _FromFiles:
         parts = [value(name).to(self.device) for name in self.tensors[parameter]]
         if parts[0].ndim == rank:
             return parts[0]
-        return torch.cat(parts).unflatten(0, (self._expert(self.tensors[parameter][-1]) + 1, -1))
-
-    def _expert(self, name: str) -> int:
-        match = EXPERT.search(name)
-        return int(match[1]) if match else 0
+        return torch.cat(parts).unflatten(0, (_place(self.tensors[parameter][-1])[0] + 1, -1))
 
     def _quantized(self, parameters: Any) -> list[str]:
         return [name for each in parameters for name in self.tensors[each] if name in self.plan.quantized]
@@ -220,7 +216,7 @@ class _FromFiles:
     def _rounded(self, name: str, parameter: str, hessians: Hessians) -> QuantizedTensor:
         plan = self.plan
         weight = slabs.values(plan.weights.matrix(name).to(self.device), torch.float32)
-        own = [hessians[self._expert(name) * (len(hessians) > 1)]] if weight.ndim == 2 else hessians
+        own = [hessians[_place(name)[0] * (len(hessians) > 1)]] if weight.ndim == 2 else hessians
         options = plan.shared(name, self.device) | {"arch": slabs.ARCH}
         weight = weight.float() if weight.dtype == torch.float64 else weight
         q, fallbacks = blockwise.rounded_as(name, weight, plan.scheme_of(name), own, **options)

@@ -14,6 +14,7 @@ from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.storage import check_tensor
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.ops.convert import quantize
+from qgen.runtime.ops.rotation import rotation_of
 
 
 def quantize_calibrated(
@@ -54,7 +55,7 @@ def rounded(
         return q, 0
     if not all(end.isfinite() for end in weight.aminmax()):
         raise ValueError("the weight holds NaN or Inf")
-    rotation = q.variant.rotation and q.variant.rotation.within(weight.shape[-1])
+    rotation = rotation_of(q)
 
     def rotated(v: Tensor) -> Tensor:
         return arithmetic.rotate(v.float(), rotation) if rotation else v.float()

@@ -12,6 +12,7 @@ from qgen.runtime.core import arithmetic, casts, shapes
 from qgen.runtime.core.grid import Grid
 from qgen.runtime.core.tensor import QuantizedTensor
 from qgen.runtime.ops.convert import dequantize, quantize
+from qgen.runtime.ops.rotation import rotation_of
 
 NARROWER = (0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 0.7, 0.65, 0.6, 0.5)
 WIDER = (1.05, 1.1, 1.17, 1.25, 1.35, 1.5, 1.75)
@@ -25,7 +26,7 @@ def fitted(
 ) -> QuantizedTensor:
     """`values` is the weight as the scheme sees it, and `q` what it makes of that by itself."""
     variant, grid = q.variant, Grid(shapes.matrices_of(q.shape), q.device)
-    block, rotation = variant.levels[0], variant.rotation and variant.rotation.within(q.shape[-1])
+    block, rotation = variant.levels[0], rotation_of(q)
     own = [field for field in variant.fields if field.level == block and field != variant.codebook]
     if any(field.name in options for field in own):
         return q

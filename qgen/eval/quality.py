@@ -1,5 +1,6 @@
 """What a scheme does to a language model's predictions."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +14,7 @@ from qgen import slabs
 from qgen.fake import fake_quantize
 from qgen.models.blockwise import rounded_weights
 from qgen.models.calibration import cache_argument
-from qgen.models.products import Multiply, intercepted, parameters, weight_named
+from qgen.models.products import Chosen, Multiply, intercepted, parameters, weight_named
 from qgen.nn import offload
 from qgen.nn.structure import targets
 from qgen.runtime.core.scheme import Scheme
@@ -42,6 +43,10 @@ class Judge:
         """With windows for `calibration`, the weights' rounding is calibrated."""
         self.model, self.windows, self.backend, self.calibration = model, windows, backend, calibration
         self.tokens, self._kept = sum(window.shape[1] - 1 for window in windows), list[Tensor]()
+
+    @functools.cached_property
+    def chosen(self) -> Chosen:
+        return targets(self.model)
 
     @torch.no_grad()
     def judge(
@@ -94,7 +99,7 @@ class Judge:
     def _rounded(
         self, scheme: Scheme, text: Sequence[Tensor], advance: Callable[[float], None]
     ) -> dict[str, Tensor]:
-        chosen, found = targets(self.model), {}
+        chosen, found = self.chosen, {}
         done = (
             rounded_weights(self.model, text, chosen, scheme, lambda _, share: advance(share * len(text)))
             if text
@@ -117,4 +122,4 @@ class Judge:
                 weights[name], fake_quantize(x, activations, backend=self.backend) if activations else x
             )
 
-        return intercepted(self.model, targets(self.model) if weights else {}, product)
+        return intercepted(self.model, self.chosen if weights else {}, product)

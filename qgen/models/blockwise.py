@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qgen import calibrated, slabs
 from qgen.models.attention import with_forward
 from qgen.models.hessians import Gatherer, Hessians, Total
-from qgen.models.products import Chosen, intercepted, parameters, weight_named
+from qgen.models.products import Chosen, evaluating, intercepted, parameters, weight_named
 from qgen.nn import offload
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.core.tensor import QuantizedTensor
@@ -180,7 +180,7 @@ def calibrate_blocks(
     blocks, calls = blocks_of(model, chosen), list(calls_of(model, batches))
     states, others = list[Any](), {"": calls}
     if blocks != [""]:
-        with intercepted(model, {}, lambda *_: torch.empty(0)):  # for its eval mode
+        with evaluating(model):
             states, others = _recorded(model, blocks, calls, rounder)
 
     def run(block: str) -> Iterator[Any]:

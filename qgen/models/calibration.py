@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qgen.kv.scales import Scales
 from qgen.models.attention import call_layers, with_forward
+from qgen.models.products import evaluating
 from qgen.nn.experts import QuantizedExperts, plain_product, run_experts
 from qgen.nn.linear import QuantizedLinear
 from qgen.nn.structure import is_experts, is_linear, layer_name, weight_of
@@ -66,8 +67,6 @@ def calibrate(
     watched = names if activations is not None else {}
     linear = {module for module in watched if is_linear(module) or isinstance(module, QuantizedLinear)}
     with contextlib.ExitStack() as stack:
-        for module in names:
-            stack.callback(setattr, module, "training", module.training)
         for module in watched:
             for name in names[module] if module in linear else ():
                 hook = functools.partial(watch_input, name)
@@ -77,7 +76,7 @@ def calibrate(
                 run = functools.partial(run_experts, module, kind, functools.partial(multiply, module))
                 stack.enter_context(with_forward(module, run))
         stack.enter_context(call_layers(model, linear))
-        model.eval()
+        stack.enter_context(evaluating(model))
         for batch in batches:
             options = {cache_argument(model): _watching_cache(model, watch), "use_cache": True} if kv else {}
             model(**{**batch, **options}) if isinstance(batch, Mapping) else model(batch, **options)

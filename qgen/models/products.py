@@ -34,6 +34,16 @@ def weight_named(model: nn.Module, parameter: str) -> Tensor:
 
 
 @contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has the mode that it had."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
+
+
+@contextlib.contextmanager
 def intercepted(model: nn.Module, chosen: Chosen, product: Product) -> Iterator[None]:
     def multiply(name: str, layer: nn.Module, weight: str, x: Tensor, counts: Tensor | None = None) -> Tensor:
         def by(other: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
@@ -51,9 +61,7 @@ def intercepted(model: nn.Module, chosen: Chosen, product: Product) -> Iterator[
 
     layers = {model.get_submodule(name): name for name in reversed(list(chosen))}
     with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-        model.eval()
+        stack.enter_context(evaluating(model))
         for layer, name in layers.items():
             experts = functools.partial(
                 run_experts, layer, type(layer), functools.partial(multiply, name, layer)

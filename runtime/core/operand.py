@@ -50,6 +50,13 @@ class Plain:
     def row_bytes(self, columns: int) -> int:
         return columns * self.dtype.itemsize
 
+    def matrix_offsets(self, device: torch.device) -> Tensor:
+        """In items. They are computed on the device, so that a CUDA graph can capture them."""
+        offsets = torch.zeros((), dtype=torch.int64, device=device)
+        for size, stride in self.scattered:
+            offsets = offsets[..., None] + torch.arange(size, device=device) * stride
+        return offsets
+
     def __str__(self) -> str:
         return str(self.dtype)
 

@@ -8,7 +8,7 @@ import torch
 
 from qgen.dsl.ir.formats import f32_bits
 from qgen.runtime.core.grid import Grid
-from qgen.runtime.core.operand import Plain, Quantized, Sizes
+from qgen.runtime.core.operand import Quantized, Sizes
 from qgen.runtime.core.shapes import Triple, round_up
 from qgen.runtime.jit.dispatch import Avoidable, Launcher, Run
 from qgen.runtime.kernels.convert.problem import ConvertProblem
@@ -128,7 +128,7 @@ class _Memory:
         def fill(arrays: list[Any]) -> list[Any]:
             arrays += spare
             for index, plain in planned.offsets.items():
-                arrays[index] = _matrix_offsets(plain, device)
+                arrays[index] = plain.matrix_offsets(device)
             for fold in self.folds:
                 patches = torch.empty(fold.patch.cells(*size), dtype=torch.float32, device=device)
                 arrays[fold.parts] = arrays[fold.totals] = patches
@@ -157,11 +157,3 @@ def in_turn(problem: ConvertProblem, launchers: Sequence[Launcher]) -> Launcher:
 
     own = len(problem.arrays)
     return launcher
-
-
-def _matrix_offsets(plain: Plain, device: torch.device) -> torch.Tensor:
-    """In items. They are computed on the device, so that a CUDA graph can capture them."""
-    offsets = torch.zeros((), dtype=torch.int64, device=device)
-    for size, stride in plain.scattered:
-        offsets = offsets[..., None] + torch.arange(size, device=device) * stride
-    return offsets

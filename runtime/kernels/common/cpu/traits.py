@@ -140,7 +140,4 @@ def matrix_offsets(plain: object) -> torch.Tensor | None:
     """In bytes, where no one stride steps through the matrices."""
     if not (isinstance(plain, Plain) and plain.scattered):
         return None
-    offsets = torch.zeros((), dtype=torch.int64, device="cpu")
-    for size, stride in plain.scattered:
-        offsets = offsets[..., None] + torch.arange(size, device="cpu") * (stride * plain.values.itemsize)
-    return offsets.flatten()
+    return plain.matrix_offsets(torch.device("cpu")).flatten() * plain.values.itemsize
