@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from qgen.bench import timing
 from qgen.runtime.jit import cxx
+from qgen.runtime.ops import launchers
 from tests.fixtures import backends
 from tests.support import DEVICE, HAS_GPU
 
@@ -41,8 +41,10 @@ def cpu(request, monkeypatch):
         pytest.skip("needs g++, and runs where the tests' tensors are on the CPU")
     if request.path.name not in OPTIMIZED and "CXX" not in os.environ:
         monkeypatch.setattr(cxx, "OPTIONS", (*cxx.OPTIONS, "-Og", "-fno-use-linker-plugin"))
-    with timing.environment(QGEN_CXX=os.environ.get("CXX", "g++")):
-        yield
+    monkeypatch.setenv("QGEN_CXX", os.environ.get("CXX", "g++"))
+    launchers.forget()  # they remember the default that they were bound under
+    yield
+    launchers.forget()
 
 
 @pytest.fixture
