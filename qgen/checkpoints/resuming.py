@@ -1,4 +1,4 @@
-"""The weights that a long conversion has finished, kept beside its destination until it ends."""
+"""What a long calibration has finished, kept in a folder of its own until it ends."""
 
 import contextlib
 import json
@@ -16,22 +16,35 @@ from qgen.checkpoints.write import save
 from qgen.runtime.core.operand import Matrix
 from qgen.runtime.jit import cache
 
-STAMP, PARTS = "qgen-calibration", "done-*.safetensors"
+STAMP = "qgen-calibration"
+
+
+def _part(stage: str | None, number: int | str) -> str:
+    return f"done-{'*' if stage is None else cache.digest(stage)[:16]}-{number}.safetensors"
 
 
 class Progress:
-    """What a run with another model or other `settings` left is dropped. All ranks call each method."""
+    """Tensors, by the stage of the work that made them. All ranks call each method.
 
-    def __init__(self, dest: Path, source: Checkpoint, settings: Sequence[str], ranks: Ranks) -> None:
+    What a run with another model or other `settings` left is dropped.
+    """
+
+    def __init__(self, dest: Path | None, source: Checkpoint, settings: Sequence[str], ranks: Ranks) -> None:
+        """The folder lies beside `dest`, or without one in the cache."""
         files = sorted(source.source.files.values())
         model = [f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files]
-        self.key = cache.digest(json.dumps(source.config, sort_keys=True), *model, *settings).encode()
-        self.folder, self.ranks = dest.resolve().with_name(f".{dest.resolve().name}.calibration"), ranks
+        self.key, self.ranks = (
+            cache.digest(json.dumps(source.config, sort_keys=True), *model, *settings),
+            ranks,
+        )
+        if dest is None:
+            self.folder = cache.folder() / "calibrations" / self.key
+        else:
+            self.folder = dest.resolve().with_name(f".{dest.resolve().name}.calibration")
         self._lock = FileLock(self.folder / "lock", timeout=0)
 
     def __enter__(self) -> "Progress":
         self.ranks.first(self._start)
-        self.earlier = self.done()
         return self
 
     def _start(self) -> None:
@@ -47,19 +60,24 @@ class Progress:
             self._lock.acquire()
         except Timeout:
             raise ValueError(f"another calibration is writing {self.folder}") from None
-        if not stamp.exists() or stamp.read_bytes() != self.key:
+        if not stamp.exists() or stamp.read_bytes() != self.key.encode():
             self._clear()
-            stamp.write_bytes(self.key)
+            stamp.write_bytes(self.key.encode())
 
-    def _clear(self) -> None:
+    def _parts(self, stage: str | None = None) -> list[Path]:
+        return sorted(self.folder.glob(_part(stage, "*")))
+
+    def _clear(self, stage: str | None = None) -> None:
         clear_dead_drafts(self.folder)
-        for file in self.folder.glob(PARTS):
+        for file in self._parts(stage):
             file.unlink()
 
     def __exit__(self, failure: Any, *_: Any) -> None:
+        if not failure:
+            self._wait()
         if self.ranks.rank:
             return
-        if not failure or not any(self.folder.glob(PARTS)):
+        if not failure or not self._parts():
             self._clear()
             (self.folder / STAMP).unlink()
             self._lock.release()
@@ -68,11 +86,17 @@ class Progress:
                 self.folder.rmdir()
         self._lock.release()
 
-    def add(self, tensors: Mapping[str, Matrix]) -> None:
-        def write() -> None:
-            save(tensors, self.folder / PARTS.replace("*", str(len(list(self.folder.glob(PARTS))))))
+    def add(self, stage: str, tensors: Mapping[str, Matrix]) -> None:
+        self.ranks.first(lambda: save(tensors, self.folder / _part(stage, len(self._parts(stage)))))
 
-        self.ranks.first(write)
+    def done(self, stage: str) -> Mapping[str, Any]:
+        """The first rank lists the parts, as it may be adding one by the time that another looks."""
+        return ChainMap(*map(load, self.ranks.first(lambda: self._parts(stage))))  # type: ignore[arg-type]
 
-    def done(self) -> Mapping[str, Any]:
-        return ChainMap(*map(load, sorted(self.folder.glob(PARTS))))  # type: ignore[arg-type]
+    def drop(self, stage: str) -> None:
+        self._wait()
+        self.ranks.first(lambda: self._clear(stage))
+
+    def _wait(self) -> None:
+        """Until no rank reads the parts any more."""
+        self.ranks.each(lambda: None)

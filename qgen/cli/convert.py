@@ -1,30 +1,24 @@
 """Quantize a checkpoint's linear layers. Under torchrun the ranks share out the shards."""
 
 import argparse
-import contextlib
-import datetime
 import functools
-import os
 import re
-import signal
-import threading
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from qgen import checkpoints, converting, pretrained
 from qgen.checkpoints.conversion import SHARD_BYTES
 from qgen.checkpoints.plan import Plan
 from qgen.checkpoints.staging import Ranks
-from qgen.cli import arguments
+from qgen.cli import arguments, processes
 from qgen.cli.output import counted, progress, say
 from qgen.compiler.named import one_scheme, schemes_from
-from qgen.models import calibration
-from qgen.models.blockwise import Advance
+from qgen.models import calibration, chain
 from qgen.runtime.core.scheme import Scheme
 from qgen.sharding import shared_fields
+from qgen.streaming import Streamed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,38 +95,37 @@ def run(args: argparse.Namespace) -> int:
             "--nearest needs --calibrate, with --bits, --kv or --activations with a per-tensor scale"
         )
     text = args.calibrate and pretrained.read_text(args.calibrate)
-    if args.device is None and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    device = arguments.device_from(args.device)
+    device, calibrates = processes.own_device(args), bool(args.calibrate and not args.nearest)
+    mixed = None if args.bits is None else (schemes, args.bits)
+    steps = 1 + calibrates + (1 + calibrates * len(schemes) if mixed else 0)
     with (
-        _ranks() as group,
-        _interruptible(),
-        progress(
-            1 + bool(args.calibrate and not args.nearest) + len(schemes) * bool(args.bits),
-            quiet=group is not None and dist.get_rank() > 0,
-        ) as advance,
+        processes.ranks() as ranks,
+        processes.interruptible(),
+        progress(steps, quiet=ranks.rank > 0) as advance,
     ):
+
+        def refine(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
+            windows, dest = pretrained.windows(plan.source, text, args.context), Path(args.dest).expanduser()
+            return converting.refined(plan, ranks, windows, dest, device, advance, calibrates, mixed)
+
         done = checkpoints.convert(
             args.source,
             args.dest,
             schemes[0],
             activations=activations,
-            calibration=functools.partial(_calibrate, args, text, static, device)
+            calibration=functools.partial(_static_scales, args, text, schemes[0], static, device)
             if static or args.kv
             else None,
-            refine=functools.partial(_refined, args, schemes, text, device, advance)
-            if args.calibrate
-            else None,
+            refine=refine if calibrates or mixed else None,
             skip=args.skip,
             format=args.format if args.bits is None else "qgen",
             shard_bytes=args.shard_size,
             overwrite=args.overwrite,
             device=device,
-            group=group,
+            group=ranks.group,
             advance=advance,
         )
-        first = group is None or dist.get_rank() == 0
-    if first:
+    if not ranks.rank:
         weights = counted(len(done.quantized), "weight")
         files = f"{done.size / 1e6:,.1f} MB in {counted(len(done.files), 'file')}"
         scheme = "a mix" if args.bits else schemes[0]
@@ -142,54 +135,15 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def _refined(
-    args: argparse.Namespace,
-    schemes: list[Scheme],
-    text: str,
-    device: torch.device,
-    advance: Advance,
-    plan: Plan,
-    ranks: Ranks,
-) -> Iterator[None]:
-    windows = pretrained.windows(plan.source, text, args.context)
-    if args.bits is not None:
-        converting.mix(plan, schemes, args.bits, not args.nearest, windows, device, ranks, advance)
-    dest = Path(args.dest).expanduser()
-    with (
-        contextlib.nullcontext()
-        if args.nearest
-        else converting.rounding(plan, windows, dest, device, ranks, advance)
-    ):
-        yield
-
-
-def _calibrate(
-    args: argparse.Namespace, text: str, scheme: Scheme | None, device: torch.device
+def _static_scales(
+    args: argparse.Namespace, text: str, weights: Scheme, inputs: Scheme | None, device: torch.device
 ) -> calibration.Calibration:
-    model, windows = pretrained.model_and_windows(checkpoints.load(args.source), text, args.context, device)
-    return calibration.calibrate(model, windows, scheme, kv=args.kv)
-
-
-@contextlib.contextmanager
-def _ranks() -> Iterator["dist.ProcessGroup | None"]:
-    if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "MASTER_ADDR" not in os.environ:
-        yield None
-        return
-    dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))  # a rank with no shard waits for all
-    try:
-        yield dist.group.WORLD
-        dist.barrier()  # else gloo's thread may still be freeing a tensor as Python ends, which aborts
-    finally:
-        dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """A request to terminate cleans up, as Ctrl-C does."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(
-                signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
-            )
-        yield
+    source = checkpoints.load(args.source)
+    if args.nearest and args.bits is None:  # the whole model, as its blocks need not be a chain
+        model, windows = pretrained.model_and_windows(source, text, args.context, device)
+        return calibration.calibrate(model, windows, inputs, kv=args.kv)
+    windows = [each.to(device) for each in pretrained.windows(source, text, args.context)]
+    streamed = Streamed.of(source, weights, device)
+    run = functools.partial(chain.outputs, streamed.model, streamed.blocks, loaded=streamed.loaded)
+    with streamed.around():
+        return calibration.static_scales(streamed.model, windows, inputs, args.kv, run)

@@ -1,26 +1,30 @@
 """Quantize a model's weights with each scheme, and report size, error and speed; with a text, quality too."""
 
 import argparse
+import contextlib
 import functools
 import json
 import math
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from qgen import checkpoints, pretrained
 from qgen.checkpoints import files, read
-from qgen.cli import arguments, eval_kv, plot
+from qgen.checkpoints.staging import Ranks
+from qgen.cli import arguments, eval_kv, plot, processes
 from qgen.cli.output import counted, progress, say, table, warn
 from qgen.compiler.named import one_scheme, schemes_from
-from qgen.eval.quality import Judge, Quality
+from qgen.eval import calibrating
+from qgen.eval.quality import Judge, Quality, Trial
 from qgen.eval.weights import Evaluation, Measurement, Score, evaluate
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.scheme import Scheme
 from qgen.runtime.jit import backends
+from qgen.streaming import Streamed
 
 Qualities = dict[Scheme | None, Quality]
 
@@ -60,12 +64,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = arguments.device_from(args.device)
+    with processes.ranks() as ranks, processes.interruptible():
+        return _run(args, ranks)
+
+
+def _run(args: argparse.Namespace, ranks: Ranks) -> int:
+    device = processes.own_device(args)
     backend = args.backend or backends.default(device)
     backends.check(backend, device)  # every refusal comes before the download
     caches = eval_kv.caches_from(args)
     if not args.schemes:
-        return _caches_alone(args, caches, device)
+        return _caches_alone(args, caches, device, ranks)
     reasons = {s: s.on(arch_of(device)).cannot_quantize for s in schemes_from(args.schemes)}
     left_out = {scheme.name: reason for scheme, reason in reasons.items() if reason}
     for name, reason in left_out.items():
@@ -83,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--calibrate needs --text, on which its result is judged")
     if args.plot:
         plot.check(args.plot)
-    judge = args.text and _judge(args, device)
+    texts = args.text and _texts(args)
 
     weights = read.opened(files.locate(args.on), repeats=True)
     with progress(sum(weights.meta(name).shape.numel() for name in weights)) as advance:
@@ -96,22 +105,20 @@ def run(args: argparse.Namespace) -> int:
     setting["quantized_as"] = weights.method if quantized else None
     qualities: Qualities = {}
     nearest: Qualities = {}
-    if judge:
-        passes = (len(schemes) * (1 + bool(args.calibrate)) + 1) * len(judge.windows)
-        with progress(passes + len(schemes) * len(judge.calibration)) as advance:
-            for each in (None, *schemes):
-                tick = functools.partial(advance, str(each or "unquantized"))
-                qualities[each] = judge.judge(each, activations, tick)
-                if each and args.calibrate:
-                    nearest[each] = judge.judge(each, activations, tick, calibrates=False)
+    rows: list[eval_kv.Row] = []
+    if texts:
+        judged, rows = _judged(args, texts, schemes, caches, activations, device, ranks)
+        qualities = {s: judged[Trial(s, None, bool(s and args.calibrate))] for s in (None, *schemes)}
+        nearest = {s: judged[Trial(s)] for s in schemes if args.calibrate}
         setting |= {
             "text": args.text,
             "calibrated_on": args.calibrate,
-            "tokens": judge.tokens,
+            "tokens": texts.tokens,
             "activations": activations and activations.name,
         }
         setting["unquantized_perplexity"] = _finite(qualities[None].perplexity)
-    rows = eval_kv.judged(judge, caches, schemes, activations) if caches else []
+    if ranks.rank:
+        return 0
     if args.json:
         found = setting | _as_json(result, left_out, qualities, nearest) | _caches_as_json(rows)
         print(json.dumps(found, indent=2, allow_nan=False))
@@ -124,39 +131,79 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _caches_alone(args: argparse.Namespace, caches: list[Scheme], device: torch.device) -> int:
+def _caches_alone(args: argparse.Namespace, caches: list[Scheme], device: torch.device, ranks: Ranks) -> int:
     if not caches:
         raise ValueError("name a scheme for the weights, or one for the KV cache with --kv")
     for option in ("activations", "plot", "backend", "calibrate"):
         if getattr(args, option):
             raise ValueError(f"--{option} needs a scheme for the weights")
-    judge, where = _judge(args, device), arguments.device_name(device)
-    rows = eval_kv.judged(judge, caches, [], None)
-    plain = judge.judge(None, None, lambda _: None).perplexity
+    texts, where = _texts(args), arguments.device_name(device)
+    judged, rows = _judged(args, texts, [], caches, None, device, ranks)
+    plain = judged[Trial()].perplexity
+    if ranks.rank:
+        return 0
     if args.json:
-        setting = {"model": args.on, "device": where, "text": args.text, "tokens": judge.tokens}
+        setting = {"model": args.on, "device": where, "text": args.text, "tokens": texts.tokens}
         found = setting | {"unquantized_perplexity": _finite(plain)} | _caches_as_json(rows)
         print(json.dumps(found, indent=2, allow_nan=False))
     else:
-        say(f"{args.on}: {counted(judge.tokens, 'token')}, on {where}")
+        say(f"{args.on}: {counted(texts.tokens, 'token')}, on {where}")
         eval_kv.show(rows)
         say(f"\nWith a plain cache, the perplexity is {plain:.3f}.")
     return 0
 
 
-def _judge(args: argparse.Namespace, device: torch.device) -> Judge:
-    text, other = (pretrained.read_text(each) if each else None for each in (args.text, args.calibrate))
+class Texts(NamedTuple):
+    source: checkpoints.Checkpoint
+    judged: list[torch.Tensor]
+    calibration: list[torch.Tensor]
+
+    @property
+    def tokens(self) -> int:
+        return sum(window.shape[1] - 1 for window in self.judged)
+
+
+def _texts(args: argparse.Namespace) -> Texts:
+    texts = [pretrained.read_text(each) if each else None for each in (args.text, args.calibrate)]
     source = checkpoints.load(args.on)
     if source.method and args.schemes:
         raise ValueError(
             f"--text compares with the unquantized model, but {args.on} is quantized ({source.method})"
         )
-    calibration = (
-        [] if other is None else [w.to(device) for w in pretrained.windows(source, other, args.context)]
-    )
-    return Judge(
-        *pretrained.model_and_windows(source, text or "", args.context, device), args.backend, calibration
-    )
+    return Texts(source, *([] if t is None else pretrained.windows(source, t, args.context) for t in texts))
+
+
+def _judged(
+    args: argparse.Namespace,
+    texts: Texts,
+    schemes: list[Scheme],
+    caches: list[Scheme],
+    activations: Scheme | None,
+    device: torch.device,
+    ranks: Ranks,
+) -> tuple[dict[Trial, Quality], list[eval_kv.Row]]:
+    source, windows, calibration = texts
+    trials = [Trial(s, kv, bool(s and calibration)) for s in (None, *schemes) for kv in (None, *caches)]
+    trials += [Trial(s) for s in schemes if calibration]
+    with contextlib.ExitStack() as stack:
+        steps = len(trials) + len(schemes) * bool(calibration)
+        advance = stack.enter_context(progress(steps, quiet=ranks.rank > 0))
+        if calibration:
+            streamed = Streamed.of(source, schemes[0], device)
+            judge = stack.enter_context(
+                calibrating.judge(
+                    streamed, windows, calibration, activations, args.backend, trials, ranks, advance
+                )
+            )
+        else:
+            model = pretrained.load_model(source, dtype=pretrained.dtype_on(device), device=device)
+            judge = Judge(model, [each.to(device) for each in windows], activations, args.backend)
+        bits = {cache: judge.cache_bits(cache) for cache in caches}
+        found = {
+            each: judge.judge(each, functools.partial(advance, str(each.weights or "unquantized")))
+            for each in trials
+        }
+    return found, eval_kv.rows_of(found, bits)
 
 
 def _plot(

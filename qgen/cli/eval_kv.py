@@ -1,13 +1,12 @@
 """The part of `qgen eval` that judges formats of the KV cache."""
 
 import argparse
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from qgen.cli.output import progress, say, table
+from qgen.cli.output import say, table
 from qgen.compiler.named import schemes_from
-from qgen.eval.quality import Judge, Quality
+from qgen.eval.quality import Quality, Trial
 from qgen.runtime.core.scheme import Scheme
 
 
@@ -28,17 +27,9 @@ def caches_from(args: argparse.Namespace) -> list[Scheme]:
     return [checked(scheme) for scheme in schemes_from(args.kv)]
 
 
-def judged(
-    judge: Judge, caches: Sequence[Scheme], schemes: Sequence[Scheme], activations: Scheme | None
-) -> list[Row]:
+def rows_of(qualities: Mapping[Trial, Quality], bits: Mapping[Scheme, float]) -> list[Row]:
     """Each cache alone, and then with each scheme for the weights."""
-    rows, bits = [], {cache: judge.cache_bits(cache) for cache in caches}
-    with progress((len(schemes) + 1) * len(caches) * len(judge.windows)) as advance:
-        for weights in (None, *schemes):
-            for cache in caches:
-                step = functools.partial(advance, f"{cache} cache")
-                rows.append(Row(weights, cache, bits[cache], judge.judge(weights, activations, step, cache)))
-    return rows
+    return [Row(each.weights, each.kv, bits[each.kv], own) for each, own in qualities.items() if each.kv]
 
 
 def cells(quality: Quality) -> list[str]:

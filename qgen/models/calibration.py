@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from qgen.kv.scales import Scales
 from qgen.models.attention import call_layers, with_forward
+from qgen.models.chain import Call, cache_argument
 from qgen.models.products import evaluating
 from qgen.nn.experts import QuantizedExperts, plain_product, run_experts
 from qgen.nn.linear import QuantizedLinear
@@ -31,7 +31,6 @@ class Calibration:
     """For an e4m3 cache, by attention module."""
 
 
-@torch.no_grad()
 def calibrate(
     model: nn.Module, batches: Iterable[Any], activations: Scheme | str | None = None, *, kv: bool = False
 ) -> Calibration:
@@ -42,6 +41,18 @@ def calibrate(
         activations: a scheme with per-tensor fields, for the inputs of the linear layers and experts.
         kv: find the scales of a transformers model's keys and values too.
     """
+    return static_scales(model, batches, activations, kv)
+
+
+@torch.no_grad()
+def static_scales(
+    model: nn.Module,
+    batches: Iterable[Any],
+    activations: Scheme | str | None,
+    kv: bool,
+    run: Callable[[Iterable[Call]], Iterable[Any]] | None = None,
+) -> Calibration:
+    """`run` takes the place of calling the model."""
     if activations is not None and not shared_fields(resolve(activations).on(ARCH)):
         raise ValueError(f"{activations} has no per-tensor scale, so there is nothing to calibrate")
     seen: dict[tuple[str, str], Tensor] = {}
@@ -61,6 +72,10 @@ def calibrate(
             return module._grouped(weight, rows, counts)
         return plain_product(rows, weight_of(module, weight), counts)
 
+    def call(batch: Any) -> Call:
+        options = {cache_argument(model): _watching_cache(model, watch), "use_cache": True} if kv else {}
+        return ((), {**batch, **options}) if isinstance(batch, Mapping) else ((batch,), options)
+
     names: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
@@ -73,13 +88,13 @@ def calibrate(
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             if is_experts(module) or isinstance(module, QuantizedExperts):
                 kind = module._kind if isinstance(module, QuantizedExperts) else type(module)
-                run = functools.partial(run_experts, module, kind, functools.partial(multiply, module))
-                stack.enter_context(with_forward(module, run))
+                forward = functools.partial(run_experts, module, kind, functools.partial(multiply, module))
+                stack.enter_context(with_forward(module, forward))
         stack.enter_context(call_layers(model, linear))
         stack.enter_context(evaluating(model))
-        for batch in batches:
-            options = {cache_argument(model): _watching_cache(model, watch), "use_cache": True} if kv else {}
-            model(**{**batch, **options}) if isinstance(batch, Mapping) else model(batch, **options)
+        calls = map(call, batches)
+        for _ in run(calls) if run else (model(*arguments, **named) for arguments, named in calls):
+            pass
     if not seen:
         raise ValueError(
             "there was nothing to calibrate on: give batches, and a scheme for activations or kv=True"
@@ -97,11 +112,6 @@ def calibrate(
         if kind == "key"
     }
     return Calibration(inputs, scales)
-
-
-def cache_argument(model: nn.Module) -> str:
-    """Its name depends on the version of transformers."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _watching_cache(model: nn.Module, watch: Any) -> Any:

@@ -1,8 +1,10 @@
 """Calibrating whole models: in memory, as they are converted, and as a mix of schemes."""
 
+import contextlib
 import copy
 import itertools
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -12,17 +14,30 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 
 import qgen
-from qgen import converting
+from qgen import converting, streaming
 from qgen.checkpoints import load
-from qgen.models import blockwise, mixing
+from qgen.eval.quality import Judge, Trial
+from qgen.models import blockwise, chain, mixing, sensitivity
 from qgen.nn.structure import targets
 from tests.checkpoints.models import MODELS, SMALL
 from tests.cli.conftest import ROOT
 from tests.support import assert_same_parts, error
 
 TOKENS = torch.randint(96, (4, 1, 64), generator=torch.Generator().manual_seed(0))
+TWO_BLOCKS = {"num_hidden_layers": 2}
+
+
+@pytest.fixture(scope="module")
+def llama(llama, tmp_path_factory):
+    """Narrower, as the columns are rounded in turn."""
+    path = shutil.copytree(llama, tmp_path_factory.mktemp("narrow") / "llama")
+    config = hf.AutoConfig.from_pretrained(path, hidden_size=64, intermediate_size=64, head_dim=16)
+    torch.manual_seed(0)
+    hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
+    return path
 
 
 @pytest.fixture
@@ -122,17 +137,22 @@ def test_an_expert_that_meets_no_token():
     assert error(model(TOKENS[1]).logits, exact) < 0.1
 
 
-@pytest.mark.parametrize("changed", [None, "text", "scheme", "model"])
-def test_an_interrupted_run_resumes_only_itself(changed, llama, command, prose, monkeypatch):
-    source, real, names = "source", converting._FromFiles._rounded, []
-    shutil.copytree(llama, source)
+def interrupted_at(count, monkeypatch):
+    """Gives the names of the weights that rounding has begun on."""
+    real, names = converting._FromFiles._rounded, []
 
     def rounded(self, name, *rest):
-        if names.append(name) or len(names) == 9:
+        if names.append(name) or len(names) == count:
             raise OSError("interrupted")
         return real(self, name, *rest)
 
     monkeypatch.setattr(converting._FromFiles, "_rounded", rounded)
+    return names
+
+
+@pytest.mark.parametrize("changed", [None, "text", "scheme", "model"])
+def test_an_interrupted_run_resumes_only_itself(changed, llama, command, prose, monkeypatch):
+    source, names = shutil.copytree(llama, "source"), interrupted_at(9, monkeypatch)
     command("convert", source, "out", "--scheme", "nf4", *prose, status=1)
     assert not Path("out").exists()
     if changed == "text":
@@ -148,14 +168,121 @@ def test_an_interrupted_run_resumes_only_itself(changed, llama, command, prose, 
             assert_same_parts(load("out")[name], load("whole")[name])
 
 
-def test_ranks_share_the_text(llama, command, prose, monkeypatch):
+@pytest.mark.parametrize("count", [14 + 9, 28 + 9], ids=["measuring", "rounding"])
+def test_an_interrupted_mix_resumes(count, llama, command, prose, monkeypatch):
+    options = ["--bits", "5", "--scheme", "nf4", "--scheme", "gguf_q8_0", *prose]
+    said = command("convert", str(llama), "whole", *options).out
+    names = interrupted_at(count, monkeypatch)
+    command("convert", str(llama), "out", *options, status=1)
+    assert command("convert", str(llama), "out", *options).out == said.replace("whole", "out")
+    assert len(names) == 3 * 14 + 2
+    for name in names:
+        assert_same_parts(load("out")[name], load("whole")[name])
+
+
+def test_an_interrupted_eval_resumes(llama, command, prose, folder, monkeypatch):
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(folder / "cache"))
+    words = "eval", "nf4", "mxfp4", "--on", str(llama), "--text", prose[1], *prose, "--json"
+
+    def figures():
+        return [(s["kl_divergence"], s["nearest"]) for s in json.loads(command(*words).out)["schemes"]]
+
+    whole, names = figures(), interrupted_at(14 + 9, monkeypatch)
+    command(*words, status=1)
+    assert figures() == whole and len(names) == 2 * 14 + 2
+    assert not list((folder / "cache" / "calibrations").iterdir())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "eval nf4 --on SOURCE --text TEXT --kv int8_token",
+        "convert SOURCE out --bits 5 --scheme nf4 --scheme gguf_q8_0",
+        "convert SOURCE out --scheme fp8_tensor --activations fp8_tensor --kv",
+    ],
+)
+def test_one_block_is_held_at_a_time(words, llama, command, prose, monkeypatch):
+    real, held = streaming.Streamed._value, set()
+
+    def value(self, *arguments):
+        blocks = self.model.model.layers
+        held.add(sum(any(not each.is_meta for each in block.parameters()) for block in blocks))
+        return real(self, *arguments)
+
+    monkeypatch.setattr(streaming.Streamed, "_value", value)
+    monkeypatch.delattr("qgen.pretrained.load_model")
+    command(*({"SOURCE": str(llama), "TEXT": prose[1]}.get(w, w) for w in words.split()), *prose)
+    assert held == {0, 1}
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+def test_eval_by_blocks_agrees_with_the_whole_model(kind, command, prose, monkeypatch):
+    monkeypatch.setattr("qgen.pretrained.windows", lambda *_: list(TOKENS))
+    monkeypatch.setattr(chain, "CALLS_AT_ONCE", 3)
+    monkeypatch.setattr("qgen.eval.quality.KEPT_BYTES", 30_000)  # one window
+    (model := lively(MODELS[kind]())).save_pretrained("source")
+    options = "--text", prose[1], "--kv", "fp8_token", "--activations", "int8_token", "--json", *prose
+    found = json.loads(command("eval", "nf4", "--on", "source", *options).out)
+    judge = Judge(model, TOKENS, qgen.scheme("int8_token"))
+    assert found["unquantized_perplexity"] == pytest.approx(judge.judge(Trial()).perplexity)
+    assert found["schemes"][0]["nearest"] == pytest.approx(vars(judge.judge(Trial(qgen.scheme("nf4")))))
+    cached = judge.judge(Trial(kv=qgen.scheme("fp8_token")))
+    assert found["kv"][0]["kl_divergence"] == pytest.approx(cached.kl_divergence)
+
+
+def test_static_scales_by_blocks_are_those_of_the_whole_model(llama, command, prose):
+    options = "--scheme", "fp8_tensor", "--activations", "fp8_tensor", "--kv", *prose
+    command("convert", str(llama), "blocks", *options)
+    command("convert", str(llama), "whole", *options, "--nearest")
+    found, expected = (
+        {n: x for n, x in load_file(f"{each}/model.safetensors").items() if "weight" not in n}
+        for each in ("blocks", "whole")
+    )
+    assert len(expected) == 2 * (7 + 2)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_model_that_works_between_its_blocks_is_refused():
+    model = lively(hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL | TWO_BLOCKS)))
+    model.model.layers[1].register_forward_pre_hook(lambda _, given: (given[0] / 2, *given[1:]))
+    with pytest.raises(ValueError, match=r"changes the input of model\.layers\.1"):
+        qgen.quantize_model(model, "nf4", batches=TOKENS)
+
+
+def test_the_damage_is_the_divergence_that_one_weight_causes():
+    """OPT has weights before and after its blocks too. No token of these windows sees another."""
+    config = hf.OPTConfig(**SMALL | TWO_BLOCKS, ffn_dim=128, word_embed_proj_dim=32)
+    model, windows = lively(hf.OPTForCausalLM(config)), [TOKENS.view(-1, 1).repeat(8, 1)]
+    ends = "project_in", "layers.0.fc2", "layers.1.fc1", "project_out"
+    weights = {(name := f"model.decoder.{each}.weight"): model.get_parameter(name) for each in ends}
+    changed = {name: weight + 0.002 * torch.randn_like(weight) for name, weight in weights.items()}
+    chosen = {name.removesuffix(".weight"): ("weight",) for name in weights}
+    found = sensitivity.measure(model, windows, chosen, [changed.get], lambda _: contextlib.nullcontext())
+    exact = model.double()(windows[0]).logits.log_softmax(-1)
+    for name, weight in changed.items():
+        logits = torch.func.functional_call(model, {name: weight.double()}, windows[0]).logits
+        divergence = (exact.exp() * (exact - logits.log_softmax(-1))).sum()
+        # The estimate is from 2,048 sampled tokens.
+        assert found[name, 0] == pytest.approx(divergence.item(), rel=0.15)
+
+
+def in_two_ranks(*words):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command, env = [*torchrun, "--nproc-per-node=2", "-m", "qgen", *words], os.environ | {"PYTHONPATH": ROOT}
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, env=env).stdout
+
+
+def test_ranks_share_the_text_of_an_eval(llama, command, prose):
+    words = "eval", "nf4", "--on", str(llama), "--text", prose[1], *prose, "--json"
+    alone, shared = (json.loads(each)["schemes"][0] for each in (command(*words).out, in_two_ranks(*words)))
+    # The sums differ in their order, and so a few rows in their codes.
+    assert shared["kl_divergence"] == pytest.approx(alone["kl_divergence"], rel=0.1)
+
+
+def test_ranks_share_the_text(llama, command, prose):
     options = ["--scheme", "nf4", *prose]
     command("convert", str(llama), "alone", *options)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run(
-        [*torchrun, "--nproc-per-node=2", "-m", "qgen", "convert", llama, "shared", *options], check=True
-    )
+    in_two_ranks("convert", llama, "shared", *options)
     name = "model.layers.0.mlp.down_proj.weight"
     # The sums differ in their order, and so a few rows in their codes.
     assert (load("shared")[name].codes == load("alone")[name].codes).float().mean() > 0.97

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qgen
-from qgen.eval.quality import Judge
+from qgen.eval.quality import Judge, Trial
 from qgen.nn import experts, structure
 from qgen.nn.experts import QuantizedExperts
 from tests.models.twins import IDS, error, logits, rounded, tiny, twin
@@ -138,7 +138,7 @@ def test_state_copies_writes_and_compiles(kind):
 def test_quality_covers_experts(kind):
     model, expected = pair(kind, "mxfp4")
     before = logits(model)
-    quality = Judge(model, [IDS]).judge(qgen.scheme("mxfp4"), None, lambda _: None)
+    quality = Judge(model, [IDS]).judge(Trial(qgen.scheme("mxfp4")))
     loss = torch.nn.functional.cross_entropy(logits(expected)[0, :-1], IDS[0, 1:])
     assert quality.perplexity == pytest.approx(loss.exp().item(), rel=1e-4)
     assert torch.equal(logits(model), before)

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import qgen
+from qgen.cli import main
 from tests.plugins.engine import SETTINGS
 from tests.processes import output, python
 from tests.support import HAS_GPU
@@ -126,6 +127,18 @@ def test_quantizing_as_it_loads_equals_converting(tmp_path):
     assert first["scores"] == second["scores"]
     # FP8 inputs add about 2^-4 to each product, and the reference has none.
     assert error(first["scores"][0], reference(source, stored)) < 0.1
+
+
+def test_a_mix_for_a_size(tmp_path, monkeypatch):
+    source, stored = plain(tmp_path, "qwen3"), str(tmp_path / "mix")
+    monkeypatch.setattr("qgen.pretrained.windows", lambda *_: list(torch.randint(512, (4, 1, 128))))
+    schemes = [word for each in ("nf4", FP5, "gguf_q8_0") for word in ("--scheme", each)]
+    assert main(["convert", source, stored, "--bits", "5.5", *schemes, "--calibrate", __file__]) == 0
+    assert len({x.scheme for x in qgen.checkpoints.load(stored).values() if not torch.is_tensor(x)}) > 1
+    own, ours = engines({"model": source, **COMPILED}, {"model": stored, **COMPILED})
+    bound = 2 * error(own["scores"][0], reference(source))
+    assert error(ours["scores"][0], reference(source, stored)) <= bound
+    assert bound < error(ours["scores"][0], reference(source))
 
 
 def test_a_cache(tmp_path):
