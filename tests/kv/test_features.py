@@ -48,3 +48,42 @@ def test_attention_with_a_codebook():
     query, batch = normal(2, 4, 64, seed=3), (pages.table, pages.seq_lens)
     expected = dense(query, *kv.gather(*caches, *batch, dtype=torch.float32), pages.lengths, [1, 1])[0]
     assert error(kv.attend(query, *caches, *batch, backend="triton"), expected) < 2.0**-8
+
+
+def latent_cache(name, latent):
+    """With a rotary part of 64, which a record's raw bytes hold unrotated."""
+    raw = name == "fp8_ds_mla"
+    scheme = qgen.parse_spec(f"scheme rotated extends {name} {{ transform = hadamard(32) }}")["rotated"]
+    pages = Pages([21, 5])
+    cache = kv.allocate(scheme, (pages.blocks, 16, latent + 64 * (not raw)), device=DEVICE)
+    return pages, cache, (normal(26, latent, seed=1), normal(26, 64, seed=2))
+
+
+@pytest.mark.parametrize(("name", "latent"), [("mxfp4", 128), ("fp8_ds_mla", 512)])
+def test_a_rotated_latent_cache_holds_what_quantize_gives(name, latent, backend):
+    pages, cache, (kv_c, k_pe) = latent_cache(name, latent)
+    kv.store_mla(kv_c, k_pe, cache, pages.slots, backend=backend)
+    found = kv.gather_mla(cache, pages.table, pages.seq_lens, dtype=torch.float32, backend=backend)
+    entries = torch.cat([kv_c, k_pe], 1)
+    width, expected = cache.shape[2], entries.float()
+    expected[:, :width] = qgen.dequantize(qgen.quantize(entries[:, :width], cache.scheme), torch.float32)
+    assert torch.equal(torch.cat([found[0, :21], found[1, :5]]), expected)
+    assert error(expected, entries.double()) < 0.15
+
+
+@pytest.mark.parametrize("backend", ["torch", "cuda", "triton"], indirect=True)
+@pytest.mark.parametrize(("name", "latent"), [("fp8_token", 512), ("fp8_ds_mla", 512)])
+def test_attention_to_a_rotated_latent_cache(name, latent, backend):
+    pages, cache, tokens = latent_cache(name, latent)
+    kv.store_mla(*tokens, cache, pages.slots)
+    query, batch = normal(2, 16, latent + 64, seed=3), (pages.table, pages.seq_lens)
+    entries = kv.gather_mla(cache, *batch, dtype=torch.float32)[:, :, None]
+    expected = dense(query, entries, entries[..., :latent], pages.lengths, [1, 1], scale=0.07)[0]
+    found = kv.attend_mla(query, cache, *batch, scale=0.07, backend=backend, arch="sm90")
+    assert error(found, expected) < 2.0**-7  # rounded twice more, as above
+
+
+def test_a_rotation_across_the_end_of_the_latent_is_refused():
+    pages, cache, _ = latent_cache("mxfp4", 128)
+    with pytest.raises(ValueError, match="latent must be a multiple of 32"):
+        kv.attend_mla(normal(2, 16, 192), cache, pages.table, pages.seq_lens, scale=0.07, latent=144)
