@@ -1,50 +1,61 @@
-"""Draws performance.png from the tables of performance.md: `python docs/chart.py`."""
+"""Draws performance.png from the files that `qgen bench --csv` wrote: `python docs/chart.py`."""
 
-import re
-from collections.abc import Iterator
+import csv
+from collections import defaultdict
 from pathlib import Path
 
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-PAGE = Path(__file__).with_name("performance.md")
-NOT_PEERS = ("limit", "CUDA", "Triton", "bf16")
+from qgen.bench.records import OURS
+
+DATA = Path(__file__).with_name("benchmarks")
+PANELS = {
+    "Matmul, prepared weights, H200": ("rows", ["h200/prepared"]),
+    "Attention, H200": ("sequences", ["h200/attention"]),
+    "Quantizers and fused ops, H100": ("rows", ["h100/peers", "h100/fused", "h100/cache"]),
+}
+TICKS = (0.4, 0.6, 1, 1.5, 2, 3, 4)
 
 
-def cases(page: str) -> Iterator[tuple[str, list[float], list[list[float]]]]:
-    """Each case's name, qgen's times and its peers', from the tables that have a column of kernels."""
-    for table in re.findall(r"^\|.* Kernel \|.*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE):
-        name, found = "", []
-        for line in table.splitlines():
-            cells = [cell.strip() for cell in re.sub("[`†]", "", line).split("|")[1:-1]]
-            name, kernel, times = cells[0] or name, cells[-6], [float(cell) for cell in cells[-5:]]
-            if kernel.startswith("**"):
-                found.append((name, times, list[list[float]]()))
-            elif not kernel.startswith(NOT_PEERS):
-                found[-1][2].append(times)
-        yield from (case for case in found if case[2])
+def gains(path: Path) -> dict[str, dict[int, float]]:
+    """The fastest peer's time over that of qgen's default, by case and number of rows."""
+    found = defaultdict[str, dict[int, float]](dict)
+    for row in csv.DictReader(path.read_text(encoding="utf-8").splitlines()):
+        times = {key[:-3]: float(cell) for key, cell in row.items() if key.endswith(" us") and cell}
+        if peers := [name for name in times if not name.startswith(OURS)]:
+            op = "" if row["op"] in ("matmul", "quantize", "decode") else f"{row['op']}, "
+            star = " *" if all("bf16" in name for name in peers) and row["case"] != "bf16" else ""
+            gain = min(times[name] for name in peers) / times[row["default"]]
+            found[op + row["case"] + star][int(row["rows"])] = gain
+    return found
 
 
-def draw(path: Path) -> None:
-    found = list(cases(PAGE.read_text(encoding="utf-8")))
-    names = list(dict.fromkeys(name for name, _, _ in found))
-    figure = Figure(figsize=(8, 6.5))
-    axes = figure.subplots()
-    for size, label in enumerate(["1", "64 (16)", "512 (128)", "4096 (1024)", "32768 (4096)"]):
-        gains = [min(peer[size] for peer in peers) / ours[size] for _, ours, peers in found]
-        places = [names.index(name) + (size - 2) / 12 for name, _, _ in found]
-        axes.scatter(gains, places, 22, [colormaps["viridis"](size / 4.4)], label=label, zorder=3)
-    ticks = [0.9, 1, 1.5, 2, 3, 4]
-    axes.set(xscale="log", xlabel="the fastest peer's time over qgen's, on an H100")
-    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-    axes.set_yticks(range(len(names)), names, fontsize=9)
+def panel(axes: Axes, title: str, unit: str, cases: dict[str, dict[int, float]]) -> None:
+    sizes = sorted({size for own in cases.values() for size in own})
+    for number, size in enumerate(sizes):
+        points = [(own[size], place) for place, own in enumerate(cases.values()) if size in own]
+        colour = colormaps["viridis"](0.9 * number / (len(sizes) - 1))
+        axes.scatter(*zip(*points, strict=True), 20, [colour], label=str(size), zorder=3)
+    axes.set(xscale="log", xlim=(0.33, 4.6), title=title)
+    axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS], fontsize=8)
+    axes.set_yticks(range(len(cases)), list(cases), fontsize=8)
     axes.axvline(1, color="0.3", linewidth=1)
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    axes.legend(title="M (in matmul)", loc="lower right")
-    figure.savefig(path, dpi=120, bbox_inches="tight")
+    axes.legend(title=unit, fontsize=8, title_fontsize=8, loc="upper left")
+
+
+def draw(path: Path) -> None:
+    figure = Figure(figsize=(14, 4.6), layout="constrained")
+    for axes, (title, (unit, files)) in zip(figure.subplots(1, 3), PANELS.items(), strict=True):
+        panel(axes, title, unit, {k: v for each in files for k, v in gains(DATA / f"{each}.csv").items()})
+    caption = "The fastest peer's time over qgen's. * The peers were timed on bf16 only."
+    figure.supxlabel(caption, fontsize=10)
+    figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
-    draw(PAGE.with_suffix(".png"))
+    draw(DATA.with_name("performance.png"))

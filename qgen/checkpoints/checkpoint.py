@@ -90,6 +90,8 @@ class Checkpoint(Mapping[str, Matrix]):
         if method != "qgen":  # which says of each tensor whether it is quantized
             check_plain(left, method)
         for name in left:
+            if name in entries and method == "qgen" and left[name].shape == (0,):
+                continue  # it is there to stop other loaders
             if name in entries:
                 raise CheckpointError(f"{name} is stored both plain and quantized")
             self._entries[name] = Entry(lambda parts, name=name: parts.get(name))  # type: ignore[misc]

@@ -5,21 +5,22 @@ import dataclasses
 import itertools
 import json
 import statistics
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from qgen.bench import attention, cases, cpu, decoding, experts, llama, matmuls, prepared, training
+from qgen.bench import attention, cases, cpu, decoding, experts, llama, matmuls, prepared, records, training
 from qgen.bench.measure import Result, measure
 from qgen.bench.overheads import Overheads, new_row_counts, overheads
+from qgen.bench.records import OURS
 from qgen.cli.arguments import SCHEME_HELP, device_from, device_name, positive
 from qgen.cli.output import progress, say, table
 from qgen.compiler.named import schemes_from
 from qgen.runtime.core.layouts import LAYOUTS
 from qgen.runtime.jit import backends, cxx
 
-OURS = ("cuda", "triton", "qgen")
 MEASURED = {
     "matmul": matmuls,
     "prepared": prepared,
@@ -44,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scale-layout", choices=LAYOUTS, default="row_major", help="likewise")
     parser.add_argument("--no-peers", action="store_true", help="time qgen and the limit alone")
     parser.add_argument("--device", help="such as cuda:1")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--csv", action="store_true", help="print a CSV table, with a row for each case")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -75,6 +78,13 @@ def run(args: argparse.Namespace) -> int:
         found = {"results": results, "overheads": costs, "new_rows": new_rows}
         print(json.dumps({"device": device_name(device), **found}, default=dataclasses.asdict, indent=1))
         return 0
+    if args.csv:
+        rows = [*map(records.of_result, results), *map(records.of_overheads, costs)]
+        rows += [
+            {"case": name, "new rows host us": a, "repeated host us": b} for name, (a, b) in new_rows.items()
+        ]
+        records.write(sys.stdout, torch.cuda.get_device_name(device), rows)
+        return 0
     say(f"{device_name(device)}, torch {torch.__version__}, random bf16 input")
     if by_format := [
         result for (timed, _), result in zip(work, results, strict=True) if timed is prepared.measure
@@ -102,6 +112,8 @@ def _run_on_cpu(args: argparse.Namespace, suites: list[str], named: list[cases.C
     name = f"{cxx.instructions()} on {cxx.threads()} threads"
     if args.json:
         print(json.dumps({"device": name, "results": results}, default=dataclasses.asdict, indent=1))
+    elif args.csv:
+        records.write(sys.stdout, name, map(records.of_result, results))
     else:
         say(f"{name}, torch {torch.__version__}, random input")
         print_times(results)
@@ -130,7 +142,11 @@ def print_times(results: list[Result]) -> None:
     say("\nMicroseconds a call, with the share of the limit. A star marks a matmul's default backend.\n")
     table(["case", "op", "shape", "limit", *timed], rows, numeric=["shape", "limit", *timed])
     for peer in (name for name in timed if not name.startswith(OURS)):
-        ratios = [r.microseconds[peer] / _by_default(r) for r in results if peer in r.microseconds]
+        ratios = [
+            r.microseconds[peer] / r.microseconds[records.default_of(r)]
+            for r in results
+            if peer in r.microseconds
+        ]
         mean = statistics.geometric_mean(ratios)
         figures = f"{mean:.2f}x in the geometric mean, and {min(ratios):.2f}x at worst"
         say(f"qgen against {peer}, over {len(ratios)} cases: {figures}")
@@ -157,15 +173,6 @@ def print_formats(results: list[Result]) -> None:
         )
     say("\nTheir times over qgen's: the geometric mean, and in brackets the least.\n")
     table(["M", "the limit", *names[1:]], rows, numeric=["M"])
-
-
-def _by_default(result: Result) -> float:
-    """The time of what runs when no backend is named."""
-    return next(
-        result.microseconds[name]
-        for name in (result.default or OURS[0], *OURS)
-        if name in result.microseconds
-    )
 
 
 def _print_overheads(costs: list[Overheads]) -> None:

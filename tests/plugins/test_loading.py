@@ -72,6 +72,17 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path, name):
         qgen.load_model(own_format(tmp_path / "short", tensors | {name: short}, config))
 
 
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel", "Qwen3MoeForCausalLM"])
+def test_transformers_without_qgen_refuses_its_format(tmp_path, name, monkeypatch):
+    """It passes over an unknown method, and would leave the layers random."""
+    kind, folder = converted(tmp_path, name, skip=["self_attn"] * ("Moe" in name))
+    qgen.load_model(folder).save_pretrained(tmp_path / "again")
+    monkeypatch.delitem(hf.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "qgen")
+    for each in (folder, tmp_path / "again"):
+        with pytest.raises(RuntimeError, match="above report"):
+            kind.from_pretrained(each)
+
+
 def test_codes_are_never_taken_for_values(tmp_path):
     model, tensors, config = saved(tmp_path)
     name = f"{LAYER}.mlp.up_proj.weight"

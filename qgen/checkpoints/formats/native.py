@@ -56,6 +56,8 @@ def flatten(
             scheme, given = inputs[name]
             own["input"] = {"scheme": specs.setdefault(scheme, len(specs)), "given": list(given)}
             flat += [(input_name(name, field), each) for field, each in given.items()]
+    # A loader without qgen would find no weights, and leave them random. It stops at one of the wrong shape.
+    flat += [(name, torch.empty(0, device="cpu")) for name in list(described)[:1]]
     if len(found := dict(flat)) < len(flat):
         names = [name for name, _ in flat]
         raise ValueError(

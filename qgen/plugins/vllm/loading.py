@@ -110,6 +110,8 @@ class Loading:
         static = {name: _static_names(name, own) for name, own in inputs.items()}
         owners = {each: name for name in forms for each in (*parts[name], *static[name].values())}
         for name, tensor in weights:
+            if name in forms and not tensor.numel():  # it is there to stop other loaders
+                continue
             if (owner := owners.get(name)) is None:
                 yield name, tensor
                 continue
