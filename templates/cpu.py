@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from qgen.dsl.ir.cxx import level_type
 from qgen.dsl.ir.formats import Cast, Format
 from qgen.dsl.ir.levels import ELEMENT, Level
 from qgen.dsl.ir.program import SEED, Field, Node, Reduction, Turns
@@ -39,8 +40,8 @@ class Step:
     kept: bool = False
 
 
-def level_type(level: Level) -> str:
-    return "Element" if level == ELEMENT else f"Level<{', '.join(str(n or 'all') for n in level.extents)}>"
+def _level(level: Level) -> str:
+    return "Element" if level == ELEMENT else level_type(level)
 
 
 class CpuPrinter(Printer):
@@ -77,7 +78,7 @@ class CpuPrinter(Printer):
         for step in self.steps:
             if step.kept and step.name not in self.loads:
                 item = "int" if self._is_bits(step.index) else "float"
-                self.loads[step.name] = f"tile.template array<{item}, {level_type(step.level)}>()"
+                self.loads[step.name] = f"tile.template array<{item}, {_level(step.level)}>()"
         handed = results if self.role in ("quantize", "terms") else results[1:]
         return Function(list(self.loads.items()), [("", line) for line in lines], [s.name for s in handed])
 
@@ -157,7 +158,7 @@ class CpuPrinter(Printer):
             elif first.kind == "loop":
                 yield from self._repeat(first, guard)
             else:
-                yield f"{guard} tile.template each<{level_type(first.level)}>([=](auto at) QG_LAMBDA {{"
+                yield f"{guard} tile.template each<{_level(first.level)}>([=](auto at) QG_LAMBDA {{"
                 yield from (f"  {line}" for step in stage for line in self._statements(step, stage))
                 yield "});"
 

@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar
 
-from qgen.dsl.ir.formats import Cast, FloatFormat, Format, IntFormat, TableFormat
+from qgen.dsl.ir.formats import Cast, Format, TableFormat
 from qgen.dsl.ir.levels import Level
 from qgen.dsl.ir.program import Field, Node, Reduction
 from qgen.templates.names import shortest
@@ -16,18 +16,6 @@ def number(value: float) -> str:
     if math.isinf(value):
         return "infinity()" if value > 0 else "-infinity()"
     return f"{value.hex()}f" if 0 < abs(value) < 2.0**-126 else f"{shortest(value)}f"
-
-
-def format_type(name: str, format: Format) -> str:
-    if isinstance(format, IntFormat):
-        return f"Int<{format.bits}, {str(format.signed).lower()}>"
-    if isinstance(format, FloatFormat):
-        unusual = "" if format.signed and format.zero else f", {format.signed}, {format.zero}".lower()
-        sizes = f"{format.exponent}, {format.mantissa}, {format.bias}"
-        return f"Float<{sizes}, Specials::{format.specials}{unusual}>"
-    return (
-        f"Table<{name}data, {format.bits}, {str(format.ranked == tuple(range(len(format.ranked)))).lower()}>"
-    )
 
 
 def table_entries(format: TableFormat) -> list[list[str]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from qgen.dsl.ir.cxx import format_type
 from qgen.dsl.ir.formats import Cast, TableFormat
 from qgen.dsl.ir.program import Field, Input, Lowered, LoweredProducer
 from qgen.dsl.passes.affine import affine
@@ -110,7 +111,7 @@ def _cxx(lowered: Unit, printer: type[Printer] = cuda.CudaPrinter) -> dict[str, 
     formats: list[tuple[str, Any]] = symbols.defined
     return {
         "branches": branches,
-        "formats": [(name, cuda.format_type(name, format)) for name, format in formats],
+        "formats": [(name, format_type(format, name)) for name, format in formats],
         "tables": [(name, f, cuda.table_entries(f)) for name, f in formats if isinstance(f, TableFormat)],
         "number": cuda.number,
     }

@@ -108,7 +108,7 @@ def test_each_set_of_instructions_has_its_own_kernels(monkeypatch):
     for name in ("gguf_q5_1", "mxfp4_hadamard", "nf4"):
         check_round_trip(edge_rows(256, finite=False), name, "cpu")
     x = operand(torch.bfloat16, 2, 256)
-    for a, b in ((x, "nvfp4"), (x, "nf4"), (qgen.quantize(x, "gguf_q8_0"), "gguf_q4_0")):
+    for a, b in ((x, "nvfp4"), (x, "nf4"), (x, "fp8_token"), (qgen.quantize(x, "gguf_q8_0"), "gguf_q4_0")):
         w = weights(b, 9, 256)
         assert_matmul(qgen.matmul(a, w, out_dtype=torch.float32), a, w, 2e-6)
     cxx._entry.cache_clear()
@@ -134,6 +134,10 @@ def test_an_odd_number_of_blocks(k):
             (torch.bfloat16, b, "Nibble")
             for b in ("int4_group128_asym", "nvfp4", "nf4", "gguf_q2_k", "table3")
         ),
+        *(
+            (torch.bfloat16, b, "Byte")
+            for b in ("fp8_block128", "mxfp8_e5m2", "mxfp6_e2m3", "int8_token_asym", "gguf_q5_k", "gguf_q8_0")
+        ),
         ("gguf_q8_0", "gguf_q6_k", "Integer"),
         ("int8_token", "gguf_iq4_nl", "Integer"),
         ("nvfp4", "mxfp4", "Integer"),
@@ -146,6 +150,16 @@ def test_few_rows(a, b, kernel):
     with launchers.dry_run() as noted:
         qgen.matmul(x.to("meta"), w.to("meta"))
     assert noted[0].programs()[0].kernel.startswith(kernel)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_few_rows_decode_every_code(dtype):
+    codes = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 16).view(dtype)
+    w = qgen.QuantizedTensor(
+        f"fp8_tensor(format={str(dtype)[13:]})", (256, 16), codes=codes, scale=torch.ones(1)
+    )
+    found = qgen.matmul(torch.ones(1, 16), w)[0]
+    torch.testing.assert_close(found, 16 * codes[:, 0].float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_many_rows_take_slabs_and_invariant_ones_do_not(monkeypatch):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from qgen.dsl.ir.cxx import instance
 from qgen.dsl.ir.formats import FloatFormat
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.dtypes import VALUE_FORMATS
@@ -16,7 +17,7 @@ from qgen.runtime.kernels.attention import splitting
 from qgen.runtime.kernels.attention.cuda.tiles import CacheTile, Unsupported, tile
 from qgen.runtime.kernels.attention.problem import AttentionProblem, Call
 from qgen.runtime.kernels.attention.splitting import Parts
-from qgen.runtime.kernels.common.cuda.traits import FORMATS, INTEGERS, instance
+from qgen.runtime.kernels.common.cuda.traits import FORMATS, INTEGERS
 
 HEADER = Path(__file__).with_name("decode.cuh")
 WARPS, STAGES, WIDEST = 4, 2, 256

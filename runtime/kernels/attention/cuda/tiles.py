@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from qgen.dsl.ir.cxx import instance
 from qgen.dsl.ir.formats import BF16, F16, FloatFormat
 from qgen.dsl.ir.levels import ALL
 from qgen.dsl.ir.program import Field
@@ -10,7 +11,7 @@ from qgen.dsl.ir.records import CODES
 from qgen.runtime.core.operand import Array, Plain, Quantized
 from qgen.runtime.core.prepared.codes import Codes, codes_of, values_of
 from qgen.runtime.kernels.attention.problem import Columns
-from qgen.runtime.kernels.common.cuda.traits import instance, scheme_type
+from qgen.runtime.kernels.common.cuda.traits import scheme_type
 from qgen.runtime.kernels.gemm.method import E4M3, E5M2, has_table_field
 from qgen.runtime.kernels.gemm.prepared.decoders import Facts, facts_type, pairs
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from qgen.dsl.ir.formats import FloatFormat, Format
+from qgen.dsl.ir.cxx import format_type, instance, level_type
 from qgen.dsl.ir.levels import ALL
 from qgen.dsl.ir.program import Field
 from qgen.dsl.ir.records import CODES, Piece, Record
@@ -17,7 +17,6 @@ from qgen.runtime.core.layouts import Digits
 from qgen.runtime.core.operand import Array, Operand, Plain, Quantized
 from qgen.runtime.core.producer import Producer
 from qgen.runtime.core.scheme import Variant
-from qgen.runtime.kernels.common.cuda.traits import instance, level_type
 
 ITEMS = {1: "u8", 2: "u16", 4: "int"}
 MOST_RUNS = 32
@@ -34,11 +33,6 @@ class Memory(NamedTuple):
     column: int
 
 
-def float_type(format: Format) -> str:
-    assert isinstance(format, FloatFormat)
-    return instance("Float", format.exponent, format.mantissa, format.bias, f"Specials::{format.specials}")
-
-
 def generated(owner: Variant | Producer) -> tuple[Path, str]:
     """The header with its arithmetic, and the struct's name."""
     if isinstance(owner, Producer):
@@ -47,12 +41,12 @@ def generated(owner: Variant | Producer) -> tuple[Path, str]:
 
 
 def values(index: int, dtype: torch.dtype) -> str:
-    return instance("Values", index, float_type(VALUE_FORMATS[dtype]), ITEMS[dtype.itemsize])
+    return instance("Values", index, format_type(VALUE_FORMATS[dtype]), ITEMS[dtype.itemsize])
 
 
 def codebook(index: int, book: Field) -> str:
     item, level = ITEMS[field_dtype(book.format).itemsize], level_type(book.level)
-    return instance("Codebook", index, level, item, float_type(book.format), book.level.entries)
+    return instance("Codebook", index, level, item, format_type(book.format), book.level.entries)
 
 
 def reading(first: int, operand: Operand) -> str:

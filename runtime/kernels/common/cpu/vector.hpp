@@ -81,6 +81,8 @@ QG_FN Ints load(const u16* from) { return __builtin_ia32_pmovzxwd256(read<short 
 QG_FN auto packed(Ints v) { return __builtin_ia32_packusdw128(__builtin_ia32_si_si256(v), __builtin_ia32_vextractf128_si256(v, 1)); }
 QG_FN void store(u16* to, Ints v) { write(to, packed(v)); }
 QG_FN void store(u8* to, Ints v) { write(to, ((Longs)__builtin_ia32_packuswb128(packed(v), packed(v)))[0]); }
+QG_FN Shorts load_shorts(const u8* from) { return __builtin_ia32_pmovzxbw256(read<HalfBytes>(from)); }
+template <int Half> QG_FN Floats from_halves(Shorts v) { return __builtin_ia32_vcvtph2ps256((decltype(packed(Ints{})))__builtin_ia32_vextractf128_si256((Ints)v, Half)); }
 #define QG_FROM_HALVES(v) __builtin_ia32_vcvtph2ps256(packed(v))
 #else
 QG_FN Ints load(const u8* from) { return __builtin_convertvector(read<FewBytes>(from), Ints); }

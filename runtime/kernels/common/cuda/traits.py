@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from qgen.dsl.ir.cxx import instance, level_type
 from qgen.dsl.ir.levels import ELEMENT, Level
 from qgen.dsl.ir.records import CODES
 from qgen.runtime.core.dtypes import is_signed_integer
@@ -21,16 +22,8 @@ FORMATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 INTEGERS = {4: "int", 8: "i64"}
 
 
-def instance(name: str, *arguments: object) -> str:
-    return f"{name}<{', '.join(str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)}>"
-
-
 def _list(name: str, rows: Iterable[Iterable[int]]) -> str:
     return instance("List", *(instance(name, *row) for row in rows))
-
-
-def level_type(level: Level) -> str:
-    return instance("Level", *(extent or "all" for extent in level.extents))
 
 
 def cells_type(cells: Cells) -> str:

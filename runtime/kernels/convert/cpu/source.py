@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from qgen.dsl.ir.cxx import format_type, instance, level_type
 from qgen.dsl.ir.formats import f32_bits
 from qgen.dsl.ir.levels import ALL, ROW, Level
 from qgen.dsl.ir.program import Field, Input
@@ -20,7 +21,6 @@ from qgen.runtime.core.scheme import Quantizer, Reduce, Variant
 from qgen.runtime.jit import headers
 from qgen.runtime.jit.cxx import CpuProgram
 from qgen.runtime.kernels.common.cpu import traits
-from qgen.runtime.kernels.common.cuda.traits import instance, level_type
 from qgen.runtime.kernels.convert.problem import ConvertProblem, Produced, Slots
 
 HEADER = Path(__file__).with_name("convert.hpp")
@@ -125,7 +125,7 @@ class _Planner:
         rounding = problem.dtype if rounds and isinstance(input, Quantized) else torch.float32
         loaded = self._produced(input, stores) if isinstance(input, Produced) else traits.reading(0, input)
         count = len(problem.arrays) + len(self.places)
-        between = _rotation(undone), traits.float_type(VALUE_FORMATS[rounding]), _rotation(applied)
+        between = _rotation(undone), format_type(VALUE_FORMATS[rounding]), _rotation(applied)
         owners: list[Producer | Variant] = [
             *([input.producer] if isinstance(input, Produced) else []),
             *problem.variants,
@@ -137,7 +137,7 @@ class _Planner:
         )
 
     def _context(self, *arguments: str) -> str:
-        return instance("Context", traits.float_type(VALUE_FORMATS[self.problem.dtype]), *arguments)
+        return instance("Context", format_type(VALUE_FORMATS[self.problem.dtype]), *arguments)
 
     def _produced(self, input: Produced, stores: bool) -> str:
         found = {name: traits.values(i, own.dtype) for i, (name, own) in enumerate(input.tensors.items())}

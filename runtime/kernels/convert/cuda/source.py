@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from qgen.dsl.ir.cxx import instance, level_type
 from qgen.dsl.ir.formats import f32_bits
 from qgen.dsl.ir.program import Field, Input
 from qgen.dsl.ir.rotation import Rotation
@@ -17,8 +18,6 @@ from qgen.runtime.kernels.common.cuda.traits import (
     cells_type,
     generated_headers,
     input_type,
-    instance,
-    level_type,
     pointer_count,
     scheme_type,
     storage_type,

@@ -2,12 +2,12 @@
 
 import math
 
-from qgen.dsl.ir.formats import Format, f32_bits
+from qgen.dsl.ir.cxx import format_type, instance, level_type
+from qgen.dsl.ir.formats import FloatFormat, Format, IntFormat, f32_bits
 from qgen.dsl.ir.levels import Level
 from qgen.runtime.core.operand import Operand, Quantized
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.kernels.common.cpu import traits
-from qgen.runtime.kernels.common.cuda.traits import instance, level_type
 
 LONGEST_GROUP = 32
 
@@ -38,6 +38,17 @@ def nibbles(weights: Operand, k: int) -> tuple[object, ...] | None:
     table = (hex(f32_bits(value)) for value in (values * 16)[:16])
     group, shifts = level_type(Level(1, 1, columns)), bool(decoding.offset or decoding.shifts)
     return traits.generated(variant)[1], traits.storage(0, weights), group, is_direct, shifts, *table
+
+
+def in_bytes(weights: Operand, k: int) -> tuple[object, ...] | None:
+    if not isinstance(weights, Quantized) or not (decoding := (variant := weights.variant).decoding):
+        return None
+    columns, (format, *others) = math.gcd(64, k, *(f.level.columns for f in variant.fields)), decoding.tables
+    if others or columns < 16 or not isinstance(format, FloatFormat | IntFormat):
+        return None
+    group, shifts = level_type(Level(1, 1, columns)), bool(decoding.offset or decoding.shifts)
+    is_direct, stored = variant.bits == 8 and not variant.record, traits.storage(0, weights)
+    return traits.generated(variant)[1], stored, group, is_direct, shifts, format_type(format)
 
 
 def _values(variant: Variant) -> list[float] | None:

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qgen.dsl.ir.cxx import instance
 from qgen.runtime.core.operand import Matrix, Operand, Quantized, parts_of
 from qgen.runtime.core.shapes import ceil_div, matrices_of, round_up
 from qgen.runtime.jit import headers
 from qgen.runtime.jit.cxx import CpuProgram
 from qgen.runtime.jit.dispatch import Launcher, Program
 from qgen.runtime.kernels.common.cpu import traits
-from qgen.runtime.kernels.common.cuda.traits import instance
 from qgen.runtime.kernels.gemm import reference
 from qgen.runtime.kernels.gemm.cpu import codes
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem, Routes
@@ -105,6 +105,8 @@ class _Product:
             self.dots = _Kernel("integers", "IntegerDots", integers, (b, a))
         elif nibbles := codes.nibbles(b, self.k):
             self.dots = _Kernel("nibbles", "NibbleDots", nibbles, (b,))
+        elif wider := codes.in_bytes(b, self.k):
+            self.dots = _Kernel("bytes", "ByteDots", wider, (b,))
         else:
             self.dots = _Kernel("products", "FloatDots", self.of_b.types, (b,))
 

@@ -7,7 +7,7 @@
 
 namespace qg {
 
-// `Direct` codes are read as they are stored, two in a byte. `Shifts` is false where values are only scaled.
+// `Direct` codes are read as they are stored, two in a byte.
 template <int Count, class Scheme, class Stored, class Group, bool Direct, bool Shifts, u32... Table>
 struct NibbleDots {
   using Arguments = ProductArguments<Count>;
@@ -15,19 +15,6 @@ struct NibbleDots {
   static constexpr bool is_wide = (Table | ...) & 0xffff;
   using Lane = Level<1, 1, 4 * each>;
   template <int Byte> static constexpr i8 plane[] = {i8(Table >> 8 * Byte)..., i8(Table >> 8 * Byte)...};
-
-  struct Reader : Stored::Reader {
-    using Stored::Reader::Reader;
-    const Array<float, Group> scales = Tile::array<float, Group>(), shifts = Tile::array<float, Group>();
-
-    template <class Scale, class Offset, class Shift, class Choice, class RowScale>
-    QG_FN void store(const Scale& scale, const Offset& offset, const Shift& shift, const Choice&, const RowScale& row_scale) const {
-      Tile::each<Group>([=, scales = scales, shifts = shifts](auto at) QG_LAMBDA {
-        scales.set(at, scale[at] * row_scale[at]);
-        if (Shifts) shifts.set(at, (shift[at] - offset[at] * scale[at]) * row_scale[at]);
-      });
-    }
-  };
 
   // The column of a lane of the vector that `added` makes `number`th.
   static constexpr int column(int number, int lane) {
@@ -68,7 +55,7 @@ struct NibbleDots {
       return [&call, &scratch, x](i64 row) {
         Floats sums[most_rows] = {};
         each_tile(call, scratch, call.first_row + row, [&](const Tile& line) QG_LAMBDA {
-          const Reader reader(line, nullptr);
+          const Terms<Stored, Group, Shifts> reader(line, nullptr);
           Scheme::terms(reader);
           const auto scales = reader.scales, shifts = reader.shifts;
           const u8* w = Direct ? reader.bytes : reader.codes().data;

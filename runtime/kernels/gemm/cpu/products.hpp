@@ -36,6 +36,21 @@ QG_FN void finish(const ProductArguments<Count>& call, i64 row, const Floats* su
   }
 }
 
+// What makes a code's value a weight. `Shifts` is false where values are only scaled.
+template <class Stored, class Group, bool Shifts>
+struct Terms : Stored::Reader {
+  using Stored::Reader::Reader;
+  const Array<float, Group> scales = Tile::array<float, Group>(), shifts = Tile::array<float, Group>();
+
+  template <class Scale, class Offset, class Shift, class Choice, class RowScale>
+  QG_FN void store(const Scale& scale, const Offset& offset, const Shift& shift, const Choice&, const RowScale& row_scale) const {
+    Tile::each<Group>([=, scales = scales, shifts = shifts](auto at) QG_LAMBDA {
+      scales.set(at, scale[at] * row_scale[at]);
+      if (Shifts) shifts.set(at, (shift[at] - offset[at] * scale[at]) * row_scale[at]);
+    });
+  }
+};
+
 template <int Count, class Weights>
 struct Slab {
   using Arguments = ProductArguments<Count>;

@@ -4,11 +4,12 @@ import math
 
 import torch
 
+from qgen.dsl.ir.cxx import instance
 from qgen.dsl.ir.formats import IntFormat, f32_bits
 from qgen.dsl.ir.levels import ALL
 from qgen.runtime.core.operand import Plain, Quantized
 from qgen.runtime.core.scheme import Variant
-from qgen.runtime.kernels.common.cuda.traits import FORMATS, instance
+from qgen.runtime.kernels.common.cuda.traits import FORMATS
 from qgen.runtime.kernels.common.reader import Storage
 from qgen.runtime.kernels.gemm.cuda.template import (
     SHARED_BYTES,

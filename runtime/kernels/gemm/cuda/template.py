@@ -10,12 +10,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from qgen.dsl.ir.cxx import instance
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.operand import Matrix, Quantized, Sizes, parts_of
 from qgen.runtime.jit import driver, headers
 from qgen.runtime.jit.cuda_program import CudaProgram
 from qgen.runtime.jit.dispatch import Avoidable, Launcher, Run
-from qgen.runtime.kernels.common.cuda.traits import FORMATS, generated_headers, input_type, instance, traits
+from qgen.runtime.kernels.common.cuda.traits import FORMATS, generated_headers, input_type, traits
 from qgen.runtime.kernels.common.cuda.traits import describe as describe_arrays
 from qgen.runtime.kernels.common.reader import Arrays, TileReader, read
 from qgen.runtime.kernels.common.tiling import Axis, Tiling

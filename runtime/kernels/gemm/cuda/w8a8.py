@@ -1,10 +1,10 @@
 """The kernels for FP8 or INT8 codes, which go from memory to the tensor cores as they are."""
 
+from qgen.dsl.ir.cxx import instance
 from qgen.dsl.ir.formats import FloatFormat
 from qgen.dsl.ir.levels import ALL
 from qgen.runtime.core.operand import Prepared, Quantized
 from qgen.runtime.core.shapes import ceil_div
-from qgen.runtime.kernels.common.cuda.traits import instance
 from qgen.runtime.kernels.common.reader import Storage
 from qgen.runtime.kernels.gemm import method as methods
 from qgen.runtime.kernels.gemm.costs import Grid

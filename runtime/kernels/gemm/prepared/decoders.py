@@ -4,13 +4,14 @@ import functools
 import math
 from dataclasses import dataclass
 
+from qgen.dsl.ir.cxx import instance
 from qgen.dsl.ir.decoding import Decoding
 from qgen.dsl.ir.formats import BF16, F16, FloatFormat, Format, IntFormat
 from qgen.dsl.passes import fold
 from qgen.runtime.core.prepared.codes import Codes, Floats, Integers
 from qgen.runtime.core.prepared.layout import MOST_TABLE_ENTRIES, ChunkLayout, layout_of
 from qgen.runtime.core.scheme import Variant
-from qgen.runtime.kernels.common.cuda.traits import instance, scheme_type
+from qgen.runtime.kernels.common.cuda.traits import scheme_type
 from qgen.runtime.kernels.gemm.method import E4M3, E5M2, INT8
 
 LEAST_8_BIT_GROUP = 64

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from qgen.dsl.ir.cxx import instance
 from qgen.dsl.ir.formats import FloatFormat, Format, TableFormat
 from qgen.dsl.ir.levels import ALL
 from qgen.runtime.core.archs import features
@@ -15,7 +16,7 @@ from qgen.runtime.core.prepared.layout import DEPTH, ROWS, layout_of
 from qgen.runtime.core.scheme import Variant
 from qgen.runtime.jit import headers
 from qgen.runtime.jit.cuda_program import CudaProgram
-from qgen.runtime.kernels.common.cuda.traits import FORMATS, generated_headers, input_type, instance, traits
+from qgen.runtime.kernels.common.cuda.traits import FORMATS, generated_headers, input_type, traits
 from qgen.runtime.kernels.common.reader import Storage, TileReader, read
 from qgen.runtime.kernels.common.tiling import Axis, Tiling
 from qgen.runtime.kernels.gemm.prepared.decoders import Decoder, decoder
