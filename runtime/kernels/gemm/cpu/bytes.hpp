@@ -25,11 +25,11 @@ template <int Exponent, int Mantissa, int Bias, Specials Kind>
 struct Widening<Float<Exponent, Mantissa, Bias, Kind>, typename Only<(Kind == Specials::ieee ? Exponent == 5 : Exponent < 5 && Kind != Specials::fnuz)>::Type> {
   using Format = Float<Exponent, Mantissa, Bias, Kind>;
   static constexpr float unit = two_to(15 - Bias);
-  static constexpr short magnitudes = Format::magnitudes << (10 - Mantissa), sign = -0x8000;
+  static constexpr short magnitudes = Format::magnitudes << (10 - Mantissa), kept = magnitudes - 0x8000;
 
   static QG_FN void values(const u8* codes, Floats& first, Floats& second) {
     Shorts bits = (Shorts)shifted_left((Ints)load_shorts(codes), 16 - Format::bits) >> (5 - Exponent);
-    if (Exponent < 5) bits &= magnitudes | sign;
+    if (Exponent < 5) bits &= kept;
     if (Kind == Specials::nan) bits |= (bits & magnitudes) == magnitudes;
     first = from_halves<0>(bits), second = from_halves<1>(bits);
   }
