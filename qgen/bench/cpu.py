@@ -36,7 +36,8 @@ class Case:
 def cases() -> list[Case]:
     names = "fp8_group128", "int8_token", "mxfp4", "nvfp4", "nf4", "gguf_q8_0", "gguf_q4_0"
     found = [*(Case(qgen.scheme(name)) for name in names), Case(qgen.parse_spec(OWN)["own_fp5"])]
-    found += [Case(qgen.scheme(name), 1) for name in ("int4_group128", "mxfp4", "nvfp4", "nf4", "fp8_token")]
+    weights = "int4_group128", "mxfp4", "nvfp4", "nf4", "gguf_q4_k", "mxfp6_e2m3", "gguf_q6_k", "fp8_token"
+    found += [Case(qgen.scheme(name), 1) for name in (*weights, "int8_token")]
     return [*found, Case(qgen.scheme("gguf_q4_0"), 1, "gguf_q8_0"), Case(qgen.scheme("int4_group128"), 512)]
 
 

@@ -18,6 +18,15 @@ QG_FN void put_bits(u8* bytes, int at, u32 v) {
   for (int i = 0; 8 * i < at % 8 + Width; ++i) bytes[at / 8 + i] |= u64(v & ones(Width)) << at % 8 >> 8 * i;
 }
 
+// Gives each of the low eight values a byte.
+template <int Bits, class V>
+QG_FN V spread(V v) {
+  constexpr u64 fours = ones(4 * Bits), twos = ones(2 * Bits) * 0x100000001ull, each = ones(Bits) * 0x1000100010001ull;
+  v = (v & fours) | (v >> 4 * Bits & fours) << 32;
+  v = (v & twos) | (v >> 2 * Bits & twos) << 16;
+  return (v & each) | (v >> Bits & each) << 8;
+}
+
 // A bit stream, in groups of eight values.
 template <int Bits>
 QG_FN void unpack(const u8* __restrict bytes, u8* __restrict codes, i64 groups) {
@@ -27,13 +36,18 @@ QG_FN void unpack(const u8* __restrict bytes, u8* __restrict codes, i64 groups) 
       for (int j = 0; j < 8 / Bits; ++j) codes[i * (8 / Bits) + j] = bytes[i] >> j * Bits & ones(Bits);
     }
   } else {
-    for (i64 i = 0; i < groups; ++i) {
+    typedef u64 Groups __attribute__((vector_size(4 * lanes)));
+    i64 i = 0;
+    for (; (groups - i - lanes / 2 + 1) * Bits >= 8; i += lanes / 2) {  // while each can be read as eight bytes
+      Groups v;
+#pragma GCC unroll 4
+      for (int j = 0; j < lanes / 2; ++j) v[j] = read<u64>(bytes + (i + j) * Bits);
+      write(codes + 8 * i, spread<Bits>(v));
+    }
+    for (; i < groups; ++i) {
       u64 v = 0;
-#pragma GCC unroll 8
-      for (int j = 0; j < Bits; ++j) v |= u64(bytes[i * Bits + j]) << 8 * j;
-      v = (v & ones(4 * Bits)) | v >> 4 * Bits << 32;
-      v = (v & ones(2 * Bits) * 0x100000001ull) | (v >> 2 * Bits & ones(2 * Bits) * 0x100000001ull) << 16;
-      write(codes + 8 * i, (v & ones(Bits) * 0x1000100010001ull) | (v >> Bits & ones(Bits) * 0x1000100010001ull) << 8);
+      __builtin_memcpy(&v, bytes + i * Bits, Bits);
+      write(codes + 8 * i, spread<Bits>(v));
     }
   }
 }
@@ -67,7 +81,9 @@ struct Run {
 
   template <class T>
   static QG_FN void get(const u8* __restrict bytes, T* __restrict values) {
-    for (int i = 0; i < Count; ++i) {
+    // GCC would call memmove.
+    if constexpr (Alone && sizeof(T) == 1 && Width == 8 && Step == 8 && by_bytes) __builtin_memcpy(values + First, bytes + Start / 8, Count);
+    else for (int i = 0; i < Count; ++i) {
       T v = 0;
       if constexpr (by_bytes) v = bytes[Start / 8 + i * (Step / 8)] >> Start % 8 & ones(Width);
       else if constexpr (by_words) __builtin_memcpy(&v, bytes + Start / 8 + i * (Step / 8), Width / 8);

@@ -77,6 +77,7 @@ QG_FN void store(int* to, Ints v) { write(to, v); }
 typedef i64 Longs __attribute__((vector_size(16)));
 typedef char HalfBytes __attribute__((vector_size(16)));
 QG_FN Ints load(const u8* from) { return __builtin_ia32_pmovzxbd256((HalfBytes)Longs{read<i64>(from), 0}); }
+QG_FN Ints load(const i8* from) { return __builtin_ia32_pmovsxbd256((HalfBytes)Longs{read<i64>(from), 0}); }
 QG_FN Ints load(const u16* from) { return __builtin_ia32_pmovzxwd256(read<short __attribute__((vector_size(16)))>(from)); }
 QG_FN auto packed(Ints v) { return __builtin_ia32_packusdw128(__builtin_ia32_si_si256(v), __builtin_ia32_vextractf128_si256(v, 1)); }
 QG_FN void store(u16* to, Ints v) { write(to, packed(v)); }

@@ -17,6 +17,15 @@ struct Widening {
 };
 
 #ifdef QG_FROM_HALVES
+template <>
+struct Widening<Int<8, true>> {
+  static constexpr float unit = 1.0f;
+
+  static QG_FN void values(const u8* codes, Floats& first, Floats& second) {
+    first = to_floats(load((const i8*)codes)), second = to_floats(load((const i8*)codes + lanes));
+  }
+};
+
 template <bool> struct Only;
 template <> struct Only<true> { using Type = void; };
 
