@@ -6,10 +6,11 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from qgen.models.attention import with_forward
 from qgen.models.products import Chosen, evaluating, parameters, weight_named
@@ -85,6 +86,19 @@ class _Reached(Exception):
     """Nothing after this block is needed."""
 
 
+class _Unused:
+    """Stands for what a block gives beside its hidden states, such as attention weights."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **named: Any) -> NoReturn:
+        raise ValueError("the model's blocks pass on more than their hidden states, so they cannot run apart")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.__torch_function__()
+
+
 class Chain:
     """`states` holds what each call gives to the next block. With no blocks, `end` runs the whole model."""
 
@@ -93,7 +107,8 @@ class Chain:
         self.states: list[Tensor] = []
         self._others = {block: list[Call]() for block in blocks}
         """Each block's other arguments, such as its own kind of mask."""
-        self._gives_tuple = False
+        self._beside: tuple[_Unused | None, ...] | None = None
+        """What follows the hidden states, if a block gives a tuple."""
         if blocks and calls:
             self._record(loaded)
 
@@ -102,12 +117,16 @@ class Chain:
         forward = getattr(first, "_old_forward", first.forward)
 
         def record(block: str, state: Tensor, others: Call) -> Tensor:
+            if any(isinstance(each, _Unused) for each in tree_leaves(others)):
+                _Unused.__torch_function__()
             self._others[block].append(others)
             if block == self.blocks[0]:
                 if not self.states:
                     arguments, named = copy.deepcopy(others)  # a block writes to its cache
                     with loaded(block):
-                        self._probe(block, forward(state.clone(), *arguments, **named))
+                        found = forward(state.clone(), *arguments, **named)
+                    if isinstance(found, tuple):
+                        self._beside = tuple(None if each is None else _Unused() for each in found[1:])
                 self.states.append(state.clone())
             elif not torch.equal(state.to(self.states[-1]), self.states[-1]):
                 raise ValueError(f"the model changes the input of {block}, so its blocks cannot run apart")
@@ -122,17 +141,12 @@ class Chain:
         if any(len(own) != len(self.calls) for own in self._others.values()):
             raise ValueError("the model does not run each of its blocks once, so they cannot run apart")
 
-    def _probe(self, block: str, found: Any) -> None:
-        self._gives_tuple = isinstance(found, tuple)
-        if self._gives_tuple and any(each is not None for each in found[1:]):
-            raise ValueError(f"{block} passes on more than its hidden states, so the blocks cannot run apart")
-
     @contextlib.contextmanager
     def _standing_in(self, result: Callable[[str, Tensor, Call], Tensor]) -> Iterator[None]:
         def forward(block: str, *arguments: Any, **named: Any) -> Any:
             state, *rest = arguments or [named.pop("hidden_states")]
             state = result(block, state, (tuple(rest), named))
-            return (state, None, None) if self._gives_tuple else state
+            return state if self._beside is None else (state, *self._beside)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating(self.model))
@@ -157,7 +171,7 @@ class Chain:
     def run(self, block: str, number: int, state: Tensor) -> Tensor:
         arguments, named = self._others[block][number]
         found = self.model.get_submodule(block)(state.clone(), *arguments, **named)
-        return found[0] if self._gives_tuple else found  # type: ignore[no-any-return]
+        return found if self._beside is None else found[0]  # type: ignore[no-any-return]
 
     def step(self, block: str) -> None:
         for number, state in enumerate(self.states):

@@ -249,6 +249,23 @@ def test_a_model_that_works_between_its_blocks_is_refused():
         qgen.quantize_model(model, "nf4", batches=TOKENS)
 
 
+def test_a_model_that_hands_more_from_block_to_block_is_refused():
+    """T5's first block makes the others' position bias."""
+    model = lively(
+        hf.T5EncoderModel(hf.T5Config(vocab_size=96, d_model=64, d_ff=64, num_layers=2, num_heads=1))
+    )
+    with pytest.raises(ValueError, match="more than their hidden states"):
+        qgen.quantize_model(model, "nf4", batches=TOKENS)
+
+
+def test_blocks_may_give_more_than_the_model_uses():
+    """BLOOM's give their attention weights."""
+    model = lively(hf.BloomForCausalLM(hf.BloomConfig(vocab_size=96, hidden_size=64, n_layer=2, n_head=2)))
+    blocks, calls = chain.blocks_of(model, targets(model)), chain.calls_of(model, TOKENS[:1])
+    [found] = chain.outputs(model, blocks, calls, lambda _: contextlib.nullcontext())
+    assert len(blocks) == 2 and torch.equal(found.logits, model(TOKENS[0]).logits)
+
+
 def test_the_damage_is_the_divergence_that_one_weight_causes():
     """OPT has weights before and after its blocks too. No token of these windows sees another."""
     config = hf.OPTConfig(**SMALL | TWO_BLOCKS, ffn_dim=128, word_embed_proj_dim=32)

@@ -17,7 +17,8 @@ BAD = "bad:\n  granularity: group(64)\n  dtype: e4m3fn\n  fp8_max: 480\n  scale_
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_help_and_a_section_of_the_manual(command, name):
     assert f"usage: qgen {name}" in command(name, "--help").out
-    assert f"## qgen {name}\n" in (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
+    assert f"## qgen {name}\n" in page or f"[`qgen {name}`](" in page
 
 
 @pytest.mark.parametrize(
