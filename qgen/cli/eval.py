@@ -64,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.calibrate:
+        return _run(args, Ranks())
     with processes.ranks() as ranks, processes.interruptible():
         return _run(args, ranks)
 
@@ -74,7 +76,7 @@ def _run(args: argparse.Namespace, ranks: Ranks) -> int:
     backends.check(backend, device)  # every refusal comes before the download
     caches = eval_kv.caches_from(args)
     if not args.schemes:
-        return _caches_alone(args, caches, device, ranks)
+        return _caches_alone(args, caches, device)
     reasons = {s: s.on(arch_of(device)).cannot_quantize for s in schemes_from(args.schemes)}
     left_out = {scheme.name: reason for scheme, reason in reasons.items() if reason}
     for name, reason in left_out.items():
@@ -131,17 +133,15 @@ def _run(args: argparse.Namespace, ranks: Ranks) -> int:
     return 0
 
 
-def _caches_alone(args: argparse.Namespace, caches: list[Scheme], device: torch.device, ranks: Ranks) -> int:
+def _caches_alone(args: argparse.Namespace, caches: list[Scheme], device: torch.device) -> int:
     if not caches:
         raise ValueError("name a scheme for the weights, or one for the KV cache with --kv")
     for option in ("activations", "plot", "backend", "calibrate"):
         if getattr(args, option):
             raise ValueError(f"--{option} needs a scheme for the weights")
     texts, where = _texts(args), arguments.device_name(device)
-    judged, rows = _judged(args, texts, [], caches, None, device, ranks)
+    judged, rows = _judged(args, texts, [], caches, None, device, Ranks())
     plain = judged[Trial()].perplexity
-    if ranks.rank:
-        return 0
     if args.json:
         setting = {"model": args.on, "device": where, "text": args.text, "tokens": texts.tokens}
         found = setting | {"unquantized_perplexity": _finite(plain)} | _caches_as_json(rows)
