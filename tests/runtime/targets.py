@@ -1,9 +1,12 @@
 """Calls that reach every kernel template, compiled for an absent GPU in a process whose Triton compiles."""
 
+import functools
+
 import torch
 
 import qgen
 from qgen import kv
+from qgen.compiler.named import Named
 from qgen.runtime.core.archs import TARGETS, features
 from qgen.runtime.jit import backends
 from qgen.runtime.jit.triton_program import TritonProgram
@@ -44,16 +47,35 @@ def stored(name, arch, *shape):
     return qgen.empty(name, shape, device="meta", arch=arch) if name else meta(*shape)
 
 
+@functools.cache
+def novel(op):
+    """The built-ins whose `op` has an operation on a format, or a way of storing, that no earlier one has.
+
+    `qgen build --check --arch all` compiles the others too.
+    """
+    seen, found = set(), []
+    for name in dict.fromkeys([*(name for name, _, _ in CONVERSIONS + TILINGS), *qgen.schemes()]):
+        branch = Named(name).lowered().branches[0]
+        if program := getattr(branch, op):
+            own = {(node.op, node.format, getattr(node.detail, "statistic", None)) for node in program.nodes}
+            own |= {branch.record, bool(branch.rotation), *branch.levels}
+            found += [name] * (not own <= seen)
+            seen |= own
+    return found
+
+
 def conversions(arch, **options):
     """Each kind for this target, and its share of the built-in schemes and producers."""
     kinds = CONVERSIONS + (TILINGS if arch in ("sm90", "gfx942") else [])
     listed = {name for name, _, _ in CONVERSIONS + TILINGS}
-    others = [(name, 1024, "row_major") for name in qgen.schemes() if name not in listed]
-    for name, width, layout in kinds + share(others, arch):
-        q = qgen.empty(name, (8, width), scale_layout=layout, arch=arch)
-        qgen.dequantize(q, torch.bfloat16, arch=arch, **options)
-        if q.variant.quantizer:
-            qgen.quantize(meta(8, width), name, scale_layout=layout, arch=arch, **options, **seeded(name))
+    for op in ("quantize", "dequantize"):
+        others = [(name, 1024, "row_major") for name in novel(op) if name not in listed]
+        for name, width, layout in kinds + share(others, arch):
+            if op == "quantize":
+                qgen.quantize(meta(8, width), name, scale_layout=layout, arch=arch, **options, **seeded(name))
+            else:
+                q = qgen.empty(name, (8, width), scale_layout=layout, arch=arch)
+                qgen.dequantize(q, torch.bfloat16, arch=arch, **options)
     for name in share(language.NAMES, arch):
         given = language.given_for(name, (8, 1024))
         given = {key: value.to("meta") if torch.is_tensor(value) else value for key, value in given.items()}

@@ -1,4 +1,4 @@
-"""Each kernel template compiles for every target, within its shared memory, and each scheme for one."""
+"""Each kernel template compiles for every target, within its shared memory, and each operation for one."""
 
 import pytest
 
