@@ -33,10 +33,8 @@ class Progress:
         """The folder lies beside `dest`, or without one in the cache."""
         files = sorted(source.source.files.values())
         model = [f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files]
-        self.key, self.ranks = (
-            cache.digest(json.dumps(source.config, sort_keys=True), *model, *settings),
-            ranks,
-        )
+        self.key = cache.digest(json.dumps(source.config, sort_keys=True), *model, *settings)
+        self.ranks = ranks
         if dest is None:
             self.folder = cache.folder() / "calibrations" / self.key
         else:

@@ -19,7 +19,7 @@ from qgen.cli import arguments, eval_kv, plot, processes
 from qgen.cli.output import counted, progress, say, table, warn
 from qgen.compiler.named import one_scheme, schemes_from
 from qgen.eval import calibrating
-from qgen.eval.quality import Judge, Quality, Trial
+from qgen.eval.quality import Judge, Quality, Trial, predicted_tokens
 from qgen.eval.weights import Evaluation, Measurement, Score, evaluate
 from qgen.runtime.core.archs import arch_of
 from qgen.runtime.core.scheme import Scheme
@@ -160,7 +160,7 @@ class Texts(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return sum(window.shape[1] - 1 for window in self.judged)
+        return predicted_tokens(self.judged)
 
 
 def _texts(args: argparse.Namespace) -> Texts:

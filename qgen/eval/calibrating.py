@@ -55,11 +55,11 @@ class _Calibrating(Judge):
 
     def _sums(self, trial: Trial, advance: Callable[[float], None]) -> Tensor:
         progress, name = self.calibrator.progress, _name(trial)
-        if name in progress.done("judged"):
+        if name in (judged := progress.done("judged")):
             advance(1)
-        else:
-            progress.add("judged", {name: super()._sums(trial, advance)})
-        return progress.done("judged")[name]  # type: ignore[no-any-return]
+            return judged[name]  # type: ignore[no-any-return]
+        progress.add("judged", {name: (sums := super()._sums(trial, advance))})
+        return sums
 
     def _loaded(self, block: str) -> contextlib.AbstractContextManager[Any]:
         return self.calibrator.streamed.loaded(block)

@@ -40,6 +40,10 @@ Weights = Callable[[str], Tensor]
 """A parameter's values, as [..., N, K]."""
 
 
+def predicted_tokens(windows: Sequence[Tensor]) -> int:
+    return sum(window.shape[1] - 1 for window in windows)
+
+
 class Judge:
     """Rounds what `quantize_model` would quantize through schemes, and leaves the model as it was."""
 
@@ -51,7 +55,7 @@ class Judge:
         backend: str | None = None,
     ) -> None:
         self.model, self.windows, self.activations, self.backend = model, windows, activations, backend
-        self.tokens, self._kept = sum(window.shape[1] - 1 for window in windows), list[Tensor]()
+        self.tokens, self._kept = predicted_tokens(windows), list[Tensor]()
         self.blocks: list[str] = []
         """Those that run one at a time."""
 

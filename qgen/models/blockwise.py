@@ -53,10 +53,8 @@ class _InMemory:
         for name, own in hessians.items():
             weight = weight_named(self.model, name)
             self.found[name], fallbacks = rounded_as(name, weight, self.scheme, own)
-            values[name], self.fallbacks = (
-                slabs.values(self.found[name], weight.dtype),
-                self.fallbacks + fallbacks,
-            )
+            values[name] = slabs.values(self.found[name], weight.dtype)
+            self.fallbacks += fallbacks
         return values
 
 
@@ -65,11 +63,9 @@ def rounded_weights(
     batches: Iterable[Any],
     chosen: Chosen,
     scheme: Scheme,
-    advance: Advance = lambda name, share: None,
-    total: Total = lambda own: own,
 ) -> dict[str, QuantizedTensor]:
     """By parameter, for those in the model's blocks."""
-    calibrate_blocks(model, batches, chosen, rounder := _InMemory(model, scheme), advance, total)
+    calibrate_blocks(model, batches, chosen, rounder := _InMemory(model, scheme), lambda name, share: None)
     if rounder.fallbacks:
         warnings.warn(fallback_note(rounder.fallbacks), stacklevel=2)
     return rounder.found

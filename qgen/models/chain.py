@@ -184,6 +184,7 @@ class Chain:
     def _call(self, number: int, result: Callable[[str, Tensor, Call], Tensor]) -> Any:
         arguments, named = self.calls[number]
         if self.blocks:  # the cache is full by now, and would move the positions on
-            named = {name: value for name, value in named.items() if name != cache_argument(self.model)}
+            cache = cache_argument(self.model)
+            named = {name: value for name, value in named.items() if name != cache}
         with self._standing_in(result):
             return self.model(*arguments, **named)
