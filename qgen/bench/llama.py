@@ -1,9 +1,11 @@
-"""One decode step of transformers' own Llama 8B with random weights, at batch 1, in bf16 and quantized."""
+"""transformers' own Llama 8B with random weights at batch 1: a step in a graph, and of eager `generate`."""
 
 import contextlib
 import copy
+import functools
+import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ SHAPE = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-CONTEXT = 256
+CONTEXT, GENERATED = 256, 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Case:
     activations: str | None
     tolerance: float
     """Of each linear layer's result on its own input. A model of random weights magnifies any error."""
+    op: str = "decode"
 
     @property
     def label(self) -> str:
@@ -38,11 +41,12 @@ class Case:
 
 
 def cases() -> list[Case]:
-    return [
+    in_graphs = [
         Case("int4_group128", None, TOLERANCE),
         Case("fp8_token", None, TOLERANCE),
         Case("fp8_token", "fp8_token", 0.04),
     ]
+    return [replace(case, op=op) for op in ("decode", "generate") for case in in_graphs]
 
 
 def stepper(model: Any) -> Callable[[Tensor], Tensor]:
@@ -53,6 +57,19 @@ def stepper(model: Any) -> Callable[[Tensor], Tensor]:
     mask = torch.ones(1, 1, 1, CONTEXT, dtype=torch.bool, device=model.device)
     place = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
     return lambda token: model(token, attention_mask=mask, position_ids=place, past_key_values=cache).logits  # type: ignore[no-any-return]
+
+
+def generating(models: dict[str, Any], token: Tensor) -> dict[str, float]:
+    """Microseconds a token. The models take turns, as the host's speed drifts."""
+    options = {
+        "min_new_tokens": GENERATED,
+        "max_new_tokens": GENERATED,
+        "do_sample": False,
+        "pad_token_id": 0,
+    }
+    calls = {name: functools.partial(model.generate, token, **options) for name, model in models.items()}
+    rounds = [{name: timing.host_time(call, 1, 1) for name, call in calls.items()} for _ in range(7)]
+    return {name: statistics.median(each[name] for each in rounds) / GENERATED for name in models}
 
 
 @torch.no_grad()
@@ -76,5 +93,8 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
     errors = {"qgen": float(torch.tensor(by_layer).max())}
     check_errors(case.label, errors, case.tolerance)
     moved = sum(tensor.nbytes for tensor in (*quantized.parameters(), *quantized.buffers()))
-    times = {name: timing.device_time(step, [token], moved) for name, step in steps.items()}
-    return Result(case.label, "decode", (1, SHAPE["hidden_size"]), moved, None, times, errors, "qgen")
+    if case.op == "generate":
+        times = generating({"qgen": quantized, "bf16": plain}, token)
+    else:
+        times = {name: timing.device_time(step, [token], moved) for name, step in steps.items()}
+    return Result(case.label, case.op, (1, SHAPE["hidden_size"]), moved, None, times, errors, "qgen")

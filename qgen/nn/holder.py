@@ -89,11 +89,11 @@ class WeightHolder(nn.Module):
         return torch.tensor(list(self._slots[name].label.encode()), dtype=torch.uint8, device=device)
 
     def _stored(self, name: str) -> QuantizedTensor:
-        slot = self._slots[name]
+        slot, buffers = self._slots[name], self._buffers
         if name in self._prepared:
-            held: list[Any] = [self._buffers[each] for each in self._prepared[name]]
+            held: list[Any] = [buffers[each] for each in self._prepared[name]]
             return holding(held, slot.key, slot.parts, slot.shape, slot.scale_layout)
-        parts = [getattr(self, f"{name}_{part}") for part in slot.parts]
+        parts: list[Any] = [buffers[f"{name}_{part}"] for part in slot.parts]
         return assemble(slot.key, slot.parts, parts, slot.shape, slot.scale_layout)
 
     def _order(self, name: str) -> Tensor | None:

@@ -31,7 +31,7 @@ class QuantizedModule(WeightHolder):
 
     def _multiply(self, name: str, x: Tensor, bias: Tensor | None, counts: Tensor | None) -> Tensor:
         """With `counts`, each group of rows has its own matrix."""
-        device = x.device.type
+        device = "cuda" if x.is_cuda else x.device.type  # which is slow to ask
         if autocasts(device):
             dtype = torch.get_autocast_dtype(device)
             with torch.autocast(device, enabled=False):
@@ -42,10 +42,10 @@ class QuantizedModule(WeightHolder):
 
     def _product(self, name: str, x: Tensor, bias: Tensor | None, counts: Tensor | None) -> Tensor:
         self._settle_before_use()
-        order, scheme = self._order(name), self._slots[name].activations
+        order, slot = self._order(name), self._slots[name]
         rows: Any = x if order is None else x.index_select(-1, order)
-        if scheme is not None:
-            rows = quantize(rows, scheme, **self._given(name, x.device))
+        if (scheme := slot.activations) is not None:
+            rows = quantize(rows, scheme, **(self._given(name, x.device) if slot.static else {}))
             if counts is not None and spans_tokens(key_of(scheme)):  # a group may end within a block
                 rows = dequantize(rows, x.dtype)
         if counts is None:
@@ -117,7 +117,7 @@ def _has_autocast(device: str) -> bool:
 
 
 def autocasts(device: str) -> bool:
-    return _has_autocast(device) and torch.is_autocast_enabled(device)
+    return (device == "cuda" or _has_autocast(device)) and torch.is_autocast_enabled(device)
 
 
 @constant_when_traced

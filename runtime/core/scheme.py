@@ -48,6 +48,11 @@ class Quantizer:
     unused: tuple[int, ...] = ()
     """The codes that lie beyond its bounds."""
 
+    @property
+    def loops(self) -> bool:
+        """Whether a loop takes a statistic at each turn."""
+        return any(reduce.in_loop for reduce in self.statistics)
+
     def behind(self, needs: Needs, given: Collection[str], known: Collection[int] = ()) -> set[int]:
         """The statistics that `needs` takes, but not those behind a given field or a known statistic."""
         found: set[int] = set()

@@ -3,8 +3,9 @@
 import ctypes
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from struct import Struct
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,14 @@ def body(text: str) -> str:
 def struct(header: Path, name: str, *arguments: int) -> Any:
     """A ctypes twin of a struct, or of a template of integers. Its data must precede its first blank line."""
     return _twin(re.sub(r" *//.*", "", joined([header])), name, arguments)
+
+
+def writer(twin: Any, *path: str, count: int) -> tuple[Callable[..., None], int]:
+    """What sets so many 64-bit members from this one on, and its offset. ctypes takes four times as long."""
+    offset = 0
+    for name in path:
+        offset, twin = offset + getattr(twin, name).offset, dict(twin._fields_)[name]
+    return Struct(f"={count}q").pack_into, offset
 
 
 def _twin(text: str, name: str, arguments: tuple[int, ...]) -> Any:

@@ -1,5 +1,6 @@
 """Quantize, dequantize and requantize."""
 
+import inspect
 import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -47,6 +48,8 @@ def quantize(
     """
     if given or valid_rows is not None:
         given = as_passed(given, valid_rows, x)
+    if out is None and not is_tracing():  # the usual call has no time for the op's wrapper
+        return _quantize_eagerly(x, scheme, scale_layout, backend, arch, given, None)
     if type(out) is PreparedTensor:
         return out.copy_(_quantize(x, scheme, scale_layout, backend, arch, given, out.unpacked()))
     return _quantize(x, scheme, scale_layout, backend, arch, given, out)
@@ -143,6 +146,9 @@ def _quantize(
         check_tensor(x, "x")
         raise
     return _encode(x, [x], source, scheme, x.dtype, scale_layout, backend, arch, out, given)
+
+
+_quantize_eagerly = inspect.unwrap(_quantize)
 
 
 @op("out", new=new_result)

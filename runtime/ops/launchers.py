@@ -115,19 +115,19 @@ def dry_run() -> Iterator[list[Noted]]:
 def describe_quantized(q: QuantizedTensor, argument: str) -> Hashable:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{argument} must be a QuantizedTensor, not {type(q).__name__}")
-    parts = q._parts
-    placed = [(type(part), part.data_ptr() & 15) for part in parts]
-    return (
-        q.shape,
-        tuple([part.stride() for part in parts]),
-        (q._key, q.scale_layout, parts[0].device, *placed),
-    )
+    strides, rest = [], [q._key, q.scale_layout, q._parts[0].device]
+    for part in q._parts:  # twice as fast as comprehensions
+        strides.append(part.stride())
+        rest += type(part), part.data_ptr() & 15
+    return q.shape, tuple(strides), tuple(rest)
 
 
 def describe(value: object) -> Hashable:
     """A tensor's shape, its strides and the rest; or a number that stands for any other type."""
+    if value is None:
+        return 0
+    if type(value) is PreparedTensor:
+        return value.shape, (), (value._key, value._held[0].device)
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return value.shape, value.stride(), (type(value), value.dtype, value.device, value.data_ptr() & 15)
-    if type(value) is PreparedTensor:
-        return value.shape, (), (value._key, value.device)
     return describe_quantized(value, "") if isinstance(value, QuantizedTensor) else id(type(value))

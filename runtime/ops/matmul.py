@@ -1,15 +1,27 @@
 """The matmul op."""
 
+import functools
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from qgen.runtime.core import storage
+from qgen.runtime.core.batch import Batch
+from qgen.runtime.core.layouts import Buffer
 from qgen.runtime.core.operand import Matrix, plain
 from qgen.runtime.core.prepared.tensor import unprepared
 from qgen.runtime.core.reordered import ReorderedTensor
+from qgen.runtime.core.shapes import contiguous_strides
+from qgen.runtime.core.tensor import QuantizedTensor
+from qgen.runtime.core.tracing import is_tracing
 from qgen.runtime.ops import launchers, products, rotation
 from qgen.runtime.ops.convert import dequantize
 from qgen.runtime.ops.launchers import describe
 from qgen.runtime.ops.library import op
+
+_AS_IT_LIES = Tensor, QuantizedTensor
 
 
 def matmul(
@@ -35,12 +47,71 @@ def matmul(
         backend: "cuda", "triton", "cpu" or "torch"; by default the fastest that the device has.
         arch: multiply as this architecture would, without the formats that it lacks.
     """
+    settings = out_dtype, bool(batch_invariant), backend, arch
+    if out is None and not is_tracing() and type(a) in _AS_IT_LIES and type(b) is not ReorderedTensor:
+        try:
+            key = ("new product", settings, describe(b), describe(bias), describe(code_sums)), describe(a)
+        except RuntimeError:  # no kernel can read it, and the checks will say so
+            return _checked(*settings, a, b, bias, code_sums)
+        call = launchers.find(key) or launchers.make(key, _bind_new, a, b, bias, code_sums, *settings)
+        return call(a, b, bias, code_sums)  # type: ignore[no-any-return]
+    return _checked(*settings, a, b, bias, code_sums, out)
+
+
+def _bind_new(
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None,
+    code_sums: Tensor | None,
+    out_dtype: torch.dtype | None,
+    batch_invariant: bool,
+    backend: str | None,
+    arch: str | None,
+) -> tuple[launchers.Resize, bool]:
+    """The usual eager call, which then only allocates and launches."""
+    checked = functools.partial(_checked, out_dtype, batch_invariant, backend, arch)
+    shape = products.result_shape(a, b)
+    if any(map(rotation.rotation_of, (a, b))) or max(len(a.shape), len(b.shape)) > 3:
+        return lambda *_: checked, True
+    if math.prod(shape) >= launchers.LONGEST:
+        return lambda *_: checked, False
+    like = products.result(a, shape, out_dtype, None)
+    resize, resizable = _bind(backend, a, b, bias, code_sums, like, arch, batch_invariant)
+    batch, dtype, allocate = Batch(shape), like.dtype, storage.allocator(a.device)
+
+    def sized(tokens: int | None, pitches: Sequence[int]) -> launchers.Call:
+        own = shape if tokens is None else batch.shape(tokens)
+        if math.prod(own) >= launchers.LONGEST:
+            return checked
+        run, buffers = resize(tokens, pitches), [Buffer(own, contiguous_strides(own), dtype)]
+
+        def call(a: Matrix, b: Matrix, bias: Tensor | None, code_sums: Tensor | None) -> Tensor:
+            [out] = allocate(buffers)
+            run(a, b, out, bias, code_sums, None)
+            return out
+
+        return call
+
+    return sized, resizable
+
+
+def _checked(
+    out_dtype: torch.dtype | None,
+    batch_invariant: bool,
+    backend: str | None,
+    arch: str | None,
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None,
+    code_sums: Tensor | None,
+    out: Tensor | None = None,
+) -> Tensor:
     out = products.result(a, products.result_shape(a, b), out_dtype, out)
     if isinstance(b, ReorderedTensor):
         values = a if isinstance(a, Tensor) else dequantize(a, backend=backend, arch=arch)
         a, b = values.index_select(-1, b.order), b.stored
     a, b = rotation.alike(a, b, batch_invariant, backend, arch)
-    _matmul(a, b, bias, code_sums, bool(batch_invariant), backend, arch, out)
+    _matmul(a, b, bias, code_sums, batch_invariant, backend, arch, out)
     return out
 
 

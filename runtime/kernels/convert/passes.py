@@ -37,7 +37,7 @@ class Kernels(NamedTuple):
 def unsupported(problem: ConvertProblem, shapes: Shapes) -> str | None:
     for each in problem.pair:
         quantizer = each.output.variant.quantizer if isinstance(each.output, Quantized) else None
-        if quantizer and any(reduce.in_loop for reduce in quantizer.statistics):
+        if quantizer and quantizer.loops:
             try:
                 schedule(each, shapes)
             except TooLong as reason:
@@ -91,6 +91,11 @@ def _chain(launches: Sequence[Sequence[Part]], kernels: Kernels) -> Launcher:
             for place, memory in enumerate(memories)
         ]
 
+        def run_alone(arrays: list[Any]) -> None:
+            arrays = own[0][1](arrays)
+            for launch in runs:
+                launch(arrays)
+
         def run(arrays: list[Any]) -> None:
             start, filled = 0, []
             for memory, (size, fill) in zip(memories, own, strict=True):
@@ -103,7 +108,7 @@ def _chain(launches: Sequence[Sequence[Part]], kernels: Kernels) -> Launcher:
                         totals = grid.reduce(reduce.statistic, some[fold.parts], fold.patch, reduce.level)
                         some[fold.totals] = totals.contiguous()
 
-        return run
+        return run_alone if len(memories) == 1 and not memories[0].folds else run
 
     return launcher
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qgen.runtime.core.operand import Matrix, Operand, Sizes, parts_of
 from qgen.runtime.core.shapes import Triple, ceil_div, round_up
-from qgen.runtime.jit import cuda_program
+from qgen.runtime.jit import cuda_program, headers
 from qgen.runtime.jit.driver import Launch
 from qgen.runtime.kernels.common.cuda import traits
 from qgen.runtime.kernels.common.reader import column_major, read
@@ -95,9 +95,11 @@ def load(
     return start, described, resize
 
 
-def addresser(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable[..., Tensor]:
+def addresser(twin: Any, problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callable[..., Tensor]:
     """It sets a call's addresses but b's, and gives a's rows, which must be kept until the launch."""
     address, arrange, copies = Tensor.data_ptr, None, problem.gathers and not gathers
+    set_result, result = headers.writer(twin, "result", count=7)
+    set_a, of_a = headers.writer(twin, "a", "arrays", count=len(twin().a.arrays))
     if problem.grouping:
         from qgen.runtime.kernels.gemm.triton.groups import arranger
 
@@ -106,16 +108,15 @@ def addresser(problem: GemmProblem, config: GemmConfig, gathers: bool) -> Callab
     def point(
         arguments: Any, m: int, a: Matrix, out: Tensor, bias: Tensor | None, routes: Routes | None
     ) -> Tensor:
-        result, rows = arguments.result, (parts := parts_of(a))[0]
+        rows, tables = (parts := parts_of(a))[0], [0, 0, 0, 0]
         if arrange and routes:
             blocks, gathered = arrange(m, routes, rows if copies else None)
-            result.blocks, rows = address(blocks), rows if gathered is None else gathered
-            result.sources, result.targets, result.factors = [
-                0 if v is None else address(v) for v in routes[2:]
-            ]
-        result.out, result.rows = address(out), address(rows)
-        result.bias = 0 if bias is None else address(bias)
-        arguments.a.arrays[:] = [*map(address, parts)]
+            rows = rows if gathered is None else gathered
+            tables = [0 if v is None else address(v) for v in (blocks, *routes[2:])]
+        set_result(
+            arguments, result, address(out), 0 if bias is None else address(bias), *tables, address(rows)
+        )
+        set_a(arguments, of_a, *map(address, parts))
         return rows
 
     return point

@@ -69,7 +69,11 @@ class HopperTemplate(Template):
         described.sizes.a_pitch = pitch_of(problem.a, problem.a_size) if gathers else 0
         b_width, b_pitch = problem.b.row_bytes(problem.k), pitch_of(problem.stored_b, problem.b_size) or 0
         b_maps = driver.TensorMaps(problem.b_size[0] * problem.n, b_width, b_pitch, b_box, index)
-        point, copy = launch.addresser(problem, config, gathers), type(described).from_buffer_copy
+        point, copy = (
+            launch.addresser(twin := type(described), problem, config, gathers),
+            twin.from_buffer_copy,
+        )
+        set_b, of_b = headers.writer(twin, "b", "arrays", count=len(described.b.arrays))
         width, pitch = problem.a.row_bytes(problem.k), described.result.pitch
 
         def launcher(sizes: Sizes) -> Run:
@@ -83,7 +87,7 @@ class HopperTemplate(Template):
                 a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, sums: None, routes: Routes | None
             ) -> None:
                 rows = point(arguments := copy(filled), m, a, out, bias, routes)
-                arguments.b.arrays[:] = right = [*map(Tensor.data_ptr, parts_of(b))]
+                set_b(arguments, of_b, *(right := [*map(Tensor.data_ptr, parts_of(b))]))
                 arguments.a_map, arguments.b_map = a_maps[rows.data_ptr()], b_maps[right[0]]
                 start(clusters * cluster, arguments)
 

@@ -119,7 +119,7 @@ class PreparedTemplate(Template):
         described.parts = divisor(config.split_k)
         described.tiles, described.depth = ceil_div(problem.n, ROWS), ceil_div(problem.k, DEPTH)
         described.out_column = problem.out.values.strides[2] * problem.out.dtype.itemsize
-        point, copy = launch.addresser(problem, config, False), type(described).from_buffer_copy
+        point, copy = launch.addresser(twin := type(described), problem, config, False), twin.from_buffer_copy
         width, pitch = problem.a.row_bytes(problem.k), described.result.pitch
         matrices = problem.a_size[0] if problem.grouping else 1
 
