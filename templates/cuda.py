@@ -1,13 +1,17 @@
 """Programs as CUDA C++, in terms of runtime/cuda/include."""
 
+import bisect
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from qgen.dsl.ir.formats import Cast, Format, TableFormat
+from qgen.dsl.ir.formats import Cast, Format, TableFormat, f32
 from qgen.dsl.ir.levels import Level
 from qgen.dsl.ir.program import Field, Node, Reduction
 from qgen.templates.names import shortest
 from qgen.templates.printer import OPERATORS, Printer
+
+BUCKETS = 128
+"""So many bytes of shared memory meet in no bank."""
 
 
 def number(value: float) -> str:
@@ -24,6 +28,29 @@ def table_entries(format: TableFormat) -> list[list[str]]:
         [number(float(v)) for v in row] or ["0.0f"]
         for row in (format.values, format.thresholds, format.ranked)
     ]
+
+
+class Buckets(NamedTuple):
+    """A number's bucket is `number * slope + intercept`, held to 0..1, times the last bucket, and rounded."""
+
+    slope: float
+    intercept: float
+    starts: list[int]
+    """The least rank of each."""
+    steps: int
+    """Of a binary search from there."""
+
+
+def buckets(format: TableFormat) -> Buckets:
+    slope = f32(1 / max(format.max - format.min, 2.0**-100))
+    intercept = f32(-format.min * slope) if format.thresholds else 0.0
+    places = [(each * slope + intercept) * (BUCKETS - 1) for each in format.thresholds]
+    reach = 0.51  # with room for the two roundings
+    starts = [0, *(bisect.bisect_left(places, bucket - reach) for bucket in range(1, BUCKETS))]
+    ends = [*(bisect.bisect_right(places, bucket + reach) for bucket in range(BUCKETS - 1)), len(places)]
+    return Buckets(
+        slope, intercept, starts, max(b - a for a, b in zip(starts, ends, strict=True)).bit_length()
+    )
 
 
 class CudaPrinter(Printer):

@@ -114,6 +114,7 @@ def _cxx(lowered: Unit, printer: type[Printer] = cuda.CudaPrinter) -> dict[str, 
         "formats": [(name, format_type(format, name)) for name, format in formats],
         "tables": [(name, f, cuda.table_entries(f)) for name, f in formats if isinstance(f, TableFormat)],
         "number": cuda.number,
+        "buckets": cuda.buckets,
     }
 
 

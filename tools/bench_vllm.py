@@ -22,7 +22,7 @@ MODEL = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
     "num_key_value_heads": 8, "max_position_embeddings": 8192,
 }  # fmt: skip
-CONTEXT, STEPS, PREFILL, BATCHES, ROUNDS = 128, 48, 4096, (1, 32), 3
+CONTEXT, STEPS, PREFILL, BATCHES, ROUNDS = 128, 48, 4096, (1, 32), 5
 MARK = "RESULT "
 
 

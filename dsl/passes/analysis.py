@@ -95,6 +95,8 @@ class Analysis:
             return True
         if node.op == "round":
             return isinstance(node.detail, Cast) and node.detail.high == float("inf")
+        if node.op == "dither":  # no noise comes within 2^-16 steps of a tie
+            return isinstance(node.format, FloatFormat) and _least_step(node.format) * 2.0**-17 > NEAR
         moderate = len(others) == 1 and _is_moderate(others[0])
         # A sum may turn -0 into +0, which only an integer format cannot show.
         return moderate and (node.op in ("min", "max") or (only_integers and node.op in ("add", "sub")))
@@ -109,7 +111,7 @@ class Analysis:
     def _keeps_zero(self, node: Node) -> bool:
         """Whether +0 gives +0, and only NaN gives NaN."""
         adds_zero = node.op == "add" and any(self.nodes[argument].detail == 0 for argument in node.args)
-        return adds_zero or node.op in ("where", *WHOLE)
+        return adds_zero or node.op in ("where", "dither", *WHOLE)
 
     @cached_property
     def products(self) -> set[int]:
@@ -130,6 +132,7 @@ class Analysis:
             numbers = node.args[1:] if node.op == "where" else node.args
             if (
                 (node.op == "const" and node.detail == node.detail)
+                or node.op == "noise"
                 or (self._keeps_zero(node) and found.issuperset(numbers))
                 or (node.op == "round" and _has_no_nan(node))
             ):
@@ -169,7 +172,11 @@ def _is_narrow_cast(node: Node, only_integers: bool) -> bool:
         return isinstance(format, IntFormat)
     if isinstance(format, TableFormat):
         return bounded and all(abs(threshold) > NEAR for threshold in format.thresholds)
-    return bounded and 2.0 ** (format.min_exponent - format.mantissa - 1) > NEAR
+    return bounded and _least_step(format) / 2 > NEAR
+
+
+def _least_step(format: FloatFormat) -> float:
+    return 2.0 ** (format.min_exponent - format.mantissa)
 
 
 def _is_power_of_two(node: Node) -> bool:

@@ -9,9 +9,13 @@ namespace qg::scheme_265657b51cdb {
 __device__ const float IQ4_NL_values[] = {-127.0f, -104.0f, -83.0f, -65.0f, -49.0f, -35.0f, -22.0f, -10.0f, 1.0f, 13.0f, 25.0f, 38.0f, 53.0f, 69.0f, 89.0f, 113.0f};
 __device__ const float IQ4_NL_thresholds[] = {-115.5f, -93.5f, -74.0f, -57.0f, -42.0f, -28.5f, -16.0f, -4.5f, 7.0f, 19.0f, 31.5f, 45.5f, 61.0f, 79.0f, 101.0f};
 __device__ const float IQ4_NL_ranked[] = {0.0f, 1.0f, 2.0f, 3.0f, 4.0f, 5.0f, 6.0f, 7.0f, 8.0f, 9.0f, 10.0f, 11.0f, 12.0f, 13.0f, 14.0f, 15.0f};
+__device__ const u8 IQ4_NL_starts[] = {0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 7, 7, 7, 7, 7, 7, 8, 8, 8, 8, 8, 8, 9, 9, 9, 9, 9, 9, 10, 10, 10, 10, 10, 10, 10, 11, 11, 11, 11, 11, 11, 11, 12, 12, 12, 12, 12, 12, 12, 12, 13, 13, 13, 13, 13, 13, 13, 13, 13, 13, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 15, 15, 15, 15, 15, 15};
 
 struct IQ4_NL_data {
   static constexpr float min = -127.0f, max = 113.0f;
+  static constexpr float slope = 0.004166667f, intercept = 0.5291667f;
+  static constexpr u32 buckets = 128, steps = 1;
+  static QG_FN u32 start(u32 bucket) { return IQ4_NL_starts[bucket]; }
   static QG_FN float value(u32 i) { return i < 16 ? IQ4_NL_values[i] : not_a_number(); }
   static QG_FN float threshold(u32 i) { return i + 1 < 16 ? IQ4_NL_thresholds[i] : infinity(); }
   static QG_FN float code(u32 rank) { return rank < 16 ? IQ4_NL_ranked[rank] : 0.0f; }

@@ -9,9 +9,13 @@ namespace qg::scheme_4000b8537cf8 {
 __device__ const float GGUF_FP4_values[] = {0.0f, 1.0f, 2.0f, 3.0f, 4.0f, 6.0f, 8.0f, 12.0f, 0.0f, -1.0f, -2.0f, -3.0f, -4.0f, -6.0f, -8.0f, -12.0f};
 __device__ const float GGUF_FP4_thresholds[] = {-10.000001f, -7.0000005f, -5.0000005f, -3.5000002f, -2.5000002f, -1.5000001f, -0.50000006f, 0.5f, 1.5f, 2.5f, 3.5f, 5.0f, 7.0f, 10.0f};
 __device__ const float GGUF_FP4_ranked[] = {15.0f, 14.0f, 13.0f, 12.0f, 11.0f, 10.0f, 9.0f, 0.0f, 1.0f, 2.0f, 3.0f, 4.0f, 5.0f, 6.0f, 7.0f};
+__device__ const u8 GGUF_FP4_starts[] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 6, 6, 6, 6, 6, 7, 7, 7, 7, 7, 8, 8, 8, 8, 8, 9, 9, 9, 9, 9, 9, 10, 10, 10, 10, 10, 11, 11, 11, 11, 11, 11, 11, 11, 12, 12, 12, 12, 12, 12, 12, 12, 12, 12, 12, 13, 13, 13, 13, 13, 13, 13, 13, 13, 13, 13, 13, 13, 13, 13, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14};
 
 struct GGUF_FP4_data {
   static constexpr float min = -12.0f, max = 12.0f;
+  static constexpr float slope = 0.041666668f, intercept = 0.5f;
+  static constexpr u32 buckets = 128, steps = 1;
+  static QG_FN u32 start(u32 bucket) { return GGUF_FP4_starts[bucket]; }
   static QG_FN float value(u32 i) { return i < 16 ? GGUF_FP4_values[i] : not_a_number(); }
   static QG_FN float threshold(u32 i) { return i + 1 < 15 ? GGUF_FP4_thresholds[i] : infinity(); }
   static QG_FN float code(u32 rank) { return rank < 15 ? GGUF_FP4_ranked[rank] : 0.0f; }

@@ -9,9 +9,13 @@ namespace qg::scheme_671382e20255 {
 __device__ const float NF4_values[] = {-1.0f, -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.091050036f, 0.0f, 0.0795803f, 0.1609302f, 0.2461123f, 0.33791524f, 0.44070983f, 0.562617f, 0.72295684f, 1.0f};
 __device__ const float NF4_thresholds[] = {-0.84809643f, -0.61063296f, -0.45999527f, -0.33967945f, -0.23460741f, -0.13791174f, -0.045525018f, 0.03979015f, 0.12025525f, 0.20352125f, 0.29201376f, 0.38931254f, 0.5016634f, 0.6427869f, 0.8614784f};
 __device__ const float NF4_ranked[] = {0.0f, 1.0f, 2.0f, 3.0f, 4.0f, 5.0f, 6.0f, 7.0f, 8.0f, 9.0f, 10.0f, 11.0f, 12.0f, 13.0f, 14.0f, 15.0f};
+__device__ const u8 NF4_starts[] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 7, 7, 7, 7, 7, 8, 8, 8, 8, 8, 9, 9, 9, 9, 9, 10, 10, 10, 10, 10, 10, 11, 11, 11, 11, 11, 11, 12, 12, 12, 12, 12, 12, 12, 13, 13, 13, 13, 13, 13, 13, 13, 13, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 15, 15, 15, 15, 15, 15, 15, 15, 15};
 
 struct NF4_data {
   static constexpr float min = -1.0f, max = 1.0f;
+  static constexpr float slope = 0.5f, intercept = 0.5f;
+  static constexpr u32 buckets = 128, steps = 1;
+  static QG_FN u32 start(u32 bucket) { return NF4_starts[bucket]; }
   static QG_FN float value(u32 i) { return i < 16 ? NF4_values[i] : not_a_number(); }
   static QG_FN float threshold(u32 i) { return i + 1 < 16 ? NF4_thresholds[i] : infinity(); }
   static QG_FN float code(u32 rank) { return rank < 16 ? NF4_ranked[rank] : 0.0f; }

@@ -51,7 +51,7 @@ def quantize(x: tl.tensor, tile: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
     block_step_ = scale_ * global_scale_
     chosen_2_ = tl.where(block_step_ == number(0.0), number_of_bits(0x7F800000), block_step_)
     rounded_ = dither(quotient(x, chosen_2_, CONFIG, NOT_NAN=True), noise(tile, 0, 0, CONFIG), TO_E2M1_CONFIG, CONFIG)
-    codes_ = encode(rounded_, TO_E2M1_CONFIG, CONFIG)
+    codes_ = encode(rounded_, TO_E2M1_CONFIG, CONFIG, NOT_NAN=True)
     return (codes_, global_scale_bits_, scale_bits_)
 
 

@@ -25,7 +25,7 @@ struct Arithmetic {
     const auto block_step_ = scale_ * global_scale_;
     const auto chosen_2_ = where(block_step_ == one(0.0f), one(infinity()), block_step_);
     const auto rounded_ = dither<E2M1_>(quotient<Operand::not_nan>(x, chosen_2_), tile.template noise<0, 0>());
-    const auto codes_ = encode<E2M1_>(rounded_, -6.0f, 6.0f);
+    const auto codes_ = encode<E2M1_, Operand::not_nan>(rounded_, -6.0f, 6.0f);
     tile.store(codes_, global_scale_bits_, scale_bits_);
   }
 

@@ -9,9 +9,13 @@ namespace qg::scheme_43a61cd8f257 {
 __device__ const float LLOYD_MAX3_values[] = {-2.1519f, -1.3439f, -0.756f, -0.2451f, 0.2451f, 0.756f, 1.3439f, 2.1519f};
 __device__ const float LLOYD_MAX3_thresholds[] = {-1.7479f, -1.04995f, -0.50055003f, 0.0f, 0.50055f, 1.0499499f, 1.7479f};
 __device__ const float LLOYD_MAX3_ranked[] = {0.0f, 1.0f, 2.0f, 3.0f, 4.0f, 5.0f, 6.0f, 7.0f};
+__device__ const u8 LLOYD_MAX3_starts[] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7};
 
 struct LLOYD_MAX3_data {
   static constexpr float min = -2.1519f, max = 2.1519f;
+  static constexpr float slope = 0.2323528f, intercept = 0.5f;
+  static constexpr u32 buckets = 128, steps = 1;
+  static QG_FN u32 start(u32 bucket) { return LLOYD_MAX3_starts[bucket]; }
   static QG_FN float value(u32 i) { return i < 8 ? LLOYD_MAX3_values[i] : not_a_number(); }
   static QG_FN float threshold(u32 i) { return i + 1 < 8 ? LLOYD_MAX3_thresholds[i] : infinity(); }
   static QG_FN float code(u32 rank) { return rank < 8 ? LLOYD_MAX3_ranked[rank] : 0.0f; }

@@ -9,9 +9,13 @@ namespace qg::scheme_52ebe7bcb163 {
 __device__ const float LLOYD_MAX4_values[] = {-2.7326f, -2.069f, -1.618f, -1.2562f, -0.9423f, -0.6568f, -0.388f, -0.1284f, 0.1284f, 0.388f, 0.6568f, 0.9423f, 1.2562f, 1.618f, 2.069f, 2.7326f};
 __device__ const float LLOYD_MAX4_thresholds[] = {-2.4008f, -1.8435f, -1.4371f, -1.0992501f, -0.79955f, -0.5224f, -0.25820002f, 0.0f, 0.2582f, 0.52239996f, 0.79955f, 1.09925f, 1.4370999f, 1.8435f, 2.4008f};
 __device__ const float LLOYD_MAX4_ranked[] = {0.0f, 1.0f, 2.0f, 3.0f, 4.0f, 5.0f, 6.0f, 7.0f, 8.0f, 9.0f, 10.0f, 11.0f, 12.0f, 13.0f, 14.0f, 15.0f};
+__device__ const u8 LLOYD_MAX4_starts[] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 7, 7, 7, 7, 7, 7, 8, 8, 8, 8, 8, 8, 9, 9, 9, 9, 9, 9, 10, 10, 10, 10, 10, 10, 11, 11, 11, 11, 11, 11, 11, 12, 12, 12, 12, 12, 12, 12, 12, 13, 13, 13, 13, 13, 13, 13, 13, 13, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 14, 15, 15, 15, 15, 15, 15, 15, 15};
 
 struct LLOYD_MAX4_data {
   static constexpr float min = -2.7326f, max = 2.7326f;
+  static constexpr float slope = 0.18297592f, intercept = 0.5f;
+  static constexpr u32 buckets = 128, steps = 1;
+  static QG_FN u32 start(u32 bucket) { return LLOYD_MAX4_starts[bucket]; }
   static QG_FN float value(u32 i) { return i < 16 ? LLOYD_MAX4_values[i] : not_a_number(); }
   static QG_FN float threshold(u32 i) { return i + 1 < 16 ? LLOYD_MAX4_thresholds[i] : infinity(); }
   static QG_FN float code(u32 rank) { return rank < 16 ? LLOYD_MAX4_ranked[rank] : 0.0f; }

@@ -87,12 +87,17 @@ def widths() -> list[Case]:
 
 
 def formats() -> list[Case]:
-    """Every built-in scheme."""
+    """Every built-in scheme but those that fit their scales in a loop, which `transforms` has some of."""
+    plain = [
+        case
+        for case in _named(*qgen.schemes())
+        if not any(v.quantizer and v.quantizer.loops for v in case.scheme.variants)
+    ]
     given = {"global_scale": 6 / 1536}
     extra = [
         replace(case, given=given, remark="global scale given") for case in _named("nvfp4", "nvfp4_4over6")
     ]
-    return at(both_ways([*_named(*qgen.schemes()), *extra]), LARGE)
+    return at(both_ways([*plain, *extra]), LARGE)
 
 
 def transforms() -> list[Case]:

@@ -23,6 +23,9 @@ Launch = Callable[[int, Any], None]
 
 CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 MAX_DYNAMIC_SHARED_BYTES = 8
+MEMORY_KILOHERTZ, MEMORY_BUS_BITS = 36, 37
+USABLE_BANDWIDTH = 0.92
+"""Of the bus's, on an H100 and on an H200."""
 PROMOTE_256_BYTES = 3
 MOST_TENSOR_MAPS = 512
 SWIZZLES = {64: 2, 128: 3}
@@ -117,6 +120,15 @@ class TensorMaps(dict[int, Any]):
 
 def processors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@functools.cache
+def bandwidth(device: torch.device) -> float:
+    """Of its memory, in bytes a microsecond. The bus moves bits twice a clock."""
+    _call("cuDeviceGet", byref(handle := c_int()), device.index)
+    _call("cuDeviceGetAttribute", byref(kilohertz := c_int()), MEMORY_KILOHERTZ, handle)
+    _call("cuDeviceGetAttribute", byref(bits := c_int()), MEMORY_BUS_BITS, handle)
+    return max(1.0, USABLE_BANDWIDTH * 2 * kilohertz.value / 1000 * bits.value / 8)
 
 
 @functools.cache

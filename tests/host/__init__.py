@@ -101,7 +101,14 @@ class Function:
 extern "C" __attribute__((visibility("default")))
 void entry(const qg::Kernel::Arguments* arguments) {{ {program.name}(*arguments); }}
 """
-        self.entry = _library(_for_the_host(text), options, common=_for_the_host(common)).entry
+        self._compile = functools.partial(
+            _library, _for_the_host(text), options, common=_for_the_host(common)
+        )
+
+    @functools.cached_property
+    def entry(self):
+        """Most of the kernels that a call loads are for other sizes, and never run."""
+        return self._compile().entry
 
     def launcher(self, cluster=0):
         def launch(blocks, arguments):
@@ -134,4 +141,5 @@ def install():
     """From now on the "cuda" backend runs CPU tensors, and only those."""
     cuda_program.load = functools.cache(lambda program, device: Function(program))
     driver.TensorMaps, driver.processors = TensorMaps, lambda device: 4
+    driver.bandwidth = lambda device: 3.1e6
     BACKENDS["cuda"] = BACKENDS["cuda"]._replace(unavailable=lambda device: None)

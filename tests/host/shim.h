@@ -20,7 +20,7 @@ unsigned narrow_float(float value, int exponent, int mantissa, float largest);
 float widen_float(unsigned code, int exponent, int mantissa);
 float fabsf(float), floorf(float), ceilf(float), truncf(float), rintf(float), copysignf(float, float);
 float fminf(float, float), fmaxf(float, float), fmaf(float, float, float), sqrtf(float);
-float exp2f(float), logf(float), log2f(float);
+float exp2f(float), logf(float), log2f(float), nextafterf(float, float);
 }
 
 inline unsigned __float_as_uint(float v) { return __builtin_bit_cast(unsigned, v); }
@@ -32,6 +32,11 @@ inline float __fmul_rn(float a, float b) { return gpu_result(a * b); }
 inline float __fdiv_rn(float a, float b) { return gpu_result(a / b); }
 inline float __fsqrt_rn(float a) { return gpu_result(sqrtf(a)); }
 inline float __fmaf_rn(float a, float b, float c) { return gpu_result(fmaf(a, b, c)); }
+inline float __fmaf_rd(float a, float b, float c) {
+  const float near = fmaf(a, b, c);
+  return double(near) - c > double(a) * b ? nextafterf(near, -__builtin_inff()) : near;
+}
+inline float __saturatef(float v) { return fminf(fmaxf(v, 0), 1); }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline float __int2float_rn(int n) { return float(n); }
@@ -112,6 +117,7 @@ inline u32 to_bf16x2(float low, float high) { return narrow_pair<8, 7>(low, high
 inline u32 to_f16x2(float low, float high) { return narrow_pair<5, 10>(low, high, 0); }
 inline u32 to_e4m3x2(float low, float high) { return narrow_pair<4, 3>(low, high, 448); }
 inline u32 to_e5m2x2(float low, float high) { return narrow_pair<5, 2>(low, high, 57344); }
+inline u32 join(u16 low, u16 high) { return low | u32(high) << 16; }
 inline u32 e4m3x2_to_f16x2(u32 pair) { return to_f16x2(widen_float(pair & 0xff, 4, 3), widen_float(pair >> 8 & 0xff, 4, 3)); }
 inline float from_f16(u32 bits) { return widen_float(bits & 0xffff, 5, 10); }
 inline float exp2(float v) { return gpu_result(exp2f(v)); }

@@ -105,6 +105,15 @@ def test_every_code_decodes_as_in_ml_dtypes(name, arch, backend):
     assert same_values(qgen.dequantize(q, backend=backend, arch=arch), values)
 
 
+FP4 = np.float64([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+CROWDED = [
+    [float(np.float32(((i - 60) / 67) ** 5)) for i in range(100)],
+    [2.0**i for i in range(-120, 120, 8)],
+    [1 + i * 2.0**-23 for i in range(7)],
+]
+"""Tables with many thresholds in one bucket of the CUDA kernels' search, or with no room between buckets."""
+
+
 @pytest.mark.parametrize(
     ("name", "values", "ties"),
     [
@@ -113,9 +122,13 @@ def test_every_code_decodes_as_in_ml_dtypes(name, arch, backend):
         ("int8", [*range(128), *range(-128, 0)], "even"),
         ("float(exponent=1, mantissa=1, bias=0, specials=none)", [0, 1, 2, 3, 0, -1, -2, -3], "even"),
         ("float(exponent=2, mantissa=1, specials=none, signed=false)", [0, 0.5, 1, 1.5, 2, 3, 4, 6], "even"),
+        ("float(exponent=2, mantissa=1, bias=-3, specials=none)", [*FP4 * 16, *FP4 * -16], "even"),
+        ("float(exponent=2, mantissa=1, bias=21, specials=none)", [*FP4 / 2**20, *FP4 / -(2**20)], "even"),
+        *((f"table({', '.join(map(repr, each))})", each, "lowest") for each in CROWDED),
         ("table(-1, -0.25, 0.25, 1)", [-1, -0.25, 0.25, 1], "lowest"),
         ("table(3, -2, 0, 3, 0.5)", [3, -2, 0, 3, 0.5], "lowest"),
     ],
+    ids=lambda each: each[:60] if isinstance(each, str) else "",
 )
 def test_the_nearest_value_wins(name, values, ties, backend):
     def nearest(v):
@@ -124,9 +137,9 @@ def test_the_nearest_value_wins(name, values, ties, backend):
 
         return values[min(range(len(values)), key=cost)]
 
-    x = np.concatenate([around(np.float32(values)), np.float32([1e30, -1e30, np.inf, -np.inf, np.nan] * 16)])
+    x = np.concatenate([around(np.float32(values)), np.float32([3e38, -3e38, np.inf, -np.inf, np.nan] * 16)])
     q = qgen.quantize(on_device(x), SPEC[f"codes_of({name})"], backend=backend)
-    expected = [nearest(v) for v in np.nan_to_num(x, posinf=1e30, neginf=-1e30)]
+    expected = [nearest(v) for v in np.nan_to_num(x, posinf=3e38, neginf=-3e38)]
     assert qgen.dequantize(q, backend=backend).flatten().tolist() == expected
 
 

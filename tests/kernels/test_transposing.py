@@ -35,7 +35,7 @@ def test_both_casts(first, second, shape, layout, backend):
 def test_it_is_one_kernel(kernels):
     with launchers.dry_run() as noted:
         qgen.quantize_with_transpose(meta(256, 256), "fp8_group128", backend=kernels, arch="sm90")
-    assert [len(each.programs()) for each in noted] == [1]
+    assert [len(each.impl.code.sources(each.problem)) for each in noted] == [1]
 
 
 def test_under_torch_compile():

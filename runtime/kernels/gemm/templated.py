@@ -19,7 +19,8 @@ LADDER = (
     *range(8, 64, 8),
     *range(64, 256, 32),
     *range(256, 4096, 64),
-    *(int(2 ** (n / 8)) for n in range(96, 137)),
+    *range(4096, 16384, 512),
+    *(int(2 ** (n / 4)) for n in range(56, 69)),
 )
 """The default config is found beforehand for these numbers of rows, and any other takes the next one's."""
 INVARIANT_ROWS = (1, 16, 128, 1024, 4096)
@@ -121,14 +122,14 @@ class Templated:
             for own, c in listed
             for n in own.splits
         }
-        processors = driver.processors(problem.device)
+        device = driver.processors(problem.device), driver.bandwidth(problem.device)
 
         def estimates(m: int) -> Iterator[tuple[float, GemmConfig]]:
             sized = problem.with_rows(m)
             for (own, whole), function in zip(listed, functions, strict=True):
                 for config in (split[whole, n] for n in own.splits_for(sized, whole)):
                     if resident := function.resident_clusters(own.cluster(config)):
-                        facts = own.grid(sized, m, config, resident), resident, processors
+                        facts = own.grid(sized, m, config, resident), costs.Capacity(resident, *device)
                         yield costs.estimate(sized, own.spread(config), times[config], *facts), config
 
         def fastest(m: int, splits: int = 0) -> tuple[float, GemmConfig]:

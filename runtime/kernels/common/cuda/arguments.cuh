@@ -31,7 +31,8 @@ struct Sizes {
   Strides strides[Count];
   u64 rows, columns;
   Divisor tiles_across, tiles_down;
-  u32 tiles;
+  u32 tiles, resident;  // all of them, and how many the GPU holds at once
+  u32 rows_ahead;  // of a tile, those that it fetches into the L2 cache
   u32 keys_meet;  // several patches may share a key, which then starts as zero
   Divisor matrices;
   Pages pages;

@@ -23,6 +23,21 @@ QG_FN float clamp(float v, float low, float high) {
 template <Operand Known>
 QG_FN float nan_to_zero(float v) { return Known == Operand::not_nan || v == v ? v : 0.0f; }
 
+// How many codes are made at once: the largest power of two that fits a word, and that a chunk can hold.
+QG_CONST int codes_together(int bits) { return bits > 8 ? 1 : bits > 4 ? 4 : bits > 2 ? 8 : 16; }
+
+// Sums them into place. Each may have other bits from 16 up, out of the way of half a word.
+template <int Bits, class Code>
+QG_FN u32 side_by_side(Code code) {
+  constexpr int each_half = codes_together(Bits) / 2, width = each_half * Bits;
+  u32 halves[2] = {};
+  QG_UNROLL for (int i = 2 * each_half - 1; i >= 0; --i) halves[i / each_half] = (halves[i / each_half] << Bits) + code(i);
+  return width == 16 ? __byte_perm(halves[0], halves[1], 0x5410) : ((halves[0] & 0xffff) + (halves[1] << width)) & ones(2 * width);
+}
+
+// A number in the place of each of those codes.
+QG_CONST u32 in_each_code(int bits, u32 number) { return ones(codes_together(bits) * bits) / ones(bits) * number; }
+
 template <int Exponent, int Mantissa, int Bias, Specials Kind, bool Signed = true, bool Zero = true>
 struct Float {
   static constexpr int bits = Signed + Exponent + Mantissa;
@@ -39,8 +54,7 @@ struct Float {
   static constexpr bool is_e4m3 = is(4, 3, Specials::nan);
   static constexpr bool in_hardware = is_bf16 || is_f16 || (hw::has_fp8 && (is_e4m3 || is_e5m2));
   static constexpr bool by_addition = Mantissa > 0 && (1 << Exponent) - Bias + dropped < 127;
-  // How many codes are made at once, filling a word.
-  static constexpr int together = in_hardware || (by_addition && Signed && Kind == Specials::none && 8 % bits == 0) ? 32 / bits : 1;
+  static constexpr int together = in_hardware ? 32 / bits : by_addition && Signed && Kind == Specials::none ? codes_together(bits) : 1;
 
   static QG_FN float finite_value(u32 magnitude) {
     if constexpr (!Zero) return from_bits(::max((magnitude + (127 - Bias)) << 23, 0x400000u));
@@ -55,9 +69,16 @@ struct Float {
   static QG_FN float largest() { return finite_value(max_code); }
 
   // Adding this to `a` rounds it to the format's step, and leaves its code in the sum's low bits.
-  static QG_FN float magic(float a) {
-    const u32 field = bits_of(fmaxf(a, two_to(min_exponent))) >> 23;
+  static QG_FN float magic(float a) { return magic_of(bits_of(fmaxf(a, two_to(min_exponent))) >> 23); }
+
+  static QG_FN float magic_of(u32 field) {
     return from_bits(field * ((1u << 23) + (1u << Mantissa)) + (dropped << 23) - ((min_exponent + 127) << Mantissa));
+  }
+
+  // Just above a power of two, the step below it gives the same code. So a line can number the three binades of e2m1.
+  static QG_FN float nearest_magic(float a) {
+    if constexpr (Exponent != 2 || Mantissa != 1 || !Zero) return magic(a);
+    return magic_of(bits_of(__fmaf_rd(a, 0.49f * two_to(-min_exponent), 0x1p23f)) - bits_of(0x1p23f) + (min_exponent + 127));
   }
 
   static QG_FN float binade(float a) { return from_bits(bits_of(fmaxf(a, two_to(min_exponent))) & exponent_bits); }
@@ -108,18 +129,16 @@ struct Float {
   static QG_FN u32 encode_together(const float* values, float low, float high, const float* noises = nullptr) {
     if constexpr (in_hardware) {
       const u32 pair = encode_pair(values[0], values[1], low, high);
-      return bits == 16 ? pair : __byte_perm(pair, encode_pair(values[2], values[3], low, high), 0x5410);
+      return bits == 16 ? pair : hw::join(pair, encode_pair(values[2], values[3], low, high));
     } else {
-      // A sum's bits above its code start at bit 23, out of the way of a half word. One shift gathers each sign.
-      u32 halves[2] = {}, signs = 0;
-      QG_UNROLL for (int i = together - 1; i >= 0; --i) {
+      u32 signs = 0;  // one shift gathers each
+      const u32 codes = side_by_side<bits>([&](int i) {
         float v = values[i];
         const float a = clamped_magnitude<Known>(v, low, high);
-        u32& half = halves[i / (together / 2)];
-        half = (half << bits) + bits_of(__fadd_rn(noises ? shaken(a, noises[i]) : a, magic(a)));
         signs = __funnelshift_l(bits_of(v), signs, bits);
-      }
-      return __byte_perm(halves[0], halves[1], 0x5410) | (signs & ~0u / ones(bits) << (bits - 1));
+        return bits_of(noises ? __fadd_rn(shaken(a, noises[i]), magic(a)) : __fadd_rn(a, nearest_magic(a)));
+      });
+      return codes | (signs & in_each_code(bits, magnitudes + 1));
     }
   }
 
@@ -176,7 +195,7 @@ using E4M3 = Float<4, 3, 7, Specials::nan>;
 
 template <int Bits, bool Signed>
 struct Int {
-  static constexpr int bits = Bits, together = 8 % Bits == 0 && Bits > 1 ? 32 / Bits : 1;
+  static constexpr int bits = Bits, together = Bits > 1 ? codes_together(Bits) : 1;
   static constexpr bool in_hardware = false;
   // Small integers sit in the low bits of this sum, which spares the slow conversion unit.
   static constexpr float magic = 0x1.8p23f;
@@ -192,12 +211,7 @@ struct Int {
   template <Operand Known>
   static QG_FN u32 encode_together(const float* v, float low, float high) {
     if (Bits == 8 && low == -128.0f && high == 127.0f) return hw::to_int8x2(v[0], v[1], hw::to_int8x2(v[2], v[3], 0));
-    u32 halves[2] = {};
-    QG_UNROLL for (int i = together - 1; i >= 0; --i) {
-      u32& half = halves[i / (together / 2)];
-      half = (half << Bits) + bits_of(biased<Known>(v[i], low, high, offset));
-    }
-    return __byte_perm(halves[0], halves[1], 0x5410) ^ ~0u / ones(Bits) * offset;
+    return side_by_side<Bits>([&](int i) { return bits_of(biased<Known>(v[i], low, high, offset)); }) ^ in_each_code(Bits, offset);
   }
 
   static QG_FN float decode(u32 code) {
@@ -218,40 +232,64 @@ struct Int {
   }
 };
 
-// `Data` has each code's value, the thresholds between the values in rising order, and each rank's code.
-// The lookups of a warp scatter, so they go to shared memory.
+// `Data` has each code's value, the thresholds between the values in rising order, each rank's code, and the
+// buckets of a search. The lookups of a warp scatter, so they go to shared memory.
 template <class Data, int Bits, bool Sorted>
 struct Table {
-  static constexpr int bits = Bits, size = 1 << Bits, together = 1;
+  static constexpr int bits = Bits, size = 1 << Bits, together = Sorted && Bits > 1 ? codes_together(Bits) : 1;
   static constexpr bool in_hardware = false;
+  static constexpr u32 reach = size + (1 << Data::steps), start_unit = size > 64 ? 4 : 1;
 
   static QG_FN float* entries() {
-    __shared__ float shared[3 * size];
+    __shared__ float shared[size];
     return shared;
   }
 
+  struct Search { float thresholds[reach]; u8 starts[Data::buckets], codes[size]; };
+
+  static QG_FN Search& search() {
+    __shared__ Search shared;
+    return shared;
+  }
+
+  template <bool Encodes = false>
   static QG_FN void prepare() {
-    for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
-      entries()[i] = Data::value(i);
-      entries()[size + i] = Data::threshold(i);
-      if (!Sorted) entries()[2 * size + i] = from_bits(u32(Data::code(i)));
+    for (u32 i = threadIdx.x; i < larger(size, Encodes * reach, Encodes * Data::buckets); i += blockDim.x) {
+      if (i < size) entries()[i] = Data::value(i);
+      if constexpr (Encodes) {
+        if (i < reach) search().thresholds[i] = Data::threshold(i);
+        if (i < Data::buckets) search().starts[i] = Data::start(i) * (4 / start_unit);
+        if (!Sorted && i < size) search().codes[i] = Data::code(i);
+      }
     }
     __syncthreads();
   }
 
+  // Four times a number's rank. Integers are summed as subnormal floats, which makes a step a load, a comparison and an FMA.
   template <Operand Known>
-  static QG_FN u32 encode(float v, float low, float high) {
+  static QG_FN u32 place(float v, float low, float high) {
     v = nan_to_zero<Known>(v);
     if (low > Data::min || high < Data::max) v = clamp(v, low, high);
-    const char* thresholds = reinterpret_cast<const char*>(entries() + size - 1);
-    // The offset in bytes is summed as a subnormal float, which makes a step a load, a comparison and an FMA.
-    float offset = 0.0f;
-    QG_UNROLL for (u32 step = 2 * size; step >= 4; step /= 2) {
-      const float threshold = *reinterpret_cast<const float*>(thresholds + bits_of(offset) + step);
+    const float bucket = __fmul_rn(__saturatef(__fmaf_rn(v, Data::slope, Data::intercept)), from_bits(Data::buckets - 1));
+    float offset = from_bits(search().starts[bits_of(bucket)] * start_unit);
+    QG_UNROLL for (u32 step = 2 << Data::steps; step >= 4; step /= 2) {
+      const float threshold = *reinterpret_cast<const float*>(reinterpret_cast<const char*>(search().thresholds) + bits_of(offset) + (step - 4));
       offset = __fmaf_rn(hw::is_greater(v, threshold), from_bits(step), offset);
     }
-    const u32 rank = bits_of(offset) / 4;
-    return Sorted ? rank : bits_of(entries()[2 * size + rank]);
+    return bits_of(offset);
+  }
+
+  template <Operand Known>
+  static QG_FN u32 encode(float v, float low, float high) {
+    const u32 rank = place<Known>(v, low, high) / 4;
+    return Sorted ? rank : search().codes[rank];
+  }
+
+  template <Operand Known>
+  static QG_FN u32 encode_together(const float* v, float low, float high) {
+    u32 halves[2] = {};
+    QG_UNROLL for (int i = together - 1; i >= 0; --i) halves[2 * i / together] = (halves[2 * i / together] << Bits) + place<Known>(v[i], low, high);
+    return halves[0] / 4 + (halves[1] << (together / 2 * Bits - 2));
   }
 
   static QG_FN float decode(u32 code) { return entries()[code]; }

@@ -83,6 +83,13 @@ QG_PAIR(to_f16x2, u32, "r", "cvt.rn.f16x2.f32")
 QG_PAIR(to_e4m3x2, u16, "h", "cvt.rn.satfinite.e4m3x2.f32")
 QG_PAIR(to_e5m2x2, u16, "h", "cvt.rn.satfinite.e5m2x2.f32")
 
+// The second of two casts does this for nothing.
+QG_FN u32 join(u16 low, u16 high) {
+  u32 r;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(r) : "h"(low), "h"(high));
+  return r;
+}
+
 QG_FN u32 e4m3x2_to_f16x2(u32 pair) {
   u32 r;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(u16(pair)));

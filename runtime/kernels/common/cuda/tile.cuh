@@ -52,8 +52,9 @@ struct Tile {
       : arrays(arrays), sizes(sizes), rows(sizes.rows), columns(sizes.columns) {
     if constexpr (Traits::backwards) index = sizes.tiles - 1 - index;
     first_column = Index(sizes.tiles_across.take_remainder(index)) * tile_columns;
-    first_row = Index(Routing::is_paged ? index : sizes.tiles_down.take_remainder(index)) * tile_rows;
-    const u32 own = Routing::is_paged ? 0 : Routing::members ? sizes.matrices.take_remainder(index) : index;
+    constexpr bool is_flat = Routing::is_paged || Traits::one_matrix;
+    first_row = Index(is_flat ? index : sizes.tiles_down.take_remainder(index)) * tile_rows;
+    const u32 own = is_flat ? 0 : Routing::members ? sizes.matrices.take_remainder(index) : index;
     matrix = own;
     QG_UNROLL for (int i = 0; i < Traits::arrays; ++i) {
       if constexpr (Routing::members == 0) starts[i] = arrays[i].pointer;
@@ -80,7 +81,17 @@ struct Tile {
   QG_FN bool writes(int u) const { return !Routing::masks_output || route[u].live; }
 
   // Whether this tile may start while the kernel before is still running.
-  QG_FN bool is_early() const { return blockIdx.x < (1 << 17) / threads; }
+  QG_FN bool is_early() const { return blockIdx.x < sizes.resident; }
+
+  // The same place in a later tile.
+  QG_FN Tile ahead() const {
+    Tile later = *this;
+    QG_UNROLL for (int u = 0; u < unroll; ++u) {
+      later.row[u] += sizes.rows_ahead;
+      later.count[u] = later.row[u] < rows ? count[u] : 0;
+    }
+    return later;
+  }
 
   // How many values of a level a thread has: among its chunks, and within a chunk.
   static constexpr u32 slots_apart = (unroll - 1) * 32 * chunk;

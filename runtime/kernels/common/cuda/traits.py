@@ -107,7 +107,8 @@ def has_partial_warps(tiled: Tiled) -> bool:
 def traits(name: str, tiled: Tiled, unroll: int, types: dict[str, str], **flags: bool) -> str:
     """What `Tile` takes, for threads that hold so many chunks each. `types` include the `Input`."""
     tiling = tiled.tiling
-    flags = {"aligned": tiled.aligned, "partial_warps": has_partial_warps(tiled), "backwards": False} | flags
+    usual = {"aligned": tiled.aligned, "partial_warps": has_partial_warps(tiled)}
+    flags = usual | {"backwards": False, "one_matrix": False} | flags
     types = {
         "Index": "u64" if tiled.wide else "u32",
         "RowGaps": _list("Gap", tiling.rows.gaps),

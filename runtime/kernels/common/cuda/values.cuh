@@ -26,6 +26,7 @@ struct Loaded : Many<float, Unroll, Chunk> {
 // `Offsets` is the operand that lists where each matrix starts, where no one stride does.
 template <int I, class Format, int Offsets = -1>
 struct Values {
+  using Rows = Values;  // of an input, the part that each row has its own of
   static constexpr int bytes = Format::bits / 8;
 
   template <class Tile>

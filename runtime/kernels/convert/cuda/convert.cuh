@@ -13,6 +13,8 @@ namespace qg {
 // A producer as the input. `Format` is its input's dtype, and `Residual` takes what it writes back.
 template <class Producer, class Format, class Inputs, class Statistics, class Residual>
 struct Produced {
+  using Rows = At<0, Inputs>;
+
   template <class Tile>
   struct Context {
     const Tile& tile;
@@ -24,7 +26,7 @@ struct Produced {
     template <int I, class Op, class Value>
     QG_FN auto reduce(const Value& value) const { return At<I, Statistics>::template apply<-1 - I, Op>(tile, value); }
 
-    template <class Table> QG_FN void prepare() const { Table::prepare(); }
+    template <class Table> QG_FN void prepare() const { Table::template prepare<true>(); }
     QG_FN auto count() const { return Count{one(float(tile.columns))}; }
     template <class Value> QG_FN auto narrow(const Value& v) const { return qg::narrow<Format>(v); }
     template <class Value> QG_FN void write_back(const Value& v) const { Residual::store(tile, v); }
@@ -55,7 +57,7 @@ struct Encoded {
     template <class Value>
     QG_FN auto round_input(const Value& v) const { return round<Format>(v, -infinity(), infinity()); }
 
-    template <class Table> QG_FN void prepare() const { Table::prepare(); }
+    template <class Table> QG_FN void prepare() const { Table::template prepare<true>(); }
     template <int Rows, int Columns> QG_FN auto index() const { return tile.template index<Rows, Columns>(); }
     template <int I, int Stream> QG_FN auto noise() const { return At<I, Given>::template noise<Stream>(tile); }
     template <int I> QG_FN auto codebook() const { return At<I, Given>::load(tile); }
@@ -85,6 +87,7 @@ QG_FN void move_tile(const TileArguments<Traits::arrays, Traits::pointers>& argu
   }
   if (Routing::skips_tiles && tile.first_row > 0 && !Routing::of(tile, tile.first_row).live) return;
   tile.find_routes();
+  if constexpr (Traits::prefetches) Traits::Input::Rows::prefetch(tile.ahead());
   const auto x = Traits::Input::load(tile);
   if (ready) hw::follow_stream();
   Traits::Output::store(tile, x);

@@ -54,19 +54,33 @@ QG_FN auto divide_bounded(const Numerators& ns, const Divisors& ds, const Bounds
   return each([](float n, float d) { return __fdiv_rn(n, d); }, ns, ds);
 }
 
-// A quotient that only a narrow cast will see. It is IEEE's wherever its magnitude is within 2^-40..2^40;
-// outside, it keeps its sign and its side. With Operand::not_nan, zero takes the place of NaN.
-template <Operand Want = Operand::any, class Numerators, class Divisors>
-QG_FN auto quotient(const Numerators& ns, const Divisors& ds) {
-  if constexpr (Numerators::chunks * Numerators::width <= most_across_branch) {
-    if (are_moderate(ds) & none_is_huge(ns)) return corrected(ns, ds);
-  }
-  // A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator.
+// A power of two moves the divisor near one, and takes its sign, zero and infinity to the numerator.
+template <Operand Want, class Numerators, class Divisors>
+QG_FN auto rescaled(const Numerators& ns, const Divisors& ds) {
   const auto powers = each([](float d) { return from_bits(exponent_bits - ::max(bits_of(d) & exponent_bits, 0x800000u)); }, ds);
   const auto factors = each([](float d, float power) { return copysignf(d == 0.0f ? infinity() : power, d); }, ds, powers);
   const auto near_one = where((ds == one(0.0f)) | (abs(ds) == one(infinity())), one(1.0f), abs(ds) * powers);
   const auto qs = corrected(each([](float n) { return hw::limit(n, 0x1p80f); }, ns * factors), near_one);
   return each([](float q) { return Want == Operand::not_nan ? nan_to_zero<Operand::any>(q) : q; }, qs);
+}
+
+// With its operands, for a cast that takes each way to the end: then only codes outlive the branch.
+template <Operand Want, class Values, class Numerators, class Divisors>
+struct Quotient : Values { Numerators ns; Divisors ds; };
+
+// A quotient that only a narrow cast will see. It is IEEE's wherever its magnitude is within 2^-40..2^40;
+// outside, it keeps its sign and its side. With Operand::not_nan, zero takes the place of NaN.
+template <Operand Want = Operand::any, class Numerators, class Divisors>
+QG_FN auto quotient(const Numerators& ns, const Divisors& ds) {
+  const bool is_usual = Numerators::chunks * Numerators::width <= most_across_branch && are_moderate(ds) & none_is_huge(ns);
+  const auto qs = is_usual ? corrected(ns, ds) : rescaled<Want>(ns, ds);
+  return Quotient<Want, decltype(corrected(ns, ds)), Numerators, Divisors>{qs, ns, ds};
+}
+
+template <class Format, Operand Known = Operand::any, Operand Want, class... Parts>
+QG_FN auto encode(const Quotient<Want, Parts...>& q, float low, float high) {
+  if (are_moderate(q.ds) & none_is_huge(q.ns)) return encode<Format, Known>(corrected(q.ns, q.ds), low, high);
+  return encode<Format, Known>(rescaled<Want>(q.ns, q.ds), low, high);
 }
 
 // A product with zero in place of NaN, which it takes a NaN or an infinity to make.

@@ -1,6 +1,7 @@
 """Running a conversion with CUDA kernels."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -10,7 +11,7 @@ from qgen.runtime.core import storage
 from qgen.runtime.core.layouts import Buffer
 from qgen.runtime.core.operand import Sizes
 from qgen.runtime.core.shapes import Triple, ceil_div
-from qgen.runtime.jit import cuda_program
+from qgen.runtime.jit import cuda_program, driver, headers
 from qgen.runtime.jit.cuda_program import CudaProgram
 from qgen.runtime.jit.dispatch import Launcher, Run
 from qgen.runtime.kernels.common.cuda import traits
@@ -30,7 +31,10 @@ def unsupported(problem: ConvertProblem) -> str | None:
 def programs(problem: ConvertProblem) -> list[CudaProgram]:
     launches = passes.launches(problem, KERNELS)
     clears = any(parts[0].schedule.keys for parts in launches)
-    return [*map(_program, launches), *[source.clearing(problem.target)] * clears]
+    return [
+        *(each for parts in launches for each in _programs(parts)),
+        *[source.clearing(problem.target)] * clears,
+    ]
 
 
 def sources(problem: ConvertProblem) -> list[str]:
@@ -42,54 +46,68 @@ def bind(problem: ConvertProblem) -> Launcher:
     return passes.bind(problem, KERNELS)
 
 
-def _shaped(part: Part) -> source.Shaped:
+def _shaped(part: Part, bulk: bool = False) -> source.Shaped:
     kernel = part.each.kernel
-    return kernel, shapes.unroll(part.problem, kernel.tiling, kernel.gathers)
+    return source.Shaped(kernel, shapes.unroll(part.problem, kernel.tiling, kernel.gathers, bulk), bulk)
 
 
 def threads(part: Part) -> int:
-    return source.threads(*_shaped(part))
+    return _shaped(part).threads
 
 
-def _program(parts: Sequence[Part]) -> CudaProgram:
+def _program(parts: Sequence[Part], bulk: bool = False) -> CudaProgram:
     """Its blocks lack the warps that would lie past the end of a row."""
-    (kernel, unroll), launched, problem = _shaped(parts[0]), threads(parts[0]), parts[0].problem
+    shaped, problem = tuple(_shaped(part, bulk) for part in parts), parts[0].problem
+    (kernel, unroll, _), launched = shaped[0], shaped[0].threads
     if len(parts) == 1 and traits.has_partial_warps(kernel):
         launched = min(launched, 32 * ceil_div(problem.size[2], 32 * unroll * kernel.tiling.chunk))
-    return source.program(launched, tuple(map(_shaped, parts)), problem.target)
+    return source.program(launched, shaped, problem.target)
+
+
+def _programs(parts: Sequence[Part]) -> list[CudaProgram]:
+    """The one for any size, and then the one for bulk, if there is one."""
+    has_bulk = shapes.has_bulk(parts[0].each.kernel) and (len(parts) == 1 or parts[0].problem.both_ways)
+    return [_program(parts, bulk) for bulk in (False, True)[: 1 + has_bulk]]
 
 
 def launcher(*parts: Part) -> Launcher:
-    program, problem = _program(parts), parts[0].problem
-    launch, described = cuda_program.load(program, problem.device).launcher(), program.arguments()
-    copy, resize, pointers = (
-        program.arguments.from_buffer_copy,
-        _resizer(parts[0], described.first),
-        _pointers(parts),
+    problem, programs, pointers = parts[0].problem, _programs(parts), _pointers(parts)
+    functions, twin = cuda_program.load_all(programs, problem.device), programs[0].arguments
+    usual, bulk, resident = (
+        functions[0].launcher(),
+        functions[-1].launcher(),
+        functions[0].resident_clusters(0),
     )
+    few = resident if programs[0].threads != programs[-1].threads else 0
+    described, copy, is_merged = twin(), twin.from_buffer_copy, parts[0].schedule.merged
+    resize, described.first.sizes.resident = _resizer(parts[0], described.first), resident
+    point, first = headers.writer(twin, "first", "arrays", count=len(described.first.arrays))
 
     def sized(sizes: Sizes) -> Run:
-        filled = copy(described)
-        return MethodType(run, (filled, resize(filled.first.sizes, *sizes)))
+        blocks = resize((filled := copy(described)).first.sizes, *sizes)
+        return MethodType(
+            run, (filled, blocks, bulk if blocks > few and (is_merged or sizes[0][0] == 1) else usual)
+        )
 
-    def run(bound: tuple[Any, int], arrays: list[Any]) -> None:
-        arguments = copy(bound[0])
-        arguments.first.arrays[:] = pointers(arrays)
-        launch(bound[1], arguments)
+    def run(bound: tuple[Any, int, driver.Launch], arrays: list[Any]) -> None:
+        filled, blocks, launch = bound
+        point(arguments := copy(filled), first, *pointers(arrays))
+        launch(blocks, arguments)
 
     if not problem.paired or len(parts) == 1:
         return sized
     resize_second, own = _resizer(parts[1], described.second), len(parts[0].schedule.arrays)
+    described.second.sizes.resident = resident
 
     def both_sized(sizes: Sizes) -> Run:
-        filled = copy(described)
+        filled, launch = copy(described), bulk if sizes.size[0] == 1 else usual
         second = filled.second.sizes
         more = resize_second(second, (sizes.size[0], *parts[1].problem.size[1:]), ())
         blocks = resize(filled.first.sizes, *sizes) + (0 if problem.both_ways else more)
         second.share = 0 if problem.both_ways else ceil_div(more << 32, blocks)
 
         def run_both(arrays: list[Any]) -> None:
-            arguments, found = copy(filled), pointers(arrays)
+            arguments, found = copy(filled), list(pointers(arrays))
             arguments.first.arrays[:], arguments.second.arrays[:] = found[:own], found[own:]
             launch(blocks, arguments)
 
@@ -105,6 +123,8 @@ def _resizer(part: Part, arguments: Any) -> Callable[[Any, Triple, Sequence[int]
     pages = fixed.pages
     pages.heads, pages.block_size, pages.length, pages.blocks = page_sizes(problem)
     fixed.tiles_across, fixed.matrices = divisor(each.across), divisor(planned.size[0])
+    device = driver.bandwidth(problem.device), driver.processors(problem.device)
+    fixed.rows_ahead = shapes.rows_ahead(each.kernel, planned.size[2], *device)
     pitched, size_of, tiles = column_major(planned.arrays), planned.size_of, each.tiles
 
     def resize(sizes: Any, size: Triple, pitches: Sequence[int]) -> int:
@@ -121,7 +141,7 @@ def _resizer(part: Part, arguments: Any) -> Callable[[Any, Triple, Sequence[int]
     return resize
 
 
-def _pointers(parts: Sequence[Part]) -> Callable[[list[Any]], list[int]]:
+def _pointers(parts: Sequence[Part]) -> Callable[[list[Any]], Iterable[int]]:
     problem, kernel, address = parts[0].problem, parts[0].each.kernel, torch.Tensor.data_ptr
     if kernel.routing and isinstance(problem.routing, Members):
         lists, unused = len(problem.input.arrays), [0] * (kernel.routing.capacity - problem.routing.count)
@@ -131,7 +151,7 @@ def _pointers(parts: Sequence[Part]) -> Callable[[list[Any]], list[int]]:
             *[pointer for each in arrays[:lists] for pointer in (*map(address, each), *unused)],
         ]
     if all(all(part.each.kernel.arrays) for part in parts):
-        return lambda arrays: list(map(address, arrays))
+        return functools.partial(map, address)
     return lambda arrays: [
         passes.number_bits(v) if isinstance(v, (float, int)) else address(v) for v in arrays
     ]
@@ -142,9 +162,9 @@ def keys(problem: ConvertProblem) -> Callable[[int, bool], torch.Tensor]:
     launch = cuda_program.load(program, problem.device).launcher()
 
     def make(count: int, meet: bool) -> torch.Tensor:
-        [made] = allocate([Buffer((count,), (1,), torch.int32)])
+        [made] = allocate([tuple.__new__(Buffer, ((count,), (1,), torch.int32))])
         if meet:
-            launch(ceil_div(count, program.threads), program.arguments(first=made.data_ptr(), count=count))
+            launch(-(-count // program.threads), program.arguments(made.data_ptr(), count))
         return made
 
     return make

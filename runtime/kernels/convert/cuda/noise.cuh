@@ -56,7 +56,8 @@ QG_FN auto encode(const Dithered<Format, U, W>& own, float low, float high) {
     if (low == -high) {
       Packed<Format::bits, U, W> codes;
       QG_UNROLL for (int i = 0; i < U * W; i += together) {
-        codes.words[i / W].at[i % W / together] = Format::template encode_together<Known>(&own.values.at[i / W][i % W], low, high, &own.noises.at[i / W][i % W]);
+        const u32 word = Format::template encode_together<Known>(&own.values.at[i / W][i % W], low, high, &own.noises.at[i / W][i % W]);
+        codes.words[i / W].put(i % W * Format::bits, together * Format::bits, word);
       }
       return codes.unpack();
     }

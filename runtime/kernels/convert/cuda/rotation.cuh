@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/cuda/reader.cuh"
+#include "statistics.cuh"
 
 namespace qg {
 
@@ -46,10 +47,23 @@ struct Rotation {
   static QG_FN auto mixed(const Value& x) { return butterflies<1, Tile>(tabulate<Tile::unroll, Tile::chunk>(x) * one(from_bits(FactorBits))); }
 };
 
+// Values with each chunk's largest magnitude, which several steps ask for.
+template <int U, int W>
+struct Measured : Many<float, U, W> { Many<float, U, 1> amax; };
+
+template <class Op, int Chunk, int U>
+QG_FN float fold_chunk(const Measured<U, Chunk>& x, int u) {
+  if constexpr (same<Op, Amax>) return x.amax(u);
+  else return fold<Op, Chunk>([&](int v) { return x(u, v); });
+}
+
 template <class Input, class Rotation>
 struct Rotated : Input {
   template <class Tile>
-  static QG_FN auto load(const Tile& tile) { return Rotation::template mixed<Tile>(Rotation::flipped(tile, Input::load(tile))); }
+  static QG_FN auto load(const Tile& tile) {
+    const auto x = Rotation::template mixed<Tile>(Rotation::flipped(tile, Input::load(tile)));
+    return Measured<Tile::unroll, Tile::chunk>{x, tabulate<Tile::unroll, 1>([&](int u, int) { return fold_chunk<Amax, Tile::chunk>(x, u); })};
+  }
 };
 
 // Its values are rounded to `Format`, as storing them would.

@@ -1,15 +1,17 @@
-"""Launch shapes of the CUDA kernels, as measured on an H100 and an H200."""
+"""Launch shapes of the CUDA kernels. What the device reports chooses among them, when a call is bound."""
 
+from qgen.dsl.ir.formats import TableFormat
 from qgen.dsl.ir.levels import ELEMENT
 from qgen.dsl.ir.records import CODES
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.operand import Plain
+from qgen.runtime.core.shapes import round_up
 from qgen.runtime.kernels.common import placement
 from qgen.runtime.kernels.common.reader import Storage, Values
 from qgen.runtime.kernels.common.tiling import Style, Tiling
 from qgen.runtime.kernels.convert.kernel import Computed, Kernel
 from qgen.runtime.kernels.convert.problem import BlockTable, ConvertProblem, Produced
-from qgen.runtime.kernels.convert.schedule import by_column
+from qgen.runtime.kernels.convert.schedule import SQUARE, by_column
 
 # (elements in a chunk, chunks for each thread, threads, chunks along a row)
 SHAPES = {
@@ -25,17 +27,25 @@ SHAPES = {
     "dequantize records or pages": (16, 2, 128, 32),
 }
 MAX_SLOTS = 32768
+NEVER = 1 << 30
+"""More rows than any tensor has that is not wide."""
 MAX_UNROLL = 8
 BOTH_WAYS_THREADS, BOTH_WAYS_BLOCKS = 256, 3
 GROWTH = ((128, 32), (256, 64))
 """Where cells enlarge a tile: beyond so many threads, each takes more elements, up to so many."""
+BULK_GROWTH = ((128, 32), (128, 64))
+"""Likewise for more tiles than the GPU holds. It has more bytes on their way, but a tile takes longer."""
 REGISTERS = 64
 FEWER_REGISTERS = {16: 32, 32: 48}
 """For a light quantizer, by a thread's elements. Faster memory needs more blocks to keep it busy."""
 NORM_REGISTERS = (56, 72)
 """For a producer with statistics, whose barriers want more blocks: without a residual to write, and with."""
-LIGHT, HEAVY = 4, 10
-"""A quantizer that does more work than these needs its registers, and holds fewer elements."""
+ROW_REGISTERS = 72
+"""For threads that hold 64 elements of one row."""
+PLAIN, LIGHT, HEAVY = 2, 4, 10
+"""Beyond so much work a quantizer fetches ahead, needs its registers, and holds fewer elements."""
+FAST_MEMORY, AHEAD_MICROSECONDS = 28_000, 1.0
+"""Bytes a microsecond for each multiprocessor: an H100 has 23,000, and an H200 33,000."""
 
 
 def _shape(problem: ConvertProblem, gathers: bool = False) -> tuple[int, int, int, int]:
@@ -79,17 +89,48 @@ def style(problem: ConvertProblem, chunk: int, gathers: bool) -> Style:
     return Style(slots=chunk * _chunks_each(problem, chunk, gathers) * threads, run=chunk * run)
 
 
-def unroll(problem: ConvertProblem, tiling: Tiling, gathers: bool) -> int:
+def unroll(problem: ConvertProblem, tiling: Tiling, gathers: bool, bulk: bool) -> int:
     if problem.both_ways:
         return tiling.slots // tiling.chunk // BOTH_WAYS_THREADS
     chunks, each = tiling.slots // tiling.chunk, _chunks_each(problem, tiling.chunk, gathers)
-    for threads, held in (
-        GROWTH if problem.work <= LIGHT and not isinstance(problem.input, Produced) else GROWTH[:1]
-    ):
+    # A producer's sums follow its threads, so its bits would change with its shape.
+    grows = problem.work <= LIGHT and not isinstance(problem.input, Produced)
+    for threads, held in (BULK_GROWTH if bulk else GROWTH) if grows else GROWTH[:1]:
         threads = max(threads, _shape(problem, gathers)[2])
         while chunks // each > threads and each < MAX_UNROLL and each * tiling.chunk < held:
             each *= 2
     return each
+
+
+def has_bulk(kernel: Kernel) -> bool:
+    """Whether a second program for one matrix pays. It does not for a tile of many rows, unless both ways."""
+    quantizer = isinstance(kernel.output, Storage) and kernel.output.variant.quantizer
+    if not quantizer or quantizer.loops or isinstance(kernel.input, Storage):
+        return False
+    is_usual = kernel.aligned and not (kernel.gathers or kernel.routing or kernel.wide)
+    return is_usual and (kernel.tiling.rows.extent < SQUARE or kernel.side is not None)
+
+
+def prefetches(kernel: Kernel) -> bool:
+    """Whether it has too much to do to keep the memory busy. Fetching ahead holds any kernel to 95% of it."""
+    assert isinstance(kernel.output, Storage)
+    variant = kernel.output.variant
+    if isinstance(kernel.input, Computed):
+        return kernel.produced > 0 and kernel.input.written is None
+    if kernel.side or not _is_light(kernel):
+        return kernel.side != "transposed"
+    in_table = any(isinstance(each, TableFormat) for each in variant.formats)
+    is_plain = variant.quantizer and variant.quantizer.work <= PLAIN and kernel.tiling.chunk == 32
+    return variant.bits < 8 and (in_table or variant.bits > 4 or not is_plain)
+
+
+def rows_ahead(kernel: Kernel, columns: int, bandwidth: float, processors: int) -> int:
+    """How far ahead it fetches. Slower memory is busy enough without."""
+    if bandwidth < FAST_MEMORY * processors:
+        return NEVER
+    return round_up(
+        int(AHEAD_MICROSECONDS * bandwidth) // (columns * kernel.dtype.itemsize), kernel.tiling.rows.extent
+    )
 
 
 def _is_light(kernel: Kernel) -> bool:
@@ -98,23 +139,21 @@ def _is_light(kernel: Kernel) -> bool:
     if not (isinstance(kernel.input, Values) and isinstance(output, Storage) and output.variant.quantizer):
         return False
     is_usual = kernel.aligned and features(kernel.arch).fp8_casts and not (kernel.gathers or kernel.routing)
-    wanted = 16 if output.variant.bits == 8 else 32
-    return (
-        is_usual
-        and output.variant.quantizer.work <= LIGHT
-        and not kernel.applied
-        and kernel.tiling.chunk == wanted
-    )
+    stirs = kernel.applied or any(each.is_seed for each in output.variant.inputs)
+    return is_usual and output.variant.quantizer.work <= LIGHT and not stirs and output.variant.bits <= 8
 
 
 def resident_blocks(kernel: Kernel, threads: int, launched: int) -> int:
     """How many blocks must fit a multiprocessor. Unbounded, the compiler spends registers on rare paths."""
     if kernel.side:
         return BOTH_WAYS_BLOCKS
-    held = kernel.tiling.slots // threads * kernel.dtype.itemsize // 4
-    least = REGISTERS
-    if _is_light(kernel) and kernel.tiling.slots // threads == kernel.tiling.chunk:
-        least = FEWER_REGISTERS.get(kernel.tiling.slots // threads, least)
+    elements, least = kernel.tiling.slots // threads, REGISTERS
     if isinstance(kernel.input, Computed) and kernel.produced:
         least = NORM_REGISTERS[kernel.input.written is not None]
+    elif isinstance(kernel.output, Storage) and _is_light(kernel):
+        if elements == (32 if kernel.output.variant.bits < 8 else 16) and kernel.tiling.chunk >= 16:
+            least = FEWER_REGISTERS[elements]
+        elif elements == 64 and kernel.tiling.rows.extent == 1:
+            least = ROW_REGISTERS
+    held = elements * kernel.dtype.itemsize // 4
     return max(1, min(16, 65536 // (launched * max(least, (3 if kernel.gathers else 2) * held))))

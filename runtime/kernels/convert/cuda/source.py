@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -32,14 +33,23 @@ TEMPLATE, CLEAR = Path(__file__).with_name("convert.cuh"), Path(__file__).with_n
 BOTH_WAYS = Path(__file__).with_name("transposing.cuh")
 CLEAR_THREADS = 256
 
-Shaped = tuple[Kernel, int]
-"""A kernel, and how many chunks each of its threads holds."""
+
+class Shaped(NamedTuple):
+    kernel: Kernel
+    unroll: int
+    """How many chunks each thread holds."""
+    bulk: bool
+    """It takes only one matrix, and is shaped for many rows."""
+
+    @property
+    def threads(self) -> int:
+        return self.kernel.tiling.slots // self.kernel.tiling.chunk // self.unroll
 
 
 @functools.cache
 def program(launched: int, shaped: tuple[Shaped, ...], arch: str | None) -> CudaProgram:
     """One kernel, or two that share a launch, for blocks of so many threads."""
-    kernels = [kernel for kernel, _ in shaped]
+    kernels = [each.kernel for each in shaped]
     generated = [k.input.producer.folder / "kernels.cuh" for k in kernels if isinstance(k.input, Computed)]
     generated += generated_headers(*(end for kernel in kernels for end in (kernel.input, kernel.output)))
     names = [f"Traits{number}" for number in range(len(kernels))]
@@ -53,7 +63,7 @@ def program(launched: int, shaped: tuple[Shaped, ...], arch: str | None) -> Cuda
         declarations="\n".join([*declared, f"using Kernel = {main};"]),
         arguments=headers.struct(TEMPLATE, f"{kind}Arguments", *counts),
         threads=launched,
-        resident_blocks=min(shapes.resident_blocks(k, threads(*shaped[0]), launched) for k in kernels),
+        resident_blocks=min(shapes.resident_blocks(k, shaped[0].threads, launched) for k in kernels),
         arch=arch,
         software_casts=not features(kernels[0].arch).fp8_casts,
     )
@@ -71,11 +81,7 @@ def clearing(arch: str | None) -> CudaProgram:
     )
 
 
-def threads(kernel: Kernel, unroll: int) -> int:
-    return kernel.tiling.slots // kernel.tiling.chunk // unroll
-
-
-def _traits(name: str, kernel: Kernel, unroll: int) -> str:
+def _traits(name: str, kernel: Kernel, unroll: int, bulk: bool) -> str:
     plain = isinstance(kernel.input, Values) and kernel.input.offsets is None and not kernel.routing
     return traits(
         name,
@@ -83,6 +89,8 @@ def _traits(name: str, kernel: Kernel, unroll: int) -> str:
         unroll,
         {"Input": _input(kernel), "Output": _output(kernel)},
         backwards=kernel.backwards,
+        one_matrix=bulk,
+        prefetches=bulk and shapes.prefetches(kernel),
         reads_ahead=plain and kernel.side != "transposed" and (kernel.follows_own or kernel.gathers),
         follows_pass=kernel.follows_own,
     )

@@ -81,7 +81,7 @@ QG_FN float fold_chunk(const Loaded<Format, Unroll, Chunk>& x, int u) {
 // Combines the lanes whose numbers differ only in the bits of `Mask`.
 template <class Op, u32 Mask>
 QG_FN float across_lanes(float v) {
-  if constexpr (same<Op, Amax> && Mask == 31) return from_bits(__reduce_max_sync(~0u, Amax::key(v)));
+  if constexpr (!Op::ordered && Mask == 31) return Op::from_key(__reduce_max_sync(~0u, Op::key(v)));
   QG_UNROLL for (u32 bit = 1; bit < 32; bit *= 2) {
     if (!(Mask & bit)) continue;
     const float other = __shfl_xor_sync(~0u, v, bit);
@@ -119,7 +119,7 @@ QG_FN auto across_warps(const Many<float, U, W>& own) {
     if constexpr (Uniform) {  // lanes stand in for warps
       const u32 other = (warp & ~Mask) | (lane & Mask);
       const float part = !Tile::partial_warps || other < blockDim.x / 32 ? shared[u][v][other] : Op::identity();
-      return across_lanes<Op, same<Op, Amax> ? 31 : Mask>(part);
+      return across_lanes<Op, Op::ordered ? Mask : 31>(part);
     } else {
       return fold<Op, combinations(Mask)>([&](int i) { return shared[u][v][((warp & ~Mask) | deposit(i, Mask)) * 32 + lane]; });
     }
