@@ -56,13 +56,12 @@ def test_a_norm_keeps_its_bits_in_any_batch(kernels, launched):
     assert len({threads for threads, _ in launched}) == 1
 
 
-@pytest.mark.parametrize(("terabytes", "fetches"), [(3.1, False), (4.4, True)])
-def test_only_fast_memory_is_fetched_ahead(terabytes, fetches, kernels, launched, monkeypatch):
-    monkeypatch.setattr(driver, "bandwidth", lambda device: terabytes * 1e6 / 132)
-    monkeypatch.setattr(driver, "processors", lambda device: 1)
+@pytest.mark.parametrize(("bandwidth", "ahead"), [(16384, 8), (65536, 32)])
+def test_faster_memory_is_fetched_further_ahead(bandwidth, ahead, kernels, launched, monkeypatch):
+    monkeypatch.setattr(driver, "bandwidth", lambda device: bandwidth)
     x = randn(40, 1024)
     assert_same_parts(qgen.quantize(x, "nf4", backend=kernels), qgen.quantize(x, "nf4", backend="torch"))
-    assert [rows < len(x) for _, rows in launched] == [fetches]
+    assert [rows for _, rows in launched] == [ahead]
 
 
 @pytest.mark.gpu

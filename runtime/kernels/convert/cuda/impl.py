@@ -123,8 +123,7 @@ def _resizer(part: Part, arguments: Any) -> Callable[[Any, Triple, Sequence[int]
     pages = fixed.pages
     pages.heads, pages.block_size, pages.length, pages.blocks = page_sizes(problem)
     fixed.tiles_across, fixed.matrices = divisor(each.across), divisor(planned.size[0])
-    device = driver.bandwidth(problem.device), driver.processors(problem.device)
-    fixed.rows_ahead = shapes.rows_ahead(each.kernel, planned.size[2], *device)
+    fixed.rows_ahead = shapes.rows_ahead(each.kernel, planned.size[2], driver.bandwidth(problem.device))
     pitched, size_of, tiles = column_major(planned.arrays), planned.size_of, each.tiles
 
     def resize(sizes: Any, size: Triple, pitches: Sequence[int]) -> int:

@@ -27,8 +27,6 @@ SHAPES = {
     "dequantize records or pages": (16, 2, 128, 32),
 }
 MAX_SLOTS = 32768
-NEVER = 1 << 30
-"""More rows than any tensor has that is not wide."""
 MAX_UNROLL = 8
 BOTH_WAYS_THREADS, BOTH_WAYS_BLOCKS = 256, 3
 GROWTH = ((128, 32), (256, 64))
@@ -44,8 +42,8 @@ ROW_REGISTERS = 72
 """For threads that hold 64 elements of one row."""
 PLAIN, LIGHT, HEAVY = 2, 4, 10
 """Beyond so much work a quantizer fetches ahead, needs its registers, and holds fewer elements."""
-FAST_MEMORY, AHEAD_MICROSECONDS = 28_000, 1.0
-"""Bytes a microsecond for each multiprocessor: an H100 has 23,000, and an H200 33,000."""
+AHEAD_MICROSECONDS = 1.0
+"""It fetches as far ahead as the memory reads in so long."""
 
 
 def _shape(problem: ConvertProblem, gathers: bool = False) -> tuple[int, int, int, int]:
@@ -112,7 +110,7 @@ def has_bulk(kernel: Kernel) -> bool:
 
 
 def prefetches(kernel: Kernel) -> bool:
-    """Whether it has too much to do to keep the memory busy. Fetching ahead holds any kernel to 95% of it."""
+    """Whether it has too much to do to keep the memory busy. On an H200 this slows the others by 5%."""
     assert isinstance(kernel.output, Storage)
     variant = kernel.output.variant
     if isinstance(kernel.input, Computed):
@@ -124,13 +122,9 @@ def prefetches(kernel: Kernel) -> bool:
     return variant.bits < 8 and (in_table or variant.bits > 4 or not is_plain)
 
 
-def rows_ahead(kernel: Kernel, columns: int, bandwidth: float, processors: int) -> int:
-    """How far ahead it fetches. Slower memory is busy enough without."""
-    if bandwidth < FAST_MEMORY * processors:
-        return NEVER
-    return round_up(
-        int(AHEAD_MICROSECONDS * bandwidth) // (columns * kernel.dtype.itemsize), kernel.tiling.rows.extent
-    )
+def rows_ahead(kernel: Kernel, columns: int, bandwidth: float) -> int:
+    rows = int(AHEAD_MICROSECONDS * bandwidth) // (columns * kernel.dtype.itemsize)
+    return round_up(rows, kernel.tiling.rows.extent)
 
 
 def _is_light(kernel: Kernel) -> bool:
