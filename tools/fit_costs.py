@@ -58,8 +58,7 @@ def samples(impl: Templated, a: str | None, b: str, case: int) -> Iterator[tuple
         own, launch = impl.template_of(problem, config), impl.bind(problem, config)(Sizes(problem.a_size))
         function = cuda_program.load(own.program(problem, config), device)
         resident = function.resident_clusters(own.cluster(config))
-        capacity = costs.Capacity(resident, driver.processors(device), driver.bandwidth(device))
-        facts = own.grid(problem, m, config, resident), capacity
+        facts = own.grid(problem, m, config, resident), resident, driver.processors(device)
         time = timing.device_time(
             lambda q, run=launch: run(rows, q, out, None, None, routes), weights, w.numel()
         )
@@ -96,14 +95,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=150, help="for each pair of schemes")
     parser.add_argument("--kernels", nargs="+", choices=PAIRS, default=PAIRS)
+    parser.add_argument("--bandwidth", type=float, default=costs.BYTES_A_MICROSECOND / 1e6, help="in TB/s")
     arguments = parser.parse_args()
+    cases, costs.BYTES_A_MICROSECOND = arguments.cases, arguments.bandwidth * 1e6
     for name in arguments.kernels:
         impl, a, weights = PAIRS[name]
         by_config, picks = defaultdict(list), defaultdict(list)
         for config, sample in (
-            each
-            for case in range(arguments.cases)
-            for each in samples(impl, a, weights[case % len(weights)], case)
+            each for case in range(cases) for each in samples(impl, a, weights[case % len(weights)], case)
         ):
             by_config[replace(config, split_k=1)].append(sample)
         for config, own in by_config.items():

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,7 +23,7 @@ SHAPE = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-CONTEXT, GENERATED = 256, 16
+CONTEXT, GENERATED = 256, 8
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def stepper(model: Any) -> Callable[[Tensor], Tensor]:
 
 
 def generating(models: dict[str, Any], token: Tensor) -> dict[str, float]:
-    """Microseconds a token. The models take turns, as the host's speed drifts."""
+    """Microseconds a token. Other work on the host only adds time, so the models take turns and the best counts."""
     options = {
         "min_new_tokens": GENERATED,
         "max_new_tokens": GENERATED,
@@ -68,8 +67,8 @@ def generating(models: dict[str, Any], token: Tensor) -> dict[str, float]:
         "pad_token_id": 0,
     }
     calls = {name: functools.partial(model.generate, token, **options) for name, model in models.items()}
-    rounds = [{name: timing.host_time(call, 1, 1) for name, call in calls.items()} for _ in range(7)]
-    return {name: statistics.median(each[name] for each in rounds) / GENERATED for name in models}
+    rounds = [{name: timing.host_time(call, 1, 1) for name, call in calls.items()} for _ in range(15)]
+    return {name: min(each[name] for each in rounds) / GENERATED for name in models}
 
 
 @torch.no_grad()

@@ -1,12 +1,13 @@
-"""Estimating a config's time. `tools/fit_costs.py` fits the constants."""
+"""Estimating a config's time. `tools/fit_costs.py` fits the constants; these are an H100's."""
 
 import math
 from typing import NamedTuple
 
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
 
-HALF_ROUND, SHARPNESS = 0.6, 4
-READ_AGAIN = 0.4
+BYTES_A_MICROSECOND, HALF_ROUND, SHARPNESS = 3.1e6, 0.6, 4
+"""The constants are fitted with this bandwidth. An H200's own in its place picks slower tiles there."""
+READ_AGAIN = 0.3
 """The share of a group's weights that its next block of rows does not find in the L2 cache."""
 
 
@@ -18,16 +19,6 @@ class Grid(NamedTuple):
     clusters: int
     halved: int = 0
     """So many of the last tiles are cut in two, to fill the last round."""
-
-
-class Capacity(NamedTuple):
-    """What the device reports."""
-
-    resident: int
-    """The clusters of this kernel that it holds at once."""
-    processors: int
-    bandwidth: float
-    """In bytes a microsecond."""
 
 
 class Times(NamedTuple):
@@ -46,9 +37,10 @@ class Times(NamedTuple):
     """A factor of the time to move the bytes. It is not fitted."""
 
 
-def estimate(problem: GemmProblem, config: GemmConfig, times: Times, grid: Grid, capacity: Capacity) -> float:
+def estimate(
+    problem: GemmProblem, config: GemmConfig, times: Times, grid: Grid, resident: int, processors: int
+) -> float:
     """The larger of the time to move the weights and the result, and the busiest multiprocessor's."""
-    resident, processors, bandwidth = capacity
     matrices, blocks = _expected_blocks(problem, config.block_m) if problem.grouping else (1.0, grid.down)
     count, steps = blocks * grid.across, -(-problem.k // (config.block_k * config.split_k))
     rounds = _turns(problem, count / resident) - (1 - HALF_ROUND) * bool(grid.halved)
@@ -58,7 +50,7 @@ def estimate(problem: GemmProblem, config: GemmConfig, times: Times, grid: Grid,
     step = rounds * times.step + (load if config.swap_ab else rounds * filled) * times.shared_step
     busy = steps * step + rounds * (times.ends * filled + times.split * math.log2(config.split_k))
     reads = matrices + READ_AGAIN * (blocks - matrices) * bool(problem.grouping)
-    moving = problem.n * (reads * problem.b.row_bytes(problem.k) + 2 * rows) / bandwidth
+    moving = problem.n * (reads * problem.b.row_bytes(problem.k) + 2 * rows) / BYTES_A_MICROSECOND
     return float(times.launch + (busy**SHARPNESS + (times.memory * moving) ** SHARPNESS) ** (1 / SHARPNESS))
 
 

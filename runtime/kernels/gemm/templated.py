@@ -122,14 +122,14 @@ class Templated:
             for own, c in listed
             for n in own.splits
         }
-        device = driver.processors(problem.device), driver.bandwidth(problem.device)
+        processors = driver.processors(problem.device)
 
         def estimates(m: int) -> Iterator[tuple[float, GemmConfig]]:
             sized = problem.with_rows(m)
             for (own, whole), function in zip(listed, functions, strict=True):
                 for config in (split[whole, n] for n in own.splits_for(sized, whole)):
                     if resident := function.resident_clusters(own.cluster(config)):
-                        facts = own.grid(sized, m, config, resident), costs.Capacity(resident, *device)
+                        facts = own.grid(sized, m, config, resident), resident, processors
                         yield costs.estimate(sized, own.spread(config), times[config], *facts), config
 
         def fastest(m: int, splits: int = 0) -> tuple[float, GemmConfig]:
