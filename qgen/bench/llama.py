@@ -59,7 +59,7 @@ def stepper(model: Any) -> Callable[[Tensor], Tensor]:
 
 
 def generating(models: dict[str, Any], token: Tensor) -> dict[str, float]:
-    """Microseconds a token. Other work on the host only adds time, so the models take turns and the best counts."""
+    """Microseconds a token. The host's other work only adds time, so each model's best turn counts."""
     options = {
         "min_new_tokens": GENERATED,
         "max_new_tokens": GENERATED,

@@ -87,13 +87,19 @@ def style(problem: ConvertProblem, chunk: int, gathers: bool) -> Style:
     return Style(slots=chunk * _chunks_each(problem, chunk, gathers) * threads, run=chunk * run)
 
 
+def _has_room(problem: ConvertProblem) -> bool:
+    """With a rotation or a third statistic, 64 elements spill from the registers."""
+    quantizer = problem.variants[-1].quantizer
+    return quantizer is not None and len(quantizer.statistics) <= 2 and not any(problem.rotations)
+
+
 def unroll(problem: ConvertProblem, tiling: Tiling, gathers: bool, bulk: bool) -> int:
     if problem.both_ways:
         return tiling.slots // tiling.chunk // BOTH_WAYS_THREADS
     chunks, each = tiling.slots // tiling.chunk, _chunks_each(problem, tiling.chunk, gathers)
     # A producer's sums follow its threads, so its bits would change with its shape.
     grows = problem.work <= LIGHT and not isinstance(problem.input, Produced)
-    for threads, held in (BULK_GROWTH if bulk else GROWTH) if grows else GROWTH[:1]:
+    for threads, held in (BULK_GROWTH if bulk and _has_room(problem) else GROWTH) if grows else GROWTH[:1]:
         threads = max(threads, _shape(problem, gathers)[2])
         while chunks // each > threads and each < MAX_UNROLL and each * tiling.chunk < held:
             each *= 2
@@ -101,12 +107,14 @@ def unroll(problem: ConvertProblem, tiling: Tiling, gathers: bool, bulk: bool) -
 
 
 def has_bulk(kernel: Kernel) -> bool:
-    """Whether a second program for one matrix pays. It does not for a tile of many rows, unless both ways."""
-    quantizer = isinstance(kernel.output, Storage) and kernel.output.variant.quantizer
-    if not quantizer or quantizer.loops or isinstance(kernel.input, Storage):
+    """Whether a second program for one matrix pays. Of square tiles, only for long groups both ways."""
+    if not isinstance(kernel.output, Storage) or isinstance(kernel.input, Storage):
         return False
-    is_usual = kernel.aligned and not (kernel.gathers or kernel.routing or kernel.wide)
-    return is_usual and (kernel.tiling.rows.extent < SQUARE or kernel.side is not None)
+    variant = kernel.output.variant
+    if not variant.quantizer or variant.quantizer.loops or not kernel.aligned:
+        return False
+    pays = variant.levels[0].columns == SQUARE if kernel.side else kernel.tiling.rows.extent < SQUARE
+    return pays and not (kernel.gathers or kernel.routing or kernel.wide)
 
 
 def prefetches(kernel: Kernel) -> bool:
