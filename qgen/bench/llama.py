@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import gc
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,7 +25,7 @@ SHAPE = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-CONTEXT, GENERATED = 256, 8
+CONTEXT, GENERATED = 256, 16
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def stepper(model: Any) -> Callable[[Tensor], Tensor]:
 
 
 def generating(models: dict[str, Any], token: Tensor) -> dict[str, float]:
-    """Microseconds a token. The host's other work only adds time, so each model's best turn counts."""
+    """Microseconds a token. The models take turns, as the host's speed drifts."""
     options = {
         "min_new_tokens": GENERATED,
         "max_new_tokens": GENERATED,
@@ -67,14 +69,15 @@ def generating(models: dict[str, Any], token: Tensor) -> dict[str, float]:
         "pad_token_id": 0,
     }
     calls = {name: functools.partial(model.generate, token, **options) for name, model in models.items()}
-    rounds = [{name: timing.host_time(call, 1, 1) for name, call in calls.items()} for _ in range(15)]
-    return {name: min(each[name] for each in rounds) / GENERATED for name in models}
+    rounds = [{name: timing.host_time(call, 1, 1) for name, call in calls.items()} for _ in range(7)]
+    return {name: statistics.median(each[name] for each in rounds) / GENERATED for name in models}
 
 
 @torch.no_grad()
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
+    gc.collect()  # the last case's models take 25 GB
     with device:
         plain = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call, arg-type]
     quantized = qgen.quantize_model(copy.deepcopy(plain), case.weights, case.activations)
