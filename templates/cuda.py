@@ -123,5 +123,7 @@ class CudaPrinter(Printer):
 
     def tables(self) -> list[str]:
         """Those that the program looks things up in."""
-        formats = (node.format for node in self.program.nodes)
-        return list(dict.fromkeys(self.symbols.of(f) for f in formats if isinstance(f, TableFormat)))
+        uses = [(node.format, node.op) for node in self.program.nodes if isinstance(node.format, TableFormat)]
+        searched = {format for format, op in uses if op in ("round", "encode")}
+        names = {self.symbols.of(format): format in searched for format, _ in uses}
+        return [f"Searched<{name}>" if is_searched else name for name, is_searched in names.items()]

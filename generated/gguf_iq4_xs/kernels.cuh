@@ -28,7 +28,7 @@ using UINT6_ = Int<6, false>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    tile.template prepare<IQ4_NL_>();
+    tile.template prepare<Searched<IQ4_NL_>>();
     const auto importance_ = tile.template given<0>(one(1.0f));
     const auto amax_ = tile.template reduce<0, Amax>(importance_);
     const auto ratio_ = one(1.0f) / amax_;

@@ -27,7 +27,7 @@ using GGUF_FP4_ = Table<GGUF_FP4_data, 4, false>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    tile.template prepare<GGUF_FP4_>();
+    tile.template prepare<Searched<GGUF_FP4_>>();
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto unrounded_scale_ = tile.template given<0>(exponent(amax_) + one(125.0f));
     const auto scale_bits_ = encode<UINT8_>(unrounded_scale_, 0.0f, 255.0f);

@@ -27,7 +27,7 @@ using NF4_ = Table<NF4_data, 4, true>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    tile.template prepare<NF4_>();
+    tile.template prepare<Searched<NF4_>>();
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto scale_bits_ = encode<F32_>(tile.template given<0>(max(amax_, one(1e-10f))), -infinity(), infinity());
     const auto scale_ = decode<F32_>(scale_bits_);

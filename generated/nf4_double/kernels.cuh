@@ -43,8 +43,8 @@ using DYNAMIC8_ = Table<DYNAMIC8_data, 8, true>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    tile.template prepare<NF4_>();
-    tile.template prepare<DYNAMIC8_>();
+    tile.template prepare<Searched<NF4_>>();
+    tile.template prepare<Searched<DYNAMIC8_>>();
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto size_ = where(abs(amax_) < one(infinity()), amax_, one(not_a_number()));
     const auto sum_ = tile.template reduce<1, Sum>(min(size_, one(1.23794004e+27f)));

@@ -27,7 +27,7 @@ using LLOYD_MAX3_ = Table<LLOYD_MAX3_data, 3, true>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    tile.template prepare<LLOYD_MAX3_>();
+    tile.template prepare<Searched<LLOYD_MAX3_>>();
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto ratio_ = one(1.0f) / amax_;
     const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);

@@ -27,7 +27,7 @@ using LLOYD_MAX4_ = Table<LLOYD_MAX4_data, 4, true>;
 struct Arithmetic {
   template <class Tile, class Values>
   static QG_FN void quantize(const Tile& tile, const Values& x) {
-    tile.template prepare<LLOYD_MAX4_>();
+    tile.template prepare<Searched<LLOYD_MAX4_>>();
     const auto amax_ = tile.template reduce<0, Amax>(x);
     const auto ratio_ = one(1.0f) / amax_;
     const auto chosen_ = where(abs(ratio_) == one(infinity()), one(0.0f), ratio_);

@@ -128,7 +128,7 @@ def bandwidth(device: torch.device) -> float:
     _call("cuDeviceGet", byref(handle := c_int()), device.index)
     _call("cuDeviceGetAttribute", byref(kilohertz := c_int()), MEMORY_KILOHERTZ, handle)
     _call("cuDeviceGetAttribute", byref(bits := c_int()), MEMORY_BUS_BITS, handle)
-    return max(1.0, USABLE_BANDWIDTH * 2 * kilohertz.value / 1000 * bits.value / 8)
+    return USABLE_BANDWIDTH * 2 * kilohertz.value / 1000 * bits.value / 8
 
 
 @functools.cache

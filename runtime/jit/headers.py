@@ -47,7 +47,7 @@ def struct(header: Path, name: str, *arguments: int) -> Any:
 
 
 def writer(twin: Any, *path: str, count: int) -> tuple[Callable[..., None], int]:
-    """What sets so many 64-bit members from this one on, and its offset. ctypes takes four times as long."""
+    """What sets so many 64-bit members from this one on, and its offset. It is faster than ctypes."""
     offset = 0
     for name in path:
         offset, twin = offset + getattr(twin, name).offset, dict(twin._fields_)[name]

@@ -183,3 +183,14 @@ def test_shared_divisors_of_every_mantissa_divide_as_ieee_does(name, kernels):
     found, expected = (qgen.quantize(x, scheme, backend=b, scale=scale) for b in (kernels, "torch"))
     for key, part in found.parts.items():
         assert torch.equal(part.view(torch.uint8), expected.parts[key].view(torch.uint8))
+
+
+def test_a_decode_may_round_to_a_table(kernels):
+    scheme = qgen.parse_spec("""
+        format coarse = table(-3, -1, -0.25, 0.5, 2)
+        scheme snapped extends int4_group128 { decode = coarse(code * scale) }
+    """)["snapped"]
+    q = qgen.quantize(torch.linspace(-4, 4, 256, device=DEVICE).view(2, 128), scheme)
+    found = qgen.dequantize(q, backend=kernels)
+    assert found.unique().tolist() == [-3, -1, -0.25, 0.5, 2]
+    assert_same_bytes(found, qgen.dequantize(q, backend="torch"))

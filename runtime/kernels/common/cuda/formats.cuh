@@ -298,6 +298,10 @@ struct Table {
   static QG_FN float round(float v, float low, float high) { return decode(encode<Known>(v, low, high)); }
 };
 
+// A table that a program rounds to, and does not only decode.
+template <class Table>
+struct Searched { static QG_FN void prepare() { Table::template prepare<true>(); } };
+
 template <class Format>
 QG_FN u32 larger_pair(u32 a, u32 b) { return Format::is_bf16 ? hw::larger_bf16x2(a, b) : hw::larger_f16x2(a, b); }
 

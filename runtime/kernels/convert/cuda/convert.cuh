@@ -26,7 +26,7 @@ struct Produced {
     template <int I, class Op, class Value>
     QG_FN auto reduce(const Value& value) const { return At<I, Statistics>::template apply<-1 - I, Op>(tile, value); }
 
-    template <class Table> QG_FN void prepare() const { Table::template prepare<true>(); }
+    template <class Table> QG_FN void prepare() const { Table::prepare(); }
     QG_FN auto count() const { return Count{one(float(tile.columns))}; }
     template <class Value> QG_FN auto narrow(const Value& v) const { return qg::narrow<Format>(v); }
     template <class Value> QG_FN void write_back(const Value& v) const { Residual::store(tile, v); }
@@ -57,7 +57,7 @@ struct Encoded {
     template <class Value>
     QG_FN auto round_input(const Value& v) const { return round<Format>(v, -infinity(), infinity()); }
 
-    template <class Table> QG_FN void prepare() const { Table::template prepare<true>(); }
+    template <class Table> QG_FN void prepare() const { Table::prepare(); }
     template <int Rows, int Columns> QG_FN auto index() const { return tile.template index<Rows, Columns>(); }
     template <int I, int Stream> QG_FN auto noise() const { return At<I, Given>::template noise<Stream>(tile); }
     template <int I> QG_FN auto codebook() const { return At<I, Given>::load(tile); }

@@ -73,11 +73,8 @@ def _programs(parts: Sequence[Part]) -> list[CudaProgram]:
 def launcher(*parts: Part) -> Launcher:
     problem, programs, pointers = parts[0].problem, _programs(parts), _pointers(parts)
     functions, twin = cuda_program.load_all(programs, problem.device), programs[0].arguments
-    usual, bulk, resident = (
-        functions[0].launcher(),
-        functions[-1].launcher(),
-        functions[0].resident_clusters(0),
-    )
+    usual, bulk = functions[0].launcher(), functions[-1].launcher()
+    resident = functions[0].resident_clusters(0)
     few = resident if programs[0].threads != programs[-1].threads else 0
     described, copy, is_merged = twin(), twin.from_buffer_copy, parts[0].schedule.merged
     resize, described.first.sizes.resident = _resizer(parts[0], described.first), resident
@@ -85,9 +82,8 @@ def launcher(*parts: Part) -> Launcher:
 
     def sized(sizes: Sizes) -> Run:
         blocks = resize((filled := copy(described)).first.sizes, *sizes)
-        return MethodType(
-            run, (filled, blocks, bulk if blocks > few and (is_merged or sizes[0][0] == 1) else usual)
-        )
+        is_bulk = blocks > few and (is_merged or sizes.size[0] == 1)
+        return MethodType(run, (filled, blocks, bulk if is_bulk else usual))
 
     def run(bound: tuple[Any, int, driver.Launch], arrays: list[Any]) -> None:
         filled, blocks, launch = bound

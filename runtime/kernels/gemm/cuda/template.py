@@ -69,10 +69,8 @@ class HopperTemplate(Template):
         described.sizes.a_pitch = pitch_of(problem.a, problem.a_size) if gathers else 0
         b_width, b_pitch = problem.b.row_bytes(problem.k), pitch_of(problem.stored_b, problem.b_size) or 0
         b_maps = driver.TensorMaps(problem.b_size[0] * problem.n, b_width, b_pitch, b_box, index)
-        point, copy = (
-            launch.addresser(twin := type(described), problem, config, gathers),
-            twin.from_buffer_copy,
-        )
+        twin = type(described)
+        point, copy = launch.addresser(twin, problem, config, gathers), twin.from_buffer_copy
         set_b, of_b = headers.writer(twin, "b", "arrays", count=len(described.b.arrays))
         width, pitch = problem.a.row_bytes(problem.k), described.result.pitch
 
