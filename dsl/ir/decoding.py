@@ -23,3 +23,5 @@ class Decoding:
     offset: Format | None
     """One that holds it, unless it is always 0."""
     shifts: bool
+    lookups: tuple[int, ...]
+    """The bits of each table format that the terms decode or round to."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from qgen.dsl.errors import Location, Source
 from qgen.dsl.ir.decoding import Decoding, Values
-from qgen.dsl.ir.formats import BF16, F32, Cast, FloatFormat, Format, IntFormat
+from qgen.dsl.ir.formats import BF16, F32, Cast, FloatFormat, Format, IntFormat, TableFormat
 from qgen.dsl.ir.levels import ALL, ELEMENT
 from qgen.dsl.ir.program import Node, Program
 from qgen.dsl.passes import fold
@@ -184,6 +184,7 @@ class _Splitter:
         if (level := finest(node.level for node in program.nodes)) == ELEMENT:
             raise _NotAffine
         mantissas = [bits for bits in map(self._significant_bits, within) if bits]
+        formats = dict.fromkeys(node.format for node in program.nodes)
         decoding = Decoding(
             tables=tuple(map(self._named, self.tables)),
             level=level,
@@ -191,6 +192,7 @@ class _Splitter:
             scale_bits=min(24, max(1, sum(mantissas) + len(mantissas))) if within else 0,
             offset=None if form.offset is None else nodes[form.offset].format or F32,
             shifts=form.shift is not None,
+            lookups=tuple(each.bits for each in formats if isinstance(each, TableFormat)),
         )
         return decoding, program
 

@@ -60,7 +60,7 @@ SCHEME = _scheme = Scheme(
                 work=7,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FN_,), level=BLOCK_128_128_, fields=("scale",), scale_bits=8, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FN_,), level=BLOCK_128_128_, fields=("scale",), scale_bits=8, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -65,7 +65,7 @@ SCHEME = _scheme = Scheme(
                 work=10,
             ),
             linear=Linear("zero_point", ("scale",)),
-            decoding=Decoding(tables=(UINT4_,), level=GROUP_128_, fields=("zero_point", "scale"), scale_bits=8, offset=UINT4_, shifts=False),
+            decoding=Decoding(tables=(UINT4_,), level=GROUP_128_, fields=("zero_point", "scale"), scale_bits=8, offset=UINT4_, shifts=False, lookups=()),
         ),
     ),
 )

@@ -59,7 +59,7 @@ SCHEME = _scheme = Scheme(
                 work=3,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(INT8_,), level=ROW, fields=(), scale_bits=0, offset=None, shifts=False),
+            decoding=Decoding(tables=(INT8_,), level=ROW, fields=(), scale_bits=0, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

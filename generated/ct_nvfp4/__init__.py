@@ -66,7 +66,7 @@ SCHEME = _scheme = Scheme(
                 needs=("global_scale", "scale"),
                 work=6,
             ),
-            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -76,7 +76,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False, lookups=()),
         ),
         Variant(
             archs=("gfx942",),
@@ -106,7 +106,7 @@ SCHEME = _scheme = Scheme(
                 unused=(127, 255),
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FNUZ_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FNUZ_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -63,7 +63,7 @@ SCHEME = _scheme = Scheme(
                 unused=(124, 252),
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E5M2_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
+            decoding=Decoding(tables=(E5M2_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -88,7 +88,7 @@ SCHEME = _scheme = Scheme(
                 work=16,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(IQ4_NL_,), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False),
+            decoding=Decoding(tables=(IQ4_NL_,), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

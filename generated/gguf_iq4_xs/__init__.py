@@ -98,7 +98,7 @@ SCHEME = _scheme = Scheme(
                 work=16,
             ),
             linear=Linear(0.0, ("global_scale",)),
-            decoding=Decoding(tables=(IQ4_NL_,), level=GROUP_32_, fields=("global_scale", "scale"), scale_bits=24, offset=None, shifts=False),
+            decoding=Decoding(tables=(IQ4_NL_,), level=GROUP_32_, fields=("global_scale", "scale"), scale_bits=24, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -71,7 +71,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ()),
-            decoding=Decoding(tables=(GGUF_FP4_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False),
+            decoding=Decoding(tables=(GGUF_FP4_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

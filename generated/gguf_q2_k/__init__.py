@@ -115,7 +115,7 @@ SCHEME = _scheme = Scheme(
                 needs=("global_min", "global_scale", "min", "scale"),
                 work=23,
             ),
-            decoding=Decoding(tables=(UINT2_,), level=GROUP_16_, fields=("global_scale", "scale", "global_min", "min"), scale_bits=15, offset=None, shifts=True),
+            decoding=Decoding(tables=(UINT2_,), level=GROUP_16_, fields=("global_scale", "scale", "global_min", "min"), scale_bits=15, offset=None, shifts=True, lookups=()),
         ),
     ),
 )

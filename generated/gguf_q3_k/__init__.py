@@ -97,7 +97,7 @@ SCHEME = _scheme = Scheme(
                 work=17,
             ),
             linear=Linear(4.0, ("global_scale",)),
-            decoding=Decoding(tables=((-4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0),), level=GROUP_16_, fields=("global_scale", "scale"), scale_bits=24, offset=None, shifts=False),
+            decoding=Decoding(tables=((-4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0),), level=GROUP_16_, fields=("global_scale", "scale"), scale_bits=24, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -72,7 +72,7 @@ SCHEME = _scheme = Scheme(
                 work=4,
             ),
             linear=Linear(8.0, ("scale",)),
-            decoding=Decoding(tables=((-8.0, -7.0, -6.0, -5.0, -4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0),), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False),
+            decoding=Decoding(tables=((-8.0, -7.0, -6.0, -5.0, -4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0),), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -73,7 +73,7 @@ SCHEME = _scheme = Scheme(
                 needs=(0, 1),
                 work=5,
             ),
-            decoding=Decoding(tables=(UINT4_,), level=GROUP_32_, fields=("scale", "min"), scale_bits=11, offset=None, shifts=True),
+            decoding=Decoding(tables=(UINT4_,), level=GROUP_32_, fields=("scale", "min"), scale_bits=11, offset=None, shifts=True, lookups=()),
         ),
     ),
 )

@@ -118,7 +118,7 @@ SCHEME = _scheme = Scheme(
                 needs=("global_min", "global_scale", "min", "scale"),
                 work=23,
             ),
-            decoding=Decoding(tables=(UINT5_,), level=GROUP_32_, fields=("global_scale", "scale", "global_min", "min"), scale_bits=17, offset=None, shifts=True),
+            decoding=Decoding(tables=(UINT5_,), level=GROUP_32_, fields=("global_scale", "scale", "global_min", "min"), scale_bits=17, offset=None, shifts=True, lookups=()),
         ),
     ),
 )

@@ -71,7 +71,7 @@ SCHEME = _scheme = Scheme(
                 work=3,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(INT8_,), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False),
+            decoding=Decoding(tables=(INT8_,), level=GROUP_32_, fields=("scale",), scale_bits=11, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -72,7 +72,7 @@ SCHEME = _scheme = Scheme(
                 unused=(3,),
             ),
             linear=Linear(1.0, ("scale",)),
-            decoding=Decoding(tables=((-1.0, 0.0, 1.0, 2.0),), level=GROUP_256_, fields=("scale",), scale_bits=11, offset=None, shifts=False),
+            decoding=Decoding(tables=((-1.0, 0.0, 1.0, 2.0),), level=GROUP_256_, fields=("scale",), scale_bits=11, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

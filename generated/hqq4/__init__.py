@@ -70,7 +70,7 @@ SCHEME = _scheme = Scheme(
                 work=84,
             ),
             linear=Linear("zero_point", ("scale",)),
-            decoding=Decoding(tables=(UINT4_,), level=GROUP_64_, fields=("zero_point", "scale"), scale_bits=11, offset=F16_, shifts=False),
+            decoding=Decoding(tables=(UINT4_,), level=GROUP_64_, fields=("zero_point", "scale"), scale_bits=11, offset=F16_, shifts=False, lookups=()),
         ),
     ),
 )

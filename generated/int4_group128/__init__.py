@@ -60,7 +60,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(INT4_,), level=GROUP_128_, fields=("scale",), scale_bits=8, offset=None, shifts=False),
+            decoding=Decoding(tables=(INT4_,), level=GROUP_128_, fields=("scale",), scale_bits=8, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

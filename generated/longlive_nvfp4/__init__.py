@@ -53,7 +53,7 @@ SCHEME = _scheme = Scheme(
             record=None,
             quantizer=None,
             linear=Linear(0.0, ("global_scale", "scale")),
-            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

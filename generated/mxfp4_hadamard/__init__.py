@@ -64,7 +64,7 @@ SCHEME = _scheme = Scheme(
             ),
             linear=Linear(0.0, ("scale",)),
             rotation=Rotation(size=32),
-            decoding=Decoding(tables=(E2M1_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

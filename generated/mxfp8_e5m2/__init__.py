@@ -62,7 +62,7 @@ SCHEME = _scheme = Scheme(
                 unused=(124, 252),
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E5M2_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False),
+            decoding=Decoding(tables=(E5M2_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

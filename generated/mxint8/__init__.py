@@ -63,7 +63,7 @@ SCHEME = _scheme = Scheme(
                 unused=(128,),
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(INT8_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False),
+            decoding=Decoding(tables=(INT8_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

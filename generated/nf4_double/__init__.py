@@ -74,7 +74,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ()),
-            decoding=Decoding(tables=(NF4_,), level=GROUP_64_, fields=("scale", "outer_scale", "offset"), scale_bits=24, offset=None, shifts=False),
+            decoding=Decoding(tables=(NF4_,), level=GROUP_64_, fields=("scale", "outer_scale", "offset"), scale_bits=24, offset=None, shifts=False, lookups=(8,)),
         ),
     ),
 )

@@ -72,7 +72,7 @@ SCHEME = _scheme = Scheme(
             ),
             linear=Linear(0.0, ("scale", "global_scale")),
             rotation=Rotation(size=16, flips=55272),
-            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -69,7 +69,7 @@ SCHEME = _scheme = Scheme(
                 work=4,
             ),
             linear=Linear(0.0, ("scale", "global_scale")),
-            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -70,7 +70,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False, lookups=()),
         ),
         Variant(
             archs=("gfx942",),
@@ -94,7 +94,7 @@ SCHEME = _scheme = Scheme(
                 unused=(127, 255),
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FNUZ_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FNUZ_,), level=GROUP_128_, fields=("scale",), scale_bits=24, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

@@ -61,7 +61,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FN_,), level=GROUP_32_, fields=("scale",), scale_bits=1, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

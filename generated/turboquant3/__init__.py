@@ -66,7 +66,7 @@ SCHEME = _scheme = Scheme(
             ),
             linear=Linear(0.0, ("scale",)),
             rotation=Rotation(size=256, flips=34085183419374667633983612413781562793959748668700133102342892695969246381675),
-            decoding=Decoding(tables=(LLOYD_MAX3_,), level=ROW, fields=(), scale_bits=0, offset=None, shifts=False),
+            decoding=Decoding(tables=(LLOYD_MAX3_,), level=ROW, fields=(), scale_bits=0, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

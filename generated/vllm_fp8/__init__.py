@@ -64,7 +64,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FN_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FN_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False, lookups=()),
         ),
         Variant(
             archs=("gfx942",),
@@ -86,7 +86,7 @@ SCHEME = _scheme = Scheme(
                 unused=(127, 255),
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E4M3FNUZ_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False),
+            decoding=Decoding(tables=(E4M3FNUZ_,), level=TENSOR, fields=(), scale_bits=0, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

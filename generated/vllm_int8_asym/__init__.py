@@ -62,7 +62,7 @@ SCHEME = _scheme = Scheme(
                 work=4,
             ),
             linear=Linear("zero_point", ("scale",)),
-            decoding=Decoding(tables=(INT8_,), level=ROW, fields=("zero_point",), scale_bits=0, offset=INT32_, shifts=False),
+            decoding=Decoding(tables=(INT8_,), level=ROW, fields=("zero_point",), scale_bits=0, offset=INT32_, shifts=False, lookups=()),
         ),
     ),
 )

@@ -66,7 +66,7 @@ SCHEME = _scheme = Scheme(
                 work=2,
             ),
             linear=Linear(0.0, ("scale",)),
-            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False),
+            decoding=Decoding(tables=(E2M1_,), level=GROUP_16_, fields=("scale",), scale_bits=4, offset=None, shifts=False, lookups=()),
         ),
     ),
 )

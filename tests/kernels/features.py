@@ -16,6 +16,11 @@ scheme dithered(format) {
     dtype = format; granularity = group(32); scale_rule = absmax
     encode = format(x / scale, stochastic)
 }
+format coarse = table(0.001, 0.004, 0.016, 0.03, 0.06, 0.3, 0.5)
+scheme snapped(format) {
+    dtype = format; granularity = group(128); scale_rule = absmax
+    decode = code * coarse(scale)
+}
 scheme refitted {
     dtype = int4; granularity = group(32)
     repeat 5 {

@@ -43,6 +43,15 @@ def test_attention_rotates_the_query_and_the_result(name, backend):
     assert error(kv.attend(query, *caches, *batch, backend=backend, arch="sm90"), expected) < 2.0**-7
 
 
+def test_cuda_leaves_a_scale_that_is_rounded_to_a_table_to_triton():
+    pages, caches, _ = filled("snapped(int8)", "torch", 128)
+    query, batch = normal(2, 4, 128, seed=3), (pages.table, pages.seq_lens)
+    with pytest.raises(ValueError, match="cannot run"):
+        kv.attend(query, *caches, *batch, backend="cuda", arch="sm90")
+    expected = dense(query, *kv.gather(*caches, *batch, dtype=torch.float32), pages.lengths, [1, 1])[0]
+    assert error(kv.attend(query, *caches, *batch, backend="triton"), expected) < 2.0**-8
+
+
 def test_attention_with_a_codebook():
     pages, caches, _ = filled("booked(tensor)", "torch")
     query, batch = normal(2, 4, 64, seed=3), (pages.table, pages.seq_lens)

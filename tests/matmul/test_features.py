@@ -46,6 +46,17 @@ def test_prepared_weights(name):
     assert torch.equal(qgen.dequantize(held), qgen.dequantize(w))
 
 
+@pytest.mark.parametrize(("a", "b"), [("fp8_group128", "snapped(e4m3)"), (None, "snapped(int4)")])
+def test_a_scale_that_is_rounded_to_a_table(a, b):
+    """Of the CUDA kernels, only the prepared one fills that table."""
+    x, w, options = operand(a, 5, 256), operand(b, 64, 256, seed=1), {"backend": "cuda", "arch": "sm90"}
+    with pytest.raises(ValueError, match="cannot run"):
+        qgen.matmul(x, w, **options)
+    check(x, w, "triton", BF16_WEIGHTS)
+    found = qgen.matmul(y := normal(5, 256), qgen.prepare(w, **options), **options)
+    assert error(found, y.double() @ values(w).T) < 2 * BF16_WEIGHTS
+
+
 def test_rotated_experts():
     x, w, counts = normal(9, 128), operand("mxfp4_hadamard", 2, 32, 128), [4, 5]
     found = qgen.grouped_matmul(x, w, torch.tensor(counts, device=DEVICE), out_dtype=torch.float32)

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from qgen.dsl.ir.formats import BF16, F16, F32, FloatFormat, Format, IntFormat, TableFormat
+from qgen.dsl.ir.formats import BF16, F16, F32, FloatFormat, Format, IntFormat
 from qgen.dsl.ir.levels import ALL, Level
 from qgen.dsl.ir.program import Field
 from qgen.dsl.passes import fold
@@ -142,8 +142,9 @@ def multiplies_as_stored(a: Variant, b: Variant, arch: str | None) -> bool:
     return False
 
 
-def has_table_field(variant: Variant) -> bool:
-    return any(isinstance(field.format, TableFormat) for field in variant.fields)
+def needs_tables(variant: Variant) -> bool:
+    """Whether its scales may need a table in shared memory, which only some kernels fill."""
+    return variant.decoding is None or bool(variant.decoding.lookups)
 
 
 def _values(format: Format) -> list[float]:

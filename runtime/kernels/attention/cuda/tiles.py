@@ -12,7 +12,7 @@ from qgen.runtime.core.operand import Array, Plain, Quantized
 from qgen.runtime.core.prepared.codes import Codes, codes_of, values_of
 from qgen.runtime.kernels.attention.problem import Columns
 from qgen.runtime.kernels.common.cuda.traits import scheme_type
-from qgen.runtime.kernels.gemm.method import E4M3, E5M2, has_table_field
+from qgen.runtime.kernels.gemm.method import E4M3, E5M2, needs_tables
 from qgen.runtime.kernels.gemm.prepared.decoders import Facts, facts_type, pairs
 
 TOKENS = 16
@@ -49,7 +49,7 @@ def tile(
         return CacheTile(_spelled(name, traits, {"Kind": "PlainPairs"}, query, transposed, []), code_bytes)
 
     variant, decoding = cache.variant, cache.variant.decoding
-    if decoding is None or len(decoding.tables) > 1 or has_table_field(variant):
+    if decoding is None or len(decoding.tables) > 1 or needs_tables(variant):
         raise Unsupported("it needs one format that decodes as (code - offset) * scale + shift")
     group = math.gcd(width, *(field.level.columns for field in variant.fields))
     if group % (32 // bits) or (group % (128 // bits) and 128 // bits % group):

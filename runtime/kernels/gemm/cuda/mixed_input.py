@@ -20,7 +20,7 @@ from qgen.runtime.kernels.gemm.cuda.template import (
     swapped,
     swapped_config,
 )
-from qgen.runtime.kernels.gemm.method import constant_offset, has_table_field, offset_field
+from qgen.runtime.kernels.gemm.method import constant_offset, needs_tables, offset_field
 from qgen.runtime.kernels.gemm.problem import GemmConfig, GemmProblem
 
 LEAST_GROUP, LONGEST_GROUP, TABLE_BYTES = 16, 256, 32 << 10
@@ -37,7 +37,7 @@ def _unsupported(problem: GemmProblem) -> str | None:
     whole = offset is None or all(
         isinstance(f, IntFormat) and f.bits <= 8 for f in (offset.format, *variant.formats)
     )
-    if variant.linear is None or variant.record or not whole or has_table_field(variant):
+    if variant.linear is None or variant.record or not whole or needs_tables(variant):
         return "it needs dense codes that decode as (code - offset) * scale, with a small integer offset"
     if not _values(variant, problem.a.dtype).isfinite().all():
         return f"it needs codes that are finite in {problem.a.dtype}"

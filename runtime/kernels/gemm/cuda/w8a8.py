@@ -33,7 +33,7 @@ def _unsupported(problem: GemmProblem) -> str | None:
             or side.corrects
         ):
             return "it needs FP8 or INT8 codes in both operands, and no zero point"
-        if side.format.bits != 8 or side.group % BLOCK_K or methods.has_table_field(stored.variant):
+        if side.format.bits != 8 or side.group % BLOCK_K or methods.needs_tables(stored.variant):
             return f"it needs codes of one family, and scales shared by multiples of {BLOCK_K} along K"
     return None
 

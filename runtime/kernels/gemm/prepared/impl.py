@@ -37,7 +37,7 @@ SUSTAINED = 4 * 10**11
 def multiplies_codes(a: Variant, b: Variant, *archs: str | None) -> bool:
     """Whether a's codes can go to the 8-bit tensor cores as they lie."""
     [format, *_], offset = a.formats, a.linear.offset if a.linear else None
-    if offset != 0 or a.record or method.has_table_field(a) or any(f.level.columns % DEPTH for f in a.fields):
+    if offset != 0 or a.record or method.needs_tables(a) or any(f.level.columns % DEPTH for f in a.fields):
         return False
     return format in (method.INT8, *method.fp8_formats(*archs)) and decoder(b, format) is not None
 

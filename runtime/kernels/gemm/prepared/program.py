@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from qgen.dsl.ir.cxx import instance
-from qgen.dsl.ir.formats import FloatFormat, Format, TableFormat
+from qgen.dsl.ir.formats import FloatFormat, Format
 from qgen.dsl.ir.levels import ALL
 from qgen.runtime.core.archs import features
 from qgen.runtime.core.dtypes import VALUE_FORMATS
@@ -124,11 +124,11 @@ def kernel_of(problem: GemmProblem) -> Kernel:
 @functools.cache
 def fitted(kernel: Kernel, shape: Shape) -> tuple[int, int, int] | None:
     """Its stages, blocks and shared bytes, if two stages fit. Fewer blocks make room for large tables."""
-    boxes, fields = kernel.a_format.bits // 8, kernel.b.fields
+    boxes = kernel.a_format.bits // 8
     stage = shape.ways * (boxes * shape.rows * 128 + shape.columns // ROWS * layout_of(kernel.b).size)
     stage += 16 * _halves(kernel, shape) + kernel.scales_by_step * shape.ways * max(8, shape.rows) * 4
     fixed = kernel.decoder.table_bytes + (shape.ways - 1) * shape.columns * max(8, shape.rows) * 4
-    static = sum(12 << field.format.bits for field in fields if isinstance(field.format, TableFormat))
+    static = sum((13 << bits) + 128 for bits in layout_of(kernel.b).decoding.lookups)
     limit = kernel.shared_bytes + RESERVED_BYTES
     for blocks in range(shape.blocks, 0, -1):
         room = limit // blocks - RESERVED_BYTES - fixed - -(-static // 1024) * 1024
