@@ -56,7 +56,7 @@ def serving(folder, monkeypatch):
 @pytest.mark.crosscompile
 def test_it_is_incremental_and_mends_a_damaged_kernel(command, compiler):
     words = "build", "examples/my.yaml", "--arch", "sm80,sm90", "--ops", "quantize", "--jobs", "1"
-    assert "2 kernels for sm80, sm90, 2 of them new" in command(*words).out
+    assert "4 kernels for sm80, sm90, 4 of them new" in command(*words).out  # two launch shapes each
     entry = next(path for path in KERNELS.iterdir() if path.is_file())
     entry.write_bytes(entry.read_bytes()[:-1])
     assert "1 of them new" in command(*words).out

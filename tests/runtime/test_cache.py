@@ -31,7 +31,7 @@ def test_processes_race_on_an_empty_cache_then_meet_a_damaged_one_and_none(folde
             children.append(child)
         first = len(children) == OTHERS
         x = torch.linspace(-1, 1, 96).view(2, 48)
-        [program] = dry_run(qgen.scheme("fp8_group(size=48)"), "quantize", Target("cuda", "sm90")).programs()
+        program = dry_run(qgen.scheme("fp8_group(size=48)"), "quantize", Target("cuda", "sm90")).programs()[0]
         codes = qgen.quantize(x, "fp8_group(size=48)").codes.view(torch.uint8).numpy().tobytes()
         os.write(1, hashlib.sha256(program.compile() + codes).hexdigest().encode() + b" ")
         assert not (first and any(os.waitpid(child, 0)[1] for child in children))
