@@ -116,7 +116,7 @@ def describe_quantized(q: QuantizedTensor, argument: str) -> Hashable:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{argument} must be a QuantizedTensor, not {type(q).__name__}")
     strides, rest = [], [q._key, q.scale_layout, q._parts[0].device]
-    for part in q._parts:  # twice as fast as comprehensions
+    for part in q._parts:  # one pass, as every eager call comes here
         strides.append(part.stride())
         rest += type(part), part.data_ptr() & 15
     return q.shape, tuple(strides), tuple(rest)

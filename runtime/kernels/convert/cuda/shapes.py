@@ -136,13 +136,13 @@ def rows_ahead(kernel: Kernel, columns: int, bandwidth: float) -> int:
 
 
 def _is_light(kernel: Kernel) -> bool:
-    """Whether it does little to whole chunks of plain values."""
+    """Whether it does little to plain values."""
     output = kernel.output
     if not (isinstance(kernel.input, Values) and isinstance(output, Storage) and output.variant.quantizer):
         return False
     is_usual = kernel.aligned and features(kernel.arch).fp8_casts and not (kernel.gathers or kernel.routing)
     stirs = kernel.applied or any(each.is_seed for each in output.variant.inputs)
-    return is_usual and output.variant.quantizer.work <= LIGHT and not stirs and output.variant.bits <= 8
+    return is_usual and output.variant.quantizer.work <= LIGHT and not stirs
 
 
 def resident_blocks(kernel: Kernel, threads: int, launched: int) -> int:

@@ -128,6 +128,7 @@ def fitted(kernel: Kernel, shape: Shape) -> tuple[int, int, int] | None:
     stage = shape.ways * (boxes * shape.rows * 128 + shape.columns // ROWS * layout_of(kernel.b).size)
     stage += 16 * _halves(kernel, shape) + kernel.scales_by_step * shape.ways * max(8, shape.rows) * 4
     fixed = kernel.decoder.table_bytes + (shape.ways - 1) * shape.columns * max(8, shape.rows) * 4
+    # At most, a `Table` holds 13 bytes a code and its buckets.
     static = sum((13 << bits) + 128 for bits in layout_of(kernel.b).decoding.lookups)
     limit = kernel.shared_bytes + RESERVED_BYTES
     for blocks in range(shape.blocks, 0, -1):
